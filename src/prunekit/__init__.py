@@ -1,0 +1,1 @@
+"""Callbacks that make a trained vision model smaller and faster."""

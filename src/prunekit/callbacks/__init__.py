@@ -1,0 +1,1 @@
+"""The Lightning callbacks: thin adapters that say when things happen."""

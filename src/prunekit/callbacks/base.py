@@ -1,0 +1,69 @@
+"""What prunekit's callbacks share: both Lightning packages, refusals, and clean-up."""
+
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+
+from prunekit.cut import Cut
+from prunekit.errors import UnsupportedError
+
+if TYPE_CHECKING or find_spec("lightning") is None:
+    _LightningCallback = pl.Callback
+else:
+    import lightning.pytorch
+
+    class _LightningCallback(pl.Callback, lightning.pytorch.Callback):
+        """Each package's Trainer and CLI accept only their own Callback class."""
+
+
+# How wrappers of `training_step` nest (see `wrap_method`): the tracer sees the user's step and no added loss.
+WATCH_ORDER = 0
+LOSS_ORDER = 10
+
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
+
+
+def is_lightning(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, for a class that exists in both Lightning packages."""
+    return any(
+        base.__name__ in class_names and base.__module__.startswith(("lightning.", "pytorch_lightning."))
+        for base in type(value).__mro__
+    )
+
+
+class PrunekitCallback(_LightningCallback):
+    """Base of prunekit's callbacks. Whatever is pushed on `_cleanup` is undone when the run ends, or fails."""
+
+    _undo: ExitStack | None = None
+
+    @property
+    def _cleanup(self) -> ExitStack:
+        if self._undo is None:
+            self._undo = ExitStack()
+        return self._undo
+
+    def on_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, cut: Cut) -> None:
+        """Called on every rank after a pruner has shrunk the module, between two optimizer steps."""
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._release()
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+    def _refuse_sharding(self, trainer: pl.Trainer) -> None:
+        if is_lightning(trainer.strategy, *_SHARDED):
+            raise UnsupportedError(
+                f"{type(self).__name__} cannot run under {type(trainer.strategy).__name__}, which shards or wraps the "
+                "weights before they can be resized or copied. Use one device, strategy='ddp' or 'ddp_spawn'."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_undo"}

@@ -1,0 +1,55 @@
+"""The errors that prunekit raises on purpose, and its warning."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class PrunekitError(Exception):
+    """Base of every error that prunekit raises on purpose."""
+
+
+class ConfigError(PrunekitError, ValueError):
+    """An option is out of range, or does not fit the model or the run."""
+
+
+class BudgetError(PrunekitError, ValueError):
+    """The model cannot be made as small as was asked."""
+
+
+class TraceError(PrunekitError):
+    """The model cannot be run or followed on the given input."""
+
+
+class CheckpointError(PrunekitError):
+    """A checkpoint, plan or weights file is unreadable, or belongs to another model."""
+
+
+class DataError(PrunekitError):
+    """A data set is missing, malformed or ambiguous."""
+
+
+class ExportError(PrunekitError):
+    """An export failed, or disagrees with the model."""
+
+
+class TrainingError(PrunekitError):
+    """Something happened during the run that would make the result wrong."""
+
+
+class UnsupportedError(PrunekitError):
+    """The set-up is one in which prunekit cannot give a right result."""
+
+
+class PrunekitWarning(UserWarning):
+    """Category of every prunekit warning."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PrunekitWarning, stacklevel=3)
+
+
+def nearest(name: str, candidates: Iterable[str]) -> str:
+    """The candidates most like a mistyped `name`, quoted for a message."""
+    matches = difflib.get_close_matches(name, [c for c in candidates if c], n=3, cutoff=0)
+    return ", ".join(map(repr, matches)) or "none"

@@ -1,0 +1,97 @@
+"""Running a model without leaving a mark on it, or on the random number generators."""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from prunekit.hooks import Hook, WrappedMethod
+
+M = TypeVar("M", bound=nn.Module)
+
+_SHARED = (Dataset, DataLoader, torch.optim.Optimizer)
+# Lightning's handles on the run, and what `torch.compile` binds to the original module.
+_DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
+_COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+
+
+def scratch_copy(model: M) -> M:
+    """A deep copy without prunekit's hooks and wrappers, the Trainer, or gradients.
+
+    Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
+    """
+    memo: dict[int, Any] = {}
+    ordinary = [module for module in model.modules() if _is_copied_by_attribute(module)]
+    with torch.inference_mode(False):
+        for module in ordinary:
+            memo[id(module)] = object.__new__(type(module))
+        for module in ordinary:
+            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in _attributes(module).items()})
+        clone: M = copy.deepcopy(model, memo)
+    for module in clone.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if isinstance(hook, Hook)]:
+                del hooks[key]
+    return clone
+
+
+def _is_copied_by_attribute(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return False
+    return "_orig_mod" not in module._modules  # torch.compile's wrapper rebinds itself when copied
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    attributes = {}
+    for name, value in vars(module).items():
+        if name in _COMPILED_METHODS and vars(module).get("_compiler_ctx"):
+            continue
+        if isinstance(value, WrappedMethod):
+            if value.shadowed is None:
+                continue
+            value = value.shadowed
+        attributes[name] = None if name in _DETACHED else value
+    return attributes
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, _SHARED):
+        return value
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:
+        memo.pop(id(value), None)
+        if type(value) in (list, tuple):
+            return type(value)(_copy(item, memo) for item in value)
+        if isinstance(value, dict):
+            clone = copy.copy(value)
+            clone.update({key: _copy(item, memo) for key, item in value.items()})
+            return clone
+        return value
+
+
+@contextmanager
+def forked_rng(seed: int | None = None) -> Iterator[None]:
+    """Put torch's, NumPy's and Python's generators back afterwards; inside, start them from `seed` if given."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=devices, device_type="cuda"):
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)
+                if devices:
+                    torch.cuda.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

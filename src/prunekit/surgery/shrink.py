@@ -1,0 +1,91 @@
+"""Replacing a model's tensors with smaller ones, all or nothing."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from prunekit.surgery.attributes import resized_attributes
+from prunekit.surgery.optimizers import replace_parameters, sliced_state
+from prunekit.surgery.tensors import AxisIndices, Slot, select, slots
+
+Kept = Mapping[str, AxisIndices]
+
+# Plain data on each shrunk layer, so that it follows the layer through copies and pickles:
+# {tensor name: {"shape": the dense shape, "kept": {axis: dense indices}, or None where they are not known}}
+ORIGIN = "_prunekit_origin"
+
+
+def shrink(model: nn.Module, kept: Kept, optimizers: Iterable[Optimizer] = ()) -> None:
+    """Keep the given indices of today's tensors, `{state_dict key: {axis: indices}}`, and of their optimizer state.
+
+    Everything new is built before anything is replaced, so a failure leaves the model and the optimizers as they were.
+    """
+    places = slots(model)
+    optimizers = list(optimizers)
+    with torch.inference_mode(False), torch.no_grad():
+        cuts = {places[key].tensor: axes for key, axes in kept.items()}
+        new = {old: _like(old, select(old, axes)) for old, axes in cuts.items()}
+        for old, axes in cuts.items():
+            if old.is_leaf and old.grad is not None:
+                new[old].grad = select(old.grad, axes)
+        states = [sliced_state(optimizer, cuts) for optimizer in optimizers]
+        _install(places.values(), new, cuts)
+    for optimizer, state in zip(optimizers, states, strict=True):
+        replace_parameters(optimizer, new, state)
+
+
+def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Give tensors new shapes and no meaningful values, ahead of loading weights whose plan is not known."""
+    places = slots(model)
+    with torch.inference_mode(False), torch.no_grad():
+        new = {}
+        for key, shape in shapes.items():
+            old = places[key].tensor
+            new[old] = _like(old, old.new_zeros(tuple(shape)))
+        _install(places.values(), new, {})
+
+
+def _like(old: Tensor, values: Tensor) -> Tensor:
+    if not isinstance(old, nn.Parameter):
+        return values
+    # A new Parameter, since assigning `.data` fails while anything holds the last autograd graph.
+    parameter = nn.Parameter(values, requires_grad=old.requires_grad)
+    vars(parameter).update(vars(old))
+    for hook in (old._backward_hooks or {}).values():
+        parameter.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(hook)
+    return parameter
+
+
+def _install(places: Iterable[Slot], new: Mapping[Tensor, Tensor], cuts: Mapping[Tensor, AxisIndices]) -> None:
+    changed: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
+    for module, name, tensor in places:
+        if tensor in new:
+            changed[module][name] = tensor
+    attributes = {}
+    for module, tensors in changed.items():
+        origin = dict(vars(module).get(ORIGIN, {}))
+        origin.update({name: _origin(origin.get(name), old, cuts.get(old)) for name, old in tensors.items()})
+        shapes = {name: new[old].shape for name, old in tensors.items()}
+        attributes[module] = {**resized_attributes(module, shapes), ORIGIN: origin}
+    for module, tensors in changed.items():
+        vars(module).update(attributes[module])
+        for name, old in tensors.items():
+            store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
+            store[name] = new[old]
+
+
+def _origin(before: dict[str, Any] | None, old: Tensor, cut: AxisIndices | None) -> dict[str, Any]:
+    before = before or {"shape": list(old.shape), "kept": {}}
+    if cut is None or before["kept"] is None:
+        return {"shape": before["shape"], "kept": None}
+    kept = dict(before["kept"])
+    for axis, indices in cut.items():
+        chosen = torch.as_tensor(indices).tolist()
+        kept[axis] = [kept[axis][index] for index in chosen] if axis in kept else chosen
+    return {"shape": before["shape"], "kept": kept}

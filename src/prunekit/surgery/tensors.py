@@ -1,0 +1,38 @@
+"""Finding and slicing a model's tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+AxisIndices = Mapping[int, Sequence[int] | np.ndarray | Tensor]
+
+
+class Slot(NamedTuple):
+    module: nn.Module
+    name: str
+    tensor: Tensor
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    """Every parameter and persistent buffer by `state_dict` key. A tied tensor appears under each of its keys."""
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                found[f"{path}.{name}" if path else name] = Slot(module, name, tensor)
+    return found
+
+
+def select(tensor: Tensor, axes: AxisIndices) -> Tensor:
+    """A copy of `tensor` with only the given indices on each axis, in the same memory format."""
+    result = tensor.detach()
+    for axis, indices in axes.items():
+        result = result.index_select(axis, torch.as_tensor(indices, dtype=torch.long, device=tensor.device))
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
+    # By strides, since a 1x1 kernel counts as contiguous in both formats.
+    if layout and tensor.stride(1) == 1 and tensor.stride(-1) > 1:
+        return torch.empty_like(result, memory_format=layout).copy_(result)
+    return result.clone(memory_format=torch.contiguous_format) if not axes else result.contiguous()
