@@ -48,6 +48,7 @@ class WrappedMethod:
     """Stands in for a method on one instance, and runs it inside its wrappers, highest `order` outermost."""
 
     def __init__(self, owner: object, name: str) -> None:
+        self.owner, self.name = owner, name
         self.shadowed = vars(owner).get(name)
         self.method = getattr(owner, name)
         self.wrappers: list[tuple[int, Around]] = []
@@ -62,6 +63,9 @@ class WrappedMethod:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.method, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.owner, self.name)
 
 
 def wrap_method(owner: object, name: str, around: Around, *, order: int = 0) -> Callable[[], None]:

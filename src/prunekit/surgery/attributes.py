@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
+from prunekit.surgery.origins import origin_of
+
 # Names under which other layers keep the length of their one-dimensional tensors.
 _WIDTH_NAMES = ("num_features", "num_channels", "num_parameters")
 
@@ -40,9 +42,8 @@ def _is_convolution(module: nn.Module) -> bool:
 
 def _convolution(conv: Any, weight: Sequence[int]) -> dict[str, Any]:
     # A grouped convolution loses whole groups, so each keeps its size.
-    groups = conv.groups
-    if groups > 1:
-        groups = weight[0] * groups // conv.weight.shape[0]
+    dense = origin_of(conv, "weight")
+    groups = weight[0] * dense["groups"] // dense["dense"][0] if dense["groups"] > 1 else 1
     whole, per_group = weight[0], weight[1] * groups
     if getattr(conv, "transposed", False):
         return {"in_channels": whole, "out_channels": per_group, "groups": groups}

@@ -10,13 +10,10 @@ from torch.optim import Optimizer
 
 from prunekit.surgery.attributes import resized_attributes
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
-from prunekit.surgery.tensors import AxisIndices, Slot, select, slots
+from prunekit.surgery.origins import ORIGINS, next_origin, origin_of
+from prunekit.surgery.tensors import AxisIndices, Slot, in_layout_of, select, slots
 
 Kept = Mapping[str, AxisIndices]
-
-# Plain data on each shrunk layer, so that it follows the layer through copies and pickles:
-# {tensor name: {"shape": the dense shape, "kept": {axis: dense indices}, or None where they are not known}}
-ORIGIN = "_prunekit_origin"
 
 
 def shrink(model: nn.Module, kept: Kept, optimizers: Iterable[Optimizer] = ()) -> None:
@@ -45,7 +42,7 @@ def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
         new = {}
         for key, shape in shapes.items():
             old = places[key].tensor
-            new[old] = _like(old, old.new_zeros(tuple(shape)))
+            new[old] = _like(old, in_layout_of(old, old.new_zeros(tuple(shape))))
         _install(places.values(), new, {})
 
 
@@ -69,23 +66,13 @@ def _install(places: Iterable[Slot], new: Mapping[Tensor, Tensor], cuts: Mapping
             changed[module][name] = tensor
     attributes = {}
     for module, tensors in changed.items():
-        origin = dict(vars(module).get(ORIGIN, {}))
-        origin.update({name: _origin(origin.get(name), old, cuts.get(old)) for name, old in tensors.items()})
+        origins = dict(vars(module).get(ORIGINS, {}))
+        for name, old in tensors.items():
+            origins[name] = next_origin(origin_of(module, name), new[old].shape, cuts.get(old))
         shapes = {name: new[old].shape for name, old in tensors.items()}
-        attributes[module] = {**resized_attributes(module, shapes), ORIGIN: origin}
+        attributes[module] = {**resized_attributes(module, shapes), ORIGINS: origins}
     for module, tensors in changed.items():
         vars(module).update(attributes[module])
         for name, old in tensors.items():
             store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
             store[name] = new[old]
-
-
-def _origin(before: dict[str, Any] | None, old: Tensor, cut: AxisIndices | None) -> dict[str, Any]:
-    before = before or {"shape": list(old.shape), "kept": {}}
-    if cut is None or before["kept"] is None:
-        return {"shape": before["shape"], "kept": None}
-    kept = dict(before["kept"])
-    for axis, indices in cut.items():
-        chosen = torch.as_tensor(indices).tolist()
-        kept[axis] = [kept[axis][index] for index in chosen] if axis in kept else chosen
-    return {"shape": before["shape"], "kept": kept}

@@ -27,12 +27,16 @@ def slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def select(tensor: Tensor, axes: AxisIndices) -> Tensor:
-    """A copy of `tensor` with only the given indices on each axis, in the same memory format."""
+    """`tensor` with only the given indices on each axis, in the same memory format."""
     result = tensor.detach()
     for axis, indices in axes.items():
         result = result.index_select(axis, torch.as_tensor(indices, dtype=torch.long, device=tensor.device))
+    return in_layout_of(tensor, result)
+
+
+def in_layout_of(tensor: Tensor, values: Tensor) -> Tensor:
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim)
     # By strides, since a 1x1 kernel counts as contiguous in both formats.
     if layout and tensor.stride(1) == 1 and tensor.stride(-1) > 1:
-        return torch.empty_like(result, memory_format=layout).copy_(result)
-    return result.clone(memory_format=torch.contiguous_format) if not axes else result.contiguous()
+        return torch.empty_like(values, memory_format=layout).copy_(values)
+    return values.contiguous()
