@@ -1,0 +1,219 @@
+"""The callback that adds distillation to an unmodified LightningModule."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import nn
+
+from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.distillation_run import DistillationRun
+from prunekit.cut import Cut
+from prunekit.distill import Delivery, Distiller, Term
+from prunekit.distill.distiller import VERSION
+from prunekit.distill.terms import term_names
+from prunekit.errors import CheckpointError, ConfigError
+from prunekit.hooks import wrap_method
+from prunekit.plan import check_version
+from prunekit.scratch import scratch_copy
+
+_BEFORE_ANY_RESIZE = 100  # among the wrappers of `on_load_checkpoint`
+
+
+class DistillationCallback(PrunekitCallback):
+    """Adds distillation terms to the loss of every training step, alone or beside a pruner.
+
+    Example:
+        >>> from prunekit.losses import KLDivergence
+        >>> callback = DistillationCallback(terms=[Term("net.fc", "net.fc", KLDivergence(tau=4))], stop_epoch=8)
+
+    Args:
+        terms: What is compared.
+        teacher: By default a frozen copy of the LightningModule from before any pruning.
+        teacher_checkpoint: Weights for the teacher, dense or pruned.
+        teacher_forward: `teacher_forward(teacher, batch)` runs the teacher. By default it is called as the student is.
+        deliveries: Values that one network hands to the other.
+        stop_epoch: The first epoch, from 0, without distillation. The teacher is freed.
+        stop_step: The same in optimizer steps. The earlier of the two counts.
+        detach_epoch: The first epoch in which the terms are logged and give no gradient.
+        detach_step: The same in optimizer steps.
+    """
+
+    def __init__(
+        self,
+        terms: list[Term],
+        *,
+        teacher: nn.Module | None = None,
+        teacher_checkpoint: str | Path | None = None,
+        teacher_forward: Callable[[Any, Any], Any] | None = None,
+        deliveries: Sequence[Delivery] = (),
+        stop_epoch: int | None = None,
+        stop_step: int | None = None,
+        detach_epoch: int | None = None,
+        detach_step: int | None = None,
+    ) -> None:
+        self._names = term_names(terms)
+        moments = {
+            "stop_epoch": stop_epoch,
+            "stop_step": stop_step,
+            "detach_epoch": detach_epoch,
+            "detach_step": detach_step,
+        }
+        for option, value in moments.items():
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
+                raise ConfigError(f"{option} must be a whole number, 0 or more, not {value!r}.")
+        if teacher is not None and not isinstance(teacher, nn.Module):
+            raise ConfigError(f"teacher must be an nn.Module, not {teacher!r}. A file goes in teacher_checkpoint.")
+        if teacher_forward is not None and not callable(teacher_forward):
+            raise ConfigError("teacher_forward must be a function of the teacher and the batch.")
+        if not isinstance(deliveries, Sequence) or not all(isinstance(item, Delivery) for item in deliveries):
+            raise ConfigError("deliveries must be a list of Delivery objects.")
+        self.terms, self.deliveries = list(terms), list(deliveries)
+        self.teacher_checkpoint, self.teacher_forward = teacher_checkpoint, teacher_forward
+        self.stop_epoch, self.stop_step = stop_epoch, stop_step
+        self.detach_epoch, self.detach_step = detach_epoch, detach_step
+        self._has_own_teacher = teacher is not None
+        self._teacher: nn.Module | weakref.ref[nn.Module] | None = teacher  # only a weak reference after the stop
+        self._run: DistillationRun | None = None
+        self._unpruned: nn.Module | None = None  # the module as it was built, while a checkpoint resizes it
+        self._state: dict[str, Any] = {}  # from a checkpoint, or from the last fit
+        self._state_is_left_over = False
+
+    @property
+    def teacher(self) -> nn.Module | None:
+        """The teacher in use; None once it has been freed."""
+        if self._run:
+            return self._run.distiller.teacher
+        return self._teacher if isinstance(self._teacher, nn.Module) else None
+
+    @property
+    def state_key(self) -> str:
+        return f"DistillationCallback{self._names}"
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._refuse_sharding(trainer)
+        if self._state_is_left_over:
+            # The same Trainer carries on from its last step, with new optimizers.
+            self._state = {**self._state, "optimizer": None} if self._state and trainer.global_step else {}
+
+        def before_loading(load: Callable[..., Any], checkpoint: dict[str, Any]) -> Any:
+            self._prepare_resume(trainer, pl_module, checkpoint.get("callbacks", {}))
+            return load(checkpoint)
+
+        self._cleanup.callback(wrap_method(pl_module, "on_load_checkpoint", before_loading, order=_BEFORE_ANY_RESIZE))
+        self._cleanup.callback(self._end_run)
+
+    def _prepare_resume(self, trainer: pl.Trainer, pl_module: pl.LightningModule, states: dict[str, Any]) -> None:
+        self._end_run()
+        self._state = {}
+        if self.state_key in states:
+            check_version(states[self.state_key].get("version"), VERSION, "The checkpoint's distillation state")
+            if not self._has_own_teacher:
+                self._unpruned = scratch_copy(pl_module)
+            return
+        present = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
+        for key in states.keys() - present:
+            if str(key).startswith("DistillationCallback["):
+                raise CheckpointError(
+                    f"The checkpoint was saved with {key}, and this run has the terms {self._names}. Resume with the "
+                    "same terms, or start a new run from its weights with load_pruned."
+                )
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer, pl_module)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer, pl_module).start_training(trainer)
+
+    def _current_run(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> DistillationRun:
+        if self._run is None:
+            self._run = DistillationRun(trainer, pl_module, self._make_distiller(pl_module), self._state)
+            self._state, self._unpruned = {}, None
+            if self._run.distiller.teacher is None:
+                self._let_go_of_teacher()
+        return self._run
+
+    def _make_distiller(self, pl_module: pl.LightningModule) -> Distiller:
+        teacher = self._teacher() if isinstance(self._teacher, weakref.ref) else self._teacher
+        if self._has_own_teacher and teacher is None and not self._state.get("stopped"):
+            raise ConfigError("This callback freed its teacher when distillation stopped. Make a new one for this fit.")
+        self._teacher = teacher
+        return Distiller(
+            pl_module,
+            self.terms,
+            teacher=teacher,
+            teacher_checkpoint=self.teacher_checkpoint,
+            teacher_forward=self.teacher_forward,
+            deliveries=self.deliveries,
+            state=self._state,
+            unpruned=self._unpruned,
+        )
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        run = self._current_run(trainer, pl_module)
+        is_over = _has_come(trainer, self.stop_epoch, self.stop_step)
+        if run.distiller.teacher is None:
+            if not is_over:
+                raise CheckpointError(
+                    "Distillation had stopped when this run was saved, and its teacher is gone. Resume with the same "
+                    "stop_epoch or stop_step, or from an earlier checkpoint."
+                )
+        elif is_over:
+            run.warn_of_unused_terms(trainer)
+            run.stop()
+            self._let_go_of_teacher()
+        else:
+            run.start_batch(detached=_has_come(trainer, self.detach_epoch, self.detach_step))
+
+    def _let_go_of_teacher(self) -> None:
+        if isinstance(self._teacher, nn.Module):
+            self._teacher = weakref.ref(self._teacher)
+
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run and trainer.world_size > 1:
+            self._run.synchronise()
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._run:
+            self._run.end_batch()
+
+    def on_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, cut: Cut) -> None:
+        self._current_run(trainer, pl_module).follow(trainer, cut)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run and self._run.distiller.teacher is not None:
+            self._run.warn_of_unused_terms(trainer)
+
+    def _end_run(self) -> None:
+        """Keep plain state only, which `trainer.save_checkpoint` may still ask for."""
+        run, self._run, self._unpruned = self._run, None, None
+        if run:
+            run.close()
+            self._state = run.state_dict()
+
+    def _release(self) -> None:
+        super()._release()
+        self._state_is_left_over = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.state_dict() if self._run else dict(self._state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict.get("version"), VERSION, "The checkpoint's distillation state")
+        self._state, self._state_is_left_over = dict(state_dict), False
+
+    def __getstate__(self) -> dict[str, Any]:
+        teacher = None if isinstance(self._teacher, weakref.ref) else self._teacher
+        return {**super().__getstate__(), "_teacher": teacher, "_run": None, "_state": self.state_dict()}
+
+
+def _has_come(trainer: pl.Trainer, epoch: int | None, step: int | None) -> bool:
+    return (epoch is not None and trainer.current_epoch >= epoch) or (step is not None and trainer.global_step >= step)

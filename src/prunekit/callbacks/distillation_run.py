@@ -1,0 +1,102 @@
+"""The part of `DistillationCallback` that exists only during a fit."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from prunekit.callbacks.added_loss import AddedLoss
+from prunekit.callbacks.guests import Guests, average_gradients, broadcast
+from prunekit.cut import Cut
+from prunekit.distill import Distiller
+from prunekit.distill.teacher import load_resized
+from prunekit.errors import warn
+from prunekit.hooks import wrap_method
+
+
+class DistillationRun:
+    """A distiller, attached to a LightningModule's step and optimizer."""
+
+    def __init__(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, distiller: Distiller, state: dict[str, Any]
+    ) -> None:
+        self.distiller = distiller
+        self._guests: Guests | None = None
+        self._teacher_is_provisional = distiller.saves_teacher and not state
+        self._trains_modules = False
+        self._saved_optimizer = state.get("optimizer")
+        self._has_stepped = False
+        self._loss = AddedLoss(pl_module, distiller)
+        self._undo = ExitStack()
+        if distiller.teacher is not None:
+            if trainer.world_size > 1:
+                broadcast([*distiller.modules.parameters(), *distiller.modules.buffers()])
+            self._undo.callback(distiller.close)
+            self._loss.attach(self._undo)
+
+    def start_training(self, trainer: pl.Trainer) -> None:
+        if self._teacher_is_provisional and self.distiller.teacher is not None:
+            # The module's own `on_fit_start` comes after the callbacks', and may have loaded weights.
+            load_resized(self.distiller.teacher, self.distiller.student.state_dict(), "layers")
+        self._teacher_is_provisional = False
+        self._meet_optimizer(trainer)
+
+    def _meet_optimizer(self, trainer: pl.Trainer) -> None:
+        """Once the optimizer has its own state back from the checkpoint."""
+        if self._guests or self.distiller.teacher is None or not self.distiller.parameters():
+            return
+        guests = self._guests = Guests(self.distiller.modules, trainer.optimizers, self._saved_optimizer)
+        self.distiller.modules.zero_grad()
+        self._undo.callback(guests.leave)
+        # A checkpoint may be saved in the middle of a batch.
+        self._undo.callback(wrap_method(guests.optimizer, "state_dict", lambda save: guests.while_joined(False, save)))
+
+    def start_batch(self, *, detached: bool) -> None:
+        self._has_stepped = True
+        self._loss.is_detached, self._trains_modules = detached, not detached
+        if self._guests and not detached:
+            self._guests.join()
+
+    def synchronise(self) -> None:
+        """Do for the connectors what DDP does for the module."""
+        if self._trains_modules:
+            if parameters := self.distiller.parameters():
+                average_gradients(parameters)
+            broadcast(list(self.distiller.modules.buffers()))
+
+    def end_batch(self) -> None:
+        if self._guests:
+            self._guests.leave()
+
+    def follow(self, trainer: pl.Trainer, cut: Cut) -> None:
+        self._teacher_is_provisional = False
+        self._meet_optimizer(trainer)
+        if self._guests:
+            self._guests.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))
+        else:
+            self.distiller.follow(cut)
+
+    def warn_of_unused_terms(self, trainer: pl.Trainer) -> None:
+        for name in self.distiller.unused if self._has_stepped and trainer.is_global_zero else ():
+            warn(
+                f"The distillation term {name!r} never recorded anything, and was zero in every step. Check that the "
+                "training step calls the student's module, and that the teacher calls its own in eval mode."
+            )
+
+    def stop(self) -> None:
+        self.close()
+        self.distiller.stop()
+        self.distiller.modules.zero_grad()
+        self._guests, self._saved_optimizer, self._trains_modules = None, None, False
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self._undo.close()
+        if self.distiller.teacher is not None:
+            self.distiller.teacher.cpu()
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = self._guests.state_dict() if self._guests else self._saved_optimizer
+        return {**self.distiller.state_dict(), "optimizer": optimizer}

@@ -1,0 +1,241 @@
+"""Watching how a step calls the student, and calling the teacher in the same way."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.cut import Address
+from prunekit.distill.intercept import in_backward, intercept, modules_by_path
+from prunekit.distill.nested import Arguments, map_tensors, tensors
+from prunekit.errors import ConfigError
+
+
+@dataclass(eq=False)
+class Argument:
+    """A tensor that the step passed to a module."""
+
+    tensor: Tensor
+    version: int
+    value: Tensor  # as it was then
+
+
+@dataclass(eq=False)
+class Call:
+    """A call that the step made itself, outside any other module."""
+
+    path: str
+    has_weights: bool
+    arguments: Arguments
+    seen: dict[int, Argument]  # by the tensor's id
+    outputs: list[tuple[Address, Tensor, int]] = field(default_factory=list)
+    # Worked out once the step is over:
+    links: dict[int, tuple["Call", Address]] = field(default_factory=dict)
+    in_doubt: bool = False
+    is_student: bool = False  # false for an augmentation, whose result is data
+
+
+class CallWatcher:
+    """Collects a step's outermost calls, while `active`."""
+
+    def __init__(self, student: nn.Module, tapped: Collection[nn.Module]) -> None:
+        self.student, self.tapped = student, set(tapped)
+        self.active = False
+        self.calls: list[Call] = []
+        self._depth = 0
+        self._hooks: dict[nn.Module, ExitStack] = {}
+
+    def attach(self, undo: ExitStack) -> None:
+        for path, module in modules_by_path(self.student).items():
+            if module not in self._hooks and not _is_unhookable(module, path):
+                before = partial(self._enter, path, next(module.parameters(), None) is not None)
+                self._hooks[module] = intercept(self.student, module, before, self._leave, order=1)
+        undo.callback(lambda: self._unhook(list(self._hooks)))
+
+    def narrow(self) -> None:
+        """Stop watching the insides of what the step has been seen to call whole, which costs time in every layer."""
+        modules = modules_by_path(self.student)
+        called = {modules[call.path] for call in self.calls}
+        needed = {self.student, *self.student.children(), *called, *self.tapped}
+        self._unhook({inner for module in called for inner in module.modules()} - needed)
+
+    def _unhook(self, modules: Collection[nn.Module]) -> None:
+        for module in modules:
+            if module in self._hooks:
+                self._hooks.pop(module).close()
+
+    def clear(self) -> None:
+        self.calls, self._depth = [], 0
+
+    def _enter(self, path: str, has_weights: bool, arguments: Arguments) -> None:
+        if not self.active or in_backward():
+            return
+        self._depth += 1
+        if self._depth > 1:
+            return
+        computed = {id(tensor) for call in self.calls if call.has_weights for _, tensor, _ in call.outputs}
+        seen = {}
+        for _, tensor in tensors(arguments):
+            # Either network may change its input in place, so the teacher gets a copy.
+            value = tensor.detach().clone() if has_weights and id(tensor) not in computed else tensor
+            seen[id(tensor)] = Argument(tensor, _version(tensor), value)
+        self.calls.append(Call(path, has_weights, map_tensors(lambda tensor: tensor, arguments), seen))
+
+    def _leave(self, output: Any) -> None:
+        if not self.active or in_backward():
+            return
+        self._depth -= 1
+        if self._depth == 0:
+            self.calls[-1].outputs = [(address, tensor, _version(tensor)) for address, tensor in tensors(output)]
+
+
+class Replay:
+    """Makes on the teacher the calls that were made on the student."""
+
+    def __init__(self, student: nn.Module, teacher: nn.Module, tapped: Collection[nn.Module]) -> None:
+        self.teacher = teacher
+        self._modules = modules_by_path(teacher)
+        self._mirrors = _is_entered_like(teacher, student)
+        self._holds_tap = {path for path, m in self._modules.items() if any(inner in tapped for inner in m.modules())}
+        self._results: dict[Call, dict[Address, Tensor]] = {}
+
+    def clear(self) -> None:
+        self._results.clear()
+
+    def run(self, calls: list[Call], batch: Any) -> None:
+        """Make those of `calls` that the teacher's taps depend on, and that have not been made in this step."""
+        _link(calls, batch)
+        if self._mirrors:
+            wanted = [call for call in calls if call.path in self._holds_tap]
+            if not wanted and (strangers := [c for c in calls if c.is_student and c.path not in self._modules]):
+                raise _doubt(f"the step calls {strangers[0].path!r}, and the teacher has no such module")
+        else:
+            wanted = _entrances(calls)
+        for call in wanted:
+            self._make(call)
+
+    def _make(self, call: Call) -> dict[Address, Tensor]:
+        if call in self._results:
+            return self._results[call]
+        if call.in_doubt:
+            raise _doubt(
+                f"the step gives {call.path!r} a tensor that the student may have computed, and that is neither "
+                "from the batch nor the unchanged output of a module"
+            )
+        if self._mirrors and call.path not in self._modules:
+            raise _doubt(f"the step calls {call.path!r}, and the teacher has no such module")
+
+        def counterpart(tensor: Tensor) -> Tensor:
+            if id(tensor) not in call.links:
+                return call.seen[id(tensor)].value
+            source, address = call.links[id(tensor)]
+            if address not in self._make(source):
+                raise _doubt(f"in eval mode the teacher's {source.path!r} does not return what the student's does")
+            return self._results[source][address]
+
+        args, kwargs = map_tensors(counterpart, call.arguments).split()
+        module = self._modules[call.path] if self._mirrors else self.teacher
+        try:
+            self._results[call] = dict(tensors(module(*args, **kwargs)))
+        except (TypeError, RuntimeError, NotImplementedError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise _doubt(f"it failed on the arguments that the step gave to {call.path!r} ({error})") from error
+        return self._results[call]
+
+
+def _link(calls: list[Call], batch: Any) -> None:
+    """Work out where each call's tensors came from: data, an earlier call, or code that cannot be repeated."""
+    data = {id(tensor) for _, tensor in tensors(batch)}
+    earlier: list[Call] = []
+    for call in calls:
+        # Until a module with weights has run, and for another view through that same module, new tensors are data.
+        takes_data = not earlier or call.path == earlier[0].path
+        for key, argument in call.seen.items():
+            tensor = argument.tensor
+            source = next(((c, at, v) for c in reversed(earlier) for at, t, v in c.outputs if _same(t, tensor)), None)
+            if source:
+                call.links[key] = source[:2]
+                call.in_doubt |= source[2] != argument.version
+            elif _depends_on_parameter(tensor):
+                call.in_doubt = True
+            elif key in data or takes_data or not tensor.dtype.is_floating_point:
+                data.add(key)
+            else:
+                call.in_doubt = True
+        call.is_student = call.has_weights or call.in_doubt or bool(call.links)
+        if call.is_student:
+            earlier.append(call)
+        else:
+            data.update(id(tensor) for _, tensor, _ in call.outputs)
+
+
+def _entrances(calls: list[Call]) -> list[Call]:
+    """The calls whose arguments a separate teacher takes: the first, and later views through the same module."""
+    networks = [call for call in calls if call.has_weights]
+    if not networks:
+        return []
+    first = networks[0]
+    if first.links:
+        raise _doubt(f"the step gives {first.path!r} a tensor that the student computed")
+    fed = [first, *(call for call in networks[1:] if not call.links and not call.in_doubt)]
+    for call in fed:
+        if call.path != first.path and not call.seen.keys() <= first.seen.keys():
+            raise _doubt(f"the step feeds different data to {first.path!r} and to {call.path!r}")
+    return [call for call in fed if call.path == first.path]
+
+
+def _same(output: Tensor, argument: Tensor) -> bool:
+    if output is argument:
+        return True
+    # `detach()` makes another object.
+    comparable = output.layout == argument.layout == torch.strided and output.dtype == argument.dtype
+    return (
+        comparable
+        and output.shape == argument.shape
+        and output.device == argument.device
+        and output.is_set_to(argument)
+    )
+
+
+def _depends_on_parameter(tensor: Tensor) -> bool:
+    nodes, seen = [tensor.grad_fn], set()
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            if isinstance(getattr(node, "variable", None), nn.Parameter):
+                return True
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return isinstance(tensor, nn.Parameter)
+
+
+def _version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
+
+
+def _is_unhookable(module: nn.Module, path: str) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and ("." in path or not hasattr(module, "forward"))
+
+
+def _is_entered_like(teacher: nn.Module, student: nn.Module) -> bool:
+    """Whether the teacher is of the student's class, or can only be entered through its parts."""
+    teacher, student = (getattr(network, "_orig_mod", network) for network in (teacher, student))
+    if isinstance(teacher, torch.jit.ScriptModule):
+        return False
+    has_forward = type(teacher).forward.__qualname__ not in ("_forward_unimplemented", "LightningModule.forward")
+    return type(teacher) is type(student) or not has_forward
+
+
+def _doubt(reason: str) -> ConfigError:
+    return ConfigError(
+        f"It is not clear how to call the teacher: {reason}. "
+        "Pass teacher_forward=lambda teacher, batch: ... to run the teacher yourself."
+    )

@@ -1,0 +1,86 @@
+"""From a term's recorded tensors to its loss."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.distill.losses.base import DistillationLoss, learning_target
+from prunekit.distill.taps import Feature
+from prunekit.distill.terms import Term, as_tap
+from prunekit.errors import ConfigError
+
+
+def paired(term: Term, student: list[Feature], teacher: list[Feature]) -> list[tuple[Feature, Feature]]:
+    if len(student) != len(teacher):
+        raise ConfigError(
+            f"{as_tap(term.student)} gave {len(student)} tensors in the student, and {as_tap(term.teacher)} gave "
+            f"{len(teacher)} in the teacher. Choose among them with Tap(path, key=..., call=...), or run the teacher "
+            "differently with teacher_forward."
+        )
+    by_place = {feature.place: feature for feature in teacher}
+    if all(feature.place in by_place for feature in student):
+        teacher = [by_place[feature.place] for feature in student]  # dicts may have been filled in another order
+    return list(zip(student, teacher, strict=True))
+
+
+def compare(term: Term, student: Tensor, teacher: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """The unweighted loss of one pair, through the connectors."""
+    student = _connect(term.student_connectors, student, "student")
+    teacher = _connect(term.teacher_connectors, teacher, "teacher")
+    differ = student.shape != teacher.shape
+    # A loss of the user's own may compare unequal shapes on purpose; torch's would broadcast them.
+    if differ and (isinstance(term.loss, DistillationLoss) or _is_torchs(term.loss)):
+        raise _mismatch(student, teacher)
+    if not student.numel() and not differ:
+        return student.sum()  # no regions of interest, say: a mean would be NaN
+    try:
+        with learning_target() if term.teacher_connectors else nullcontext():
+            loss = term.loss(student, teacher, **arguments)
+    except RuntimeError as error:
+        if differ and not isinstance(error, torch.OutOfMemoryError):
+            raise _mismatch(student, teacher) from error
+        raise
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ConfigError(f"the loss must return a tensor of one number, not {found}. Choose another reduction.")
+    return loss.squeeze() if loss.ndim else loss
+
+
+def _is_torchs(loss: object) -> bool:
+    return (getattr(loss, "__module__", None) or "").startswith("torch.")
+
+
+def _connect(connectors: list[nn.Module], features: Tensor, role: str) -> Tensor:
+    if connectors and _works_in_place(connectors[0]):
+        features = features.clone()  # another term may share the tap
+    for connector in connectors:
+        try:
+            features = connector(features)
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ConfigError(
+                f"the {role}'s {type(connector).__name__} cannot take the shape {tuple(features.shape)}: {error}"
+            ) from error
+    return features
+
+
+def _works_in_place(connector: nn.Module) -> bool:
+    return any(getattr(module, "inplace", False) for module in connector.modules())
+
+
+def _mismatch(student: Tensor, teacher: Tensor) -> ConfigError:
+    ours, theirs = tuple(student.shape), tuple(teacher.shape)
+    connectors = []
+    if len(ours) == len(theirs) == 4 and ours[0] == theirs[0]:
+        connectors += [f"ConvConnector({ours[1]}, {theirs[1]})"] * (ours[1] != theirs[1])
+        connectors += [f"ResizeConnector({theirs[2:]})"] * (ours[2:] != theirs[2:])
+    elif ours and theirs and ours[:-1] == theirs[:-1]:
+        connectors.append(f"nn.Linear({ours[-1]}, {theirs[-1]})")
+    if connectors:
+        fix = f"Add {' and '.join(connectors)} to student_connectors."
+    else:
+        fix = "Tap layers that correspond, add a connector, or give both networks the same rows with a Delivery."
+    return ConfigError(f"the student's tensor has shape {ours} and the teacher's {theirs}. {fix}")

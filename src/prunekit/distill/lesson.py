@@ -1,0 +1,121 @@
+"""One step's forward passes: recording the student, and running the teacher when it is needed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunekit.distill.calls import CallWatcher, Replay
+from prunekit.distill.nested import detached_copy
+from prunekit.distill.shortcut import Shortcut
+from prunekit.distill.taps import Taps
+from prunekit.distill.targets import DetectorInputs
+from prunekit.distill.terms import Delivery, Tap, Term, as_tap
+from prunekit.errors import ConfigError
+
+
+class Lesson:
+    """The teacher runs after the student's step, or within it once the student reaches something that it delivers."""
+
+    def __init__(
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        terms: Sequence[Term],
+        deliveries: Sequence[Delivery],
+        teacher_forward: Callable[[Any, Any], Any] | None,
+    ) -> None:
+        self.student, self.teacher = Taps(student, "student"), Taps(teacher, "teacher")
+        self.detector = DetectorInputs(student)
+        self.batch: Any = None
+        self.is_open = False
+        self._pairs = [(as_tap(term.student), as_tap(term.teacher)) for term in terms]
+        for ours, theirs in self._pairs:
+            self.student.record(ours)
+            self.teacher.record(theirs)
+        for delivery in deliveries:
+            ends = [(self.teacher, as_tap(delivery.teacher)), (self.student, as_tap(delivery.student))]
+            (giver, source), (receiver, target) = ends if delivery.source == "teacher" else ends[::-1]
+            giver.give(source)
+            receiver.receive(target, partial(self._supply, giver, source))
+        self._teacher_forward = teacher_forward
+        self._watcher = CallWatcher(student, self.student.modules.values())
+        self._replay = Replay(student, teacher, set(self.teacher.modules.values()))
+        self._teacher_modules = list(teacher.modules())
+        self._has_run = self._is_surveying = False
+
+    def attach(self, undo: ExitStack) -> None:
+        replays = self._teacher_forward is None
+        self.detector.attach(undo, self.teacher.network if replays else None)
+        self.student.attach(undo)
+        self.teacher.attach(undo)
+        if replays:
+            self._watcher.attach(undo)
+        self._shortcut = Shortcut(self.teacher, undo)
+        self._is_surveying = replays
+        undo.callback(self.clear)
+
+    @contextmanager
+    def listening(self, batch: Any) -> Iterator[None]:
+        self.clear()
+        self.batch, self.is_open = batch, True
+        self._listen(True)
+        try:
+            yield
+        finally:
+            self._listen(False)
+
+    def _listen(self, active: bool) -> None:
+        self.student.active = self._watcher.active = self.detector.active = active
+
+    def finish(self) -> None:
+        """End the student's part, and bring the teacher's taps up to it."""
+        self._listen(False)
+        if self._is_surveying and self._watcher.calls:
+            self._is_surveying = False
+            self._watcher.narrow()
+        if not any(self.student.counts()):
+            return
+        if self._teacher_forward or self._has_run:
+            self._run_teacher()
+        else:
+            kind = (self.student.counts(), tuple(call.path for call in self._watcher.calls))
+            self._shortcut.run(self._run_teacher, kind, self._is_matched)
+
+    def clear(self) -> None:
+        for part in (self.student, self.teacher, self.detector, self._watcher, self._replay):
+            part.clear()
+        self.batch, self.is_open, self._has_run = None, False, False
+
+    def _is_matched(self) -> bool:
+        return all(self.teacher.features(theirs) or not self.student.features(ours) for ours, theirs in self._pairs)
+
+    def _run_teacher(self) -> None:
+        teacher = self.teacher.network
+        if any(module.training for module in self._teacher_modules):
+            teacher.eval()
+        has_run, self._has_run = self._has_run, True
+        self.teacher.active = True
+        try:
+            with torch.no_grad():
+                if self._teacher_forward is None:
+                    self._replay.run(self._watcher.calls, self.batch)
+                elif not has_run:
+                    self._teacher_forward(teacher, self.batch)
+        finally:
+            self.teacher.active = False
+
+    def _supply(self, giver: Taps, tap: Tap, number: int) -> Any:
+        values = giver.given[tap]
+        if giver is self.teacher and number >= len(values):
+            self._run_teacher()
+        if number >= len(values):
+            raise ConfigError(
+                f"A delivery needs value number {number + 1} of {tap}, and by then the {giver.role} had made "
+                f"{len(values)}. Pair the calls with Tap(path, call=...). Where deliveries go both ways, the "
+                "student must give before it receives."
+            )
+        return detached_copy(values[number])

@@ -1,0 +1,1 @@
+"""The distillation losses, one file each. Users import them from `prunekit.losses`."""

@@ -1,0 +1,47 @@
+"""Distillation of softened class probabilities (Hinton et al., 2015)."""
+
+from torch import Tensor
+
+from prunekit.distill.losses.base import DistillationLoss, divergence, positive
+from prunekit.errors import ConfigError
+
+_REDUCTIONS = ("none", "sum", "mean", "batchmean")
+
+
+class KLDivergence(DistillationLoss):
+    """`tau^2 * KL(teacher || student)`, with the softmax over axis 1.
+
+    Args:
+        tau: The temperature.
+        reduction: "none", "sum", "mean", or "batchmean", which is the sum over the batch size.
+    """
+
+    def __init__(self, tau: float = 1.0, reduction: str = "batchmean") -> None:
+        super().__init__()
+        if reduction not in _REDUCTIONS:
+            raise ConfigError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}.")
+        self.tau, self.reduction = positive("tau", tau), reduction
+
+    def forward(
+        self, student: Tensor, teacher: Tensor, weight: Tensor | None = None, avg_factor: float | Tensor | None = None
+    ) -> Tensor:
+        """`weight` multiplies the elements, by broadcasting; `avg_factor` replaces their count in the "mean"."""
+        if avg_factor is not None and self.reduction not in ("mean", "none"):
+            raise ConfigError(f"avg_factor needs reduction='mean', not {self.reduction!r}.")
+        student, teacher = self._pair(student, teacher, min_ndim=2)
+        loss = self.tau**2 * divergence((student / self.tau).log_softmax(1), (teacher / self.tau).log_softmax(1))
+        if weight is not None:
+            sizes = zip(reversed(weight.shape), reversed(loss.shape), strict=False)
+            if weight.ndim > loss.ndim or any(size not in (1, full) for size, full in sizes):
+                raise ConfigError(
+                    f"A weight of shape {tuple(weight.shape)} does not broadcast to {tuple(loss.shape)}. "
+                    "One weight a sample is a column: weight[:, None]."
+                )
+            loss = loss * weight
+        if self.reduction == "none":
+            return loss
+        if avg_factor is not None:
+            # No positives in a batch give a factor of 0, and weights of 0 with it.
+            return loss.sum() / (avg_factor + (avg_factor == 0))
+        count = {"sum": 1, "mean": loss.numel(), "batchmean": len(loss)}[self.reduction]
+        return loss.sum() / max(count, 1)

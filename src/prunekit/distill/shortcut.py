@@ -1,0 +1,78 @@
+"""Ending the teacher's forward pass once every tap has what it needs."""
+
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunekit.distill.intercept import is_compiled
+from prunekit.distill.taps import Taps
+from prunekit.hooks import Hook, HookSet
+
+
+class _Enough(BaseException):
+    """Not an Exception, so that it passes the `except` clauses of the teacher's own code."""
+
+
+class Shortcut:
+    """The first step of each kind runs the whole teacher, to check it and to find its first spare module."""
+
+    def __init__(self, taps: Taps, undo: ExitStack) -> None:
+        self._taps = taps
+        self._goals: dict[Hashable, tuple[int, ...]] = {}
+        self._goal: tuple[int, ...] | None = None
+        self._exits: set[nn.Module] = set()
+        self._hooks = HookSet()
+        undo.callback(self._hooks.remove)
+        self._possible = _can_be_cut_short(taps)
+
+    def run(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
+        """`kind` sums up what the student recorded; `is_complete()` says whether the teacher has matched it."""
+        if not self._possible:
+            teacher_pass()
+        elif kind in self._goals:
+            self._goal = self._goals[kind]
+            try:
+                with suppress(_Enough):
+                    teacher_pass()
+            finally:
+                self._goal = None
+        else:
+            self._survey(teacher_pass, kind, is_complete)
+
+    def _survey(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
+        first_after: dict[tuple[int, ...], nn.Module] = {}
+
+        def note(module: nn.Module, *_: Any) -> None:
+            first_after.setdefault(self._taps.counts(), module)
+
+        hooks = HookSet()
+        for module in self._taps.network.modules():
+            hooks.before(module, note)
+        try:
+            teacher_pass()
+        finally:
+            hooks.remove()
+        if is_complete():
+            self._goals[kind] = self._taps.counts()
+            spare = first_after.get(self._goals[kind])
+            if spare is not None and spare not in self._exits:
+                self._exits.add(spare)
+                self._hooks.before(spare, self._leave_if_done)
+
+    def _leave_if_done(self, *_: Any) -> None:
+        if self._goal is not None and self._taps.counts() == self._goal:
+            raise _Enough
+
+
+def _can_be_cut_short(taps: Taps) -> bool:
+    modules = list(taps.network.modules())
+    hooks = (hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values()))
+    return (
+        all(isinstance(hook, Hook) for hook in hooks)  # a user's hook expects to run
+        and all(tap.call is None or tap.call >= 0 for tap in taps.modules)
+        and not any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        and not is_compiled(taps.network)
+    )

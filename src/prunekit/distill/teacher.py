@@ -1,0 +1,59 @@
+"""Making a teacher, and keeping it frozen beside the student."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.checkpoint import load_pruned
+from prunekit.errors import CheckpointError, ConfigError
+from prunekit.files import PathLike
+from prunekit.keys import listing, plain
+from prunekit.scratch import scratch_copy
+from prunekit.surgery import resize
+from prunekit.surgery.tensors import slots
+
+
+def make_teacher(student: nn.Module, teacher: nn.Module | None, checkpoint: PathLike | None) -> nn.Module:
+    """`teacher`, or else a copy of the student, with the checkpoint's weights if there is one, and frozen."""
+    if teacher is None:
+        teacher = scratch_copy(student)
+    elif not set(teacher.parameters()).isdisjoint(student.parameters()):
+        raise ConfigError(
+            "The teacher shares parameters with the student, so it cannot be frozen. Pass a copy, keep it out of the "
+            "student's attributes, or leave `teacher` out to distil from a copy of the student."
+        )
+    if checkpoint is not None:
+        load_pruned(teacher, checkpoint)
+    for parameter in teacher.parameters():
+        parameter.requires_grad, parameter.grad = False, None
+    return teacher.eval()
+
+
+def placement(student: nn.Module) -> tuple[torch.device, torch.dtype]:
+    weight = next((parameter for parameter in student.parameters() if parameter.is_floating_point()), None)
+    if weight is None:
+        raise ConfigError(f"The student ({type(student).__name__}) has no parameters to train.")
+    return weight.device, weight.dtype
+
+
+def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
+    """Load a `state_dict` that was saved from the same architecture at other widths."""
+    ours = {plain(key): key for key in module.state_dict()}
+    theirs = {plain(key): value for key, value in weights.items()}
+    if strangers := sorted(ours.keys() ^ theirs.keys()):
+        raise CheckpointError(
+            f"The checkpoint holds other {what} than this run has: they differ in {listing(strangers)}. "
+            "Resume with the model and the terms that it was saved with."
+        )
+    renamed = {ours[key]: value for key, value in theirs.items()}
+    shapes = {
+        key: renamed[key].shape
+        for key, slot in slots(module).items()
+        if isinstance(renamed.get(key), Tensor)
+        and not nn.parameter.is_lazy(slot.tensor)
+        and slot.tensor.shape != renamed[key].shape
+    }
+    resize(module, shapes)
+    module.load_state_dict(renamed)
