@@ -1,0 +1,31 @@
+"""Ready data modules, and the readers behind them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prunekit.data.classification import IDXDataModule as IDXDataModule
+    from prunekit.data.classification import ImageFolderDataModule as ImageFolderDataModule
+    from prunekit.data.detection import COCODataModule as COCODataModule
+    from prunekit.data.detection import DetectionDataModule as DetectionDataModule
+    from prunekit.data.detection import VOCDataModule as VOCDataModule
+    from prunekit.data.layouts import read as read
+    from prunekit.data.shapes import write_shapes as write_shapes
+
+# Imported on first use: the readers need no torch, so `prunekit data` answers at once.
+_HOMES = {
+    "COCODataModule": "detection",
+    "DetectionDataModule": "detection",
+    "IDXDataModule": "classification",
+    "ImageFolderDataModule": "classification",
+    "VOCDataModule": "detection",
+    "read": "layouts",
+    "write_shapes": "shapes",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"prunekit.data.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'prunekit.data' has no attribute {name!r}")

@@ -1,0 +1,191 @@
+"""What the ready data modules share."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader, Dataset
+
+from prunekit.data import layouts
+from prunekit.data.listing import Listing
+from prunekit.data.names import folded
+from prunekit.data.records import Catalog, Sample, some
+from prunekit.data.splits import SplitNames, choose_splits
+from prunekit.errors import ConfigError, DataError, nearest, warn
+from prunekit.files import PathLike
+
+if TYPE_CHECKING or find_spec("lightning") is None:
+    _LightningDataModule = pl.LightningDataModule
+else:
+    import lightning.pytorch
+
+    class _LightningDataModule(pl.LightningDataModule, lightning.pytorch.LightningDataModule):
+        """Each package's Trainer and CLI accept only their own class."""
+
+
+class ReadyDataModule(_LightningDataModule):
+    """Builds the four loaders from a folder. Nothing is read before it is asked for.
+
+    Args:
+        root: The data set's folder, or one COCO JSON file.
+        train_split: One name or several; by default `train`, or else `trainval`.
+        val_split: By default `val`; where there is none, a tenth of the training images.
+        test_split: By default `test`.
+        val_fraction: Hold this share of the training split out for validation, in place of `val_split`.
+        split_seed: Decides which images are held out.
+        predict_images: An image, or a folder of them, to predict on in place of the test split.
+        batch_size: Images a step on each device.
+        num_workers: Loader processes.
+    """
+
+    layout: str | None = None
+    collate: Callable[[Any], Any] | None = None
+
+    def __init__(
+        self,
+        root: PathLike | None = None,
+        *,
+        train_split: SplitNames = None,
+        val_split: SplitNames = None,
+        test_split: SplitNames = None,
+        val_fraction: float | None = None,
+        split_seed: int = 0,
+        predict_images: PathLike | None = None,
+        batch_size: int = 4,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        if batch_size < 1 or num_workers < 0:
+            raise ConfigError(f"batch_size must be at least 1 and num_workers 0, not {batch_size} and {num_workers}.")
+        self._log_hyperparams = False
+        self._model_classes: list[str] | None = None
+        self.remember(
+            root=root and os.fspath(root),
+            train_split=train_split,
+            val_split=val_split,
+            test_split=test_split,
+            val_fraction=val_fraction,
+            split_seed=split_seed,
+            predict_images=predict_images and os.fspath(predict_images),
+            batch_size=batch_size,
+            num_workers=num_workers,
+        )
+
+    def remember(self, **options: Any) -> None:
+        """Add to the hyperparameters, from which a checkpoint builds this module again."""
+        self._set_hparams(options)
+        self._hparams_initial = dict(self.hparams)
+
+    def build_dataset(self, samples: Sequence[Sample], labels: np.ndarray, training: bool) -> Dataset:
+        """`labels` gives the model's label for each of the catalog's."""
+        raise NotImplementedError
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        if not self.hparams["root"]:
+            raise ConfigError(f"{type(self).__name__} needs the data set's folder: give root (--data.root).")
+        catalog = layouts.read(self.hparams["root"], self.layout)
+        if not catalog.has_images:
+            raise DataError(f"{self.hparams['root']} has annotations but none of their images. Put them below it.")
+        for message in catalog.warnings:
+            warn(message)
+        return catalog
+
+    @cached_property
+    def splits(self) -> dict[str, list[Sample]]:
+        options = self.hparams
+        return choose_splits(
+            self.catalog,
+            train=options["train_split"],
+            val=options["val_split"],
+            test=options["test_split"],
+            val_fraction=options["val_fraction"],
+            seed=options["split_seed"],
+        )
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of their labels."""
+        return self._model_classes or self.catalog.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    def use_classes(self, names: Sequence[str]) -> None:
+        """Number the labels as a trained model does, which may know more classes, or know them in another order."""
+        self._model_classes = list(names)
+
+    def model_labels(self) -> np.ndarray:
+        """For each class of the catalog, its place in `classes`; -1 for an unused one that the model lacks."""
+        places = {folded(name): place for place, name in enumerate(self.classes)}
+        counts = self.catalog.class_counts()
+        if unknown := [name for name, count in counts.items() if count and folded(name) not in places]:
+            raise DataError(
+                f"{self.hparams['root']} has classes that the model was not trained on: {some(unknown)}. It knows "
+                f"{some(self.classes, 10)}. To learn new classes, pass its file as `weights`."
+            )
+        return np.array([places.get(folded(name), -1) for name in counts], int)
+
+    def dataset(self, split: str) -> Any:
+        """The `train` (augmented), `val`, `test` or `predict` images."""
+        if split == "predict" and self.hparams["predict_images"]:
+            return self.build_dataset(_unlabelled(Path(self.hparams["predict_images"])), np.zeros(0, int), False)
+        name = "test" if split == "predict" else split
+        if not self.splits[name]:
+            other = ", or give --data.predict_images" if split == "predict" else ""
+            raise DataError(
+                f"{self.hparams['root']} has no {name} images; its splits are: {some(self.catalog.splits, 20) or 'none'}. "
+                f"Name one with --data.{name}_split{other}."
+            )
+        return self.build_dataset(self.splits[name], self.model_labels(), split == "train")
+
+    def train_dataloader(self) -> DataLoader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader:
+        return self._loader("val")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._loader("predict")
+
+    def _loader(self, split: str) -> DataLoader:
+        dataset = self.dataset(split)
+        batch_size, workers = self.hparams["batch_size"], self.hparams["num_workers"]
+        training = split == "train"
+        processes = self.trainer.world_size if self.trainer else 1
+        return DataLoader(
+            dataset,
+            batch_size=batch_size,
+            shuffle=training,
+            # BatchNorm cannot train on a last batch of one image whose maps have shrunk to 1x1.
+            drop_last=training and len(dataset) > batch_size * processes,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+            collate_fn=type(self).collate,
+        )
+
+
+def check_augmentations(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"Unknown augmentation {name!r}. Nearest: {nearest(name, known)}.")
+    return list(names)
+
+
+def _unlabelled(path: Path) -> list[Sample]:
+    path = path.expanduser()
+    if path.is_file():
+        return [Sample(path, path.name, np.zeros(0, int))]
+    if not path.is_dir() or not (images := Listing(path).images):
+        raise DataError(f"There is no image at or under {path}. Check predict_images.")
+    return [Sample(path / file, file, np.zeros(0, int)) for file in images]

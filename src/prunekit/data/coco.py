@@ -1,0 +1,241 @@
+"""COCO JSON: one file, or one file a split."""
+
+import gc
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from prunekit.data.boxes import BoxTable, attach_boxes
+from prunekit.data.images import image_size
+from prunekit.data.listing import Listing
+from prunekit.data.names import merge_classes, split_of_file, split_of_folders, tidy
+from prunekit.data.records import Catalog, Sample, counted, some
+from prunekit.data.text import flag, number, read_text, stated_size
+from prunekit.errors import DataError
+
+MAX_JSON_BYTES = 4 << 30
+
+Id = int | str
+
+
+@dataclass
+class _File:
+    """One file's content. `table.labels` index its own `categories`."""
+
+    name: str
+    categories: list[tuple[Id, str]]
+    images: list[tuple[Id, str, tuple[int, int] | None]]
+    table: BoxTable
+
+
+def read_coco(listing: Listing, only: str | None = None) -> Catalog | None:
+    """The folder's COCO files, or `only` that one. None where there is none."""
+    names = [only] if only else listing.ending(".json")
+    # COCO's own download keeps captions and keypoints of the same images beside the boxes.
+    if any(PurePosixPath(name).name.startswith("instances") for name in names):
+        names = [
+            n for n in names if not PurePosixPath(n).name.startswith(("captions", "person_", "stuff_", "panoptic_"))
+        ]
+    with _without_cycle_collection():
+        files = [file for name in names if (file := _parse(listing.root, name))]
+        return _catalog(listing, files) if files else None
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Millions of new dicts set the collector off again and again, and none of them is in a cycle."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _parse(root: Path, name: str) -> _File | None:
+    path = root / name
+    try:
+        data = json.loads(read_text(path, MAX_JSON_BYTES))
+    except RecursionError as error:
+        raise DataError(f"{path} is nested too deeply: a COCO file needs six levels. Mend or remove it.") from error
+    except ValueError as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Mend or remove it.") from error
+    if not isinstance(data, dict) or "images" not in data or not {"annotations", "categories"} & set(data):
+        return None
+
+    def column(section: str, key: str, convert: Callable[[Any], Any]) -> list[Any]:
+        """One field of every entry, with an error that names the first bad one."""
+        values = []
+        for place, entry in enumerate(sections[section]):
+            try:
+                values.append(convert(entry.get(key)))
+            except ValueError as error:
+                raise DataError(f"{path}, {section}[{place}], {key!r}: {error}. Mend or remove that entry.") from error
+        return values
+
+    sections = {key: _section(data, key, path) for key in ("images", "annotations", "categories")}
+    if "annotations" not in data and any(key.lower().startswith("annot") for key in data):
+        raise DataError(f"{path} has no 'annotations', only {some(data)}. Rename that key.")
+    image_ids, category_ids = column("images", "id", _id), column("categories", "id", _id)
+    sizes = [stated_size(image.get("width"), image.get("height")) for image in sections["images"]]
+    boxes = _plain_boxes(sections["annotations"])
+    if boxes is None:
+        boxes = np.array(column("annotations", "bbox", _box), float).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    table = BoxTable(
+        image=np.array(column("annotations", "image_id", _finder(image_ids, "images", path)), int),
+        labels=np.array(column("annotations", "category_id", _finder(category_ids, "categories", path)), int),
+        boxes=boxes,
+        difficult=np.array([flag(entry.get("difficult")) for entry in sections["annotations"]], bool),
+        crowd=np.array([flag(entry.get("iscrowd")) for entry in sections["annotations"]], bool),
+        area=np.array(column("annotations", "area", _area), float),
+    )
+    categories = list(zip(category_ids, column("categories", "name", _name), strict=True))
+    images = list(zip(image_ids, column("images", "file_name", _name), sizes, strict=True))
+    return _File(name, categories, images, table)
+
+
+def _section(data: dict[str, Any], key: str, path: Path) -> list[dict[str, Any]]:
+    entries = data.get(key) or []
+    if not isinstance(entries, list) or not all(type(entry) is dict for entry in entries):
+        raise DataError(f"{path}: {key!r} must be a list of objects. Export the file again as COCO JSON.")
+    return entries
+
+
+def _id(value: Any) -> Id:
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) not in (int, str):
+        raise ValueError("it is missing" if value is None else f"{value!r:.40} is not an id")
+    return value
+
+
+def _finder(ids: Sequence[Id], section: str, path: Path) -> Callable[[Any], int]:
+    """Looks an id's place up. Tools mix 7 and "7"."""
+    places = {str(value): place for place, value in enumerate(ids)}
+    if len(places) < len(ids):
+        repeated = [value for value, count in Counter(map(str, ids)).items() if count > 1]
+        raise DataError(f"{path}: several {section} share the id {some(repeated)}. Give each its own.")
+    exact = {value: place for place, value in enumerate(ids)}
+
+    def find(value: Any) -> int:
+        place = exact.get(value) if type(value) is int else None
+        if place is None and (place := places.get(str(_id(value)).strip())) is None:
+            raise ValueError(f"none of the {section} has the id {value!r:.40}")
+        return place
+
+    return find
+
+
+def _name(value: Any) -> str:
+    if type(value) not in (str, int) or not tidy(str(value)):
+        raise ValueError("it is missing" if value is None else f"{value!r:.40} is not a name")
+    return str(value)
+
+
+def _area(value: Any) -> float:
+    try:
+        return number(value)
+    except ValueError:
+        return 0.0
+
+
+def _box(value: Any) -> list[float]:
+    if not isinstance(value, list) or len(value) != 4:
+        raise ValueError("it is missing" if value is None else f"{value!r:.60} is not [x, y, width, height]")
+    return [number(item) for item in value]
+
+
+def _plain_boxes(annotations: list[dict[str, Any]]) -> np.ndarray | None:
+    """All the boxes in one step, where each is four finite numbers."""
+    try:
+        boxes = np.array([entry.get("bbox") for entry in annotations], float)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return boxes if boxes.shape == (len(annotations), 4) and np.isfinite(boxes).all() else None
+
+
+def _catalog(listing: Listing, files: list[_File]) -> Catalog:
+    warnings: list[str] = []
+    uses: Counter[str] = Counter()
+    counts = [np.bincount(file.table.labels, minlength=len(file.categories)).tolist() for file in files]
+    for file, own in zip(files, counts, strict=True):
+        for (_, name), count in sorted(zip(file.categories, own, strict=True), key=lambda c: _id_order(c[0][0])):
+            uses[name] += count
+    classes, labels = merge_classes(uses, warnings)
+
+    known: dict[str, Sample] = {}
+    missing: dict[str, Sample] = {}
+    splits: dict[str, list[Sample]] = {}
+    for file, own in zip(files, counts, strict=True):
+        path = PurePosixPath(file.name)
+        split = split_of_file(path.stem) or split_of_folders(path.parts[:-1])
+        # Where two ids bear one name, the one in use speaks for it.
+        by_use = sorted(zip(own, file.categories, strict=True), key=lambda pair: pair[0])
+        category_ids = {labels[name]: category for _, (category, name) in by_use}
+        file.table.labels = np.array([labels[name] for _, name in file.categories], int)[file.table.labels]
+        members = []
+        for key, (sample, found) in _samples(listing, file, split, warnings).items():
+            sample.category_ids = category_ids
+            first = (known if found else missing).setdefault(key, sample)
+            if first is not sample and not _same_objects(first, sample):
+                raise DataError(
+                    f"{listing.root / file.name} and an earlier JSON file give {key} different boxes. "
+                    "Remove one of the files, or name the one to read."
+                )
+            members.append(first)
+        if split or len(files) > 1:
+            splits.setdefault(split or path.stem, []).extend(members)
+    if not known and not missing:
+        raise DataError(f"{listing.root / files[0].name} lists no images.")
+    if not known:
+        warnings.append(f"None of the annotated images is under {listing.root}: {some(missing)}.")
+    elif missing:
+        warnings.append(f"Left out {counted(len(missing), 'image')} whose file is missing: {some(missing)}.")
+    samples = list((known or missing).values())
+    usable = set(samples)
+    splits = {name: [s for s in dict.fromkeys(members) if s in usable] for name, members in splits.items()}
+    return Catalog(listing.root, "coco", classes, samples, splits, warnings, has_images=bool(known))
+
+
+def _samples(listing: Listing, file: _File, split: str | None, warnings: list[str]) -> dict[str, tuple[Sample, bool]]:
+    """Each image under its path, and whether it is on disk."""
+    folder = file.name[: file.name.rfind("/") + 1]
+    # instances_val2017.json describes val2017/.
+    own_folder = PurePosixPath(file.name).stem.rpartition("_")[2]
+    starts = (folder, f"{folder}images/", f"{own_folder}/", f"images/{own_folder}/", "")
+    result: dict[str, tuple[Sample, bool]] = {}
+    sizes: list[tuple[float, float]] = []
+    empty = np.zeros(0)
+    for image_id, name, size in file.images:
+        found = listing.find_image(name, file.name, split, [start + name for start in starts])
+        key = found or folder + name
+        if key in result:
+            raise DataError(
+                f"{listing.root / file.name}: the images {result[key][0].id!r} and {image_id!r} are both {key}. "
+                "Merge them, or restore the missing file."
+            )
+        path = listing.root / key
+        result[key] = Sample(path, image_id, empty, empty, empty, empty, empty, size), found is not None
+        sizes.append(size or (image_size(path) if found else (np.inf, np.inf)))
+    samples = [sample for sample, _ in result.values()]
+    if mended := attach_boxes(samples, np.array(sizes, float).reshape(-1, 2), file.table, list(result)):
+        warnings.append(f"{file.name}: {mended}")
+    return result
+
+
+def _id_order(value: Id) -> tuple[int, str]:
+    text = str(value)
+    return len(text), text
+
+
+def _same_objects(first: Sample, second: Sample) -> bool:
+    rows = [sorted(np.column_stack([sample.labels, sample.boxes]).round(2).tolist()) for sample in (first, second)]
+    return rows[0] == rows[1]

@@ -1,0 +1,119 @@
+"""The files under a data set's folder, and finding the image that an annotation means."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from prunekit.data.names import folded, split_of_folders
+from prunekit.data.records import some
+from prunekit.errors import DataError
+
+MAX_FILES = 20_000_000
+MAX_FOLDER_DEPTH = 16
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+_STRAY = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+# These hold pictures under the images' own names.
+_VOC_MASKS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}
+
+
+class Listing:
+    """Every file below `root`, as a sorted relative path with forward slashes, without what operating systems leave.
+
+    With `depth`, folders below that many levels, and unreadable ones, are passed over instead of refused.
+    """
+
+    def __init__(self, root: Path, depth: int | None = None) -> None:
+        self.root = root
+        self.files: list[str] = []
+        self._depth = depth
+        self._walk(os.fspath(root), "", (os.path.realpath(root),))
+        self.files.sort()
+
+    def _walk(self, folder: str, prefix: str, ancestors: tuple[str, ...]) -> None:
+        if self._depth is not None and len(ancestors) > self._depth + 1:
+            return
+        if len(ancestors) > MAX_FOLDER_DEPTH + 1:
+            raise DataError(
+                f"{folder} is over the limit of {MAX_FOLDER_DEPTH} folders deep. Name the data's own folder."
+            )
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith((".", "~$")) or entry.name.lower() in _STRAY:
+                        continue
+                    if entry.is_file():
+                        self.files.append(prefix + entry.name)
+                        if len(self.files) > MAX_FILES:
+                            raise DataError(f"{self.root} is over the limit of {MAX_FILES:,} files. Name a part of it.")
+                    elif entry.is_dir() and (real := os.path.realpath(entry)) not in ancestors:
+                        self._walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
+        except OSError as error:
+            if self._depth is None:
+                raise DataError(f"Cannot list {folder}: {error.strerror}.") from error
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if file.lower().endswith(suffixes)]
+
+    @cached_property
+    def images(self) -> list[str]:
+        return [file for file in self.ending(*IMAGE_SUFFIXES) if _VOC_MASKS.isdisjoint(file.lower().split("/"))]
+
+    @cached_property
+    def _by_path(self) -> set[str]:
+        return set(self.images)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for file in self.images:
+            index.setdefault(folded(image_stem(file)), []).append(file)
+        return index
+
+    def find_image(self, name: str, annotation: str, split: str | None, likely: Sequence[str] = ()) -> str | None:
+        """The image that the file `annotation` calls `name`, whose folders, case and extension may be wrong.
+
+        Paths in `likely` are taken at once. A picture in another split's folder is never taken for it.
+        """
+        for path in likely:
+            if path in self._by_path:
+                return path
+        candidates = self._by_stem.get(folded(image_stem(name)), [])
+        if len(candidates) > 1 or split:
+            candidates = [file for file in candidates if _may_belong(file, split)]
+        if len(candidates) < 2:
+            return candidates[0] if candidates else None
+        ranks = [_closeness(file, name, annotation, split) for file in candidates]
+        closest = max(ranks)
+        best = [file for file, rank in zip(candidates, ranks, strict=True) if rank == closest]
+        if len(best) > 1:
+            raise DataError(
+                f"{self.root / annotation}: the image {name!r} could be any of {some(best)}. Rename or remove the others."
+            )
+        return best[0]
+
+
+def image_stem(name: str) -> str:
+    """A file's name without its folders and its image extension. Other dots (`a.rf.3f2`) stay."""
+    base = name.replace("\\", "/").rpartition("/")[2].strip()
+    return base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES) else base
+
+
+def _may_belong(file: str, split: str | None) -> bool:
+    theirs = split_of_folders(file.split("/")[:-1])
+    return split is None or theirs is None or theirs in split or split in theirs
+
+
+def _closeness(file: str, name: str, annotation: str, split: str | None) -> tuple[int, ...]:
+    *folders, base = file.lower().split("/")
+    *named_folders, named_base = name.replace("\\", "/").lower().split("/")
+    own = annotation.lower().split("/")[:-1]
+    return (
+        len(os.path.commonprefix([folders[::-1], named_folders[::-1]])),
+        len(os.path.commonprefix([folders, own])),
+        split is not None and split_of_folders(folders) == split,
+        len(set(folders) & set(own)),
+        folders == own or not {"jpegimages", "images"}.isdisjoint(folders[-1:]),
+        base == named_base,
+    )

@@ -1,0 +1,50 @@
+"""Names as people write them: of classes, of files and of splits."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def tidy(name: str) -> str:
+    """Without outer spaces, and composed: macOS writes an accent as a character of its own."""
+    return name.strip() if name.isascii() else unicodedata.normalize("NFC", name.strip("\ufeff\u200b").strip())
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in case, in spacing or in Unicode form."""
+    return " ".join(tidy(name).casefold().split())
+
+
+def merge_classes(uses: Mapping[str, int], warnings: list[str]) -> tuple[list[str], dict[str, int]]:
+    """The classes, in the order given and each under its commonest spelling, and every spelling's label."""
+    spellings: dict[str, Counter[str]] = {}
+    for name, count in uses.items():
+        spellings.setdefault(folded(name), Counter())[name] += count
+    if merged := [" = ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
+        warnings.append(f"Class names that differ only in case or in spaces are one class: {'; '.join(merged)}.")
+    labels = {name: label for label, names in enumerate(spellings.values()) for name in names}
+    return [tidy(names.most_common(1)[0][0]) for names in spellings.values()], labels
+
+
+def split_of_folders(folders: Iterable[str]) -> str | None:
+    """The split that a path's folders name: `val` for `images/valid` and for `val2017`."""
+    found = (_SPLITS.get(folder.lower().rstrip("0123456789_- ")) for folder in folders)
+    return next(filter(None, found), None)
+
+
+def split_of_file(stem: str) -> str | None:
+    """The split that one word of a file's name gives: `train` for `instances_train2017`."""
+    found = {_SPLITS[word] for word in re.findall("[a-z]+", stem.lower()) if word in _SPLITS}
+    return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else None

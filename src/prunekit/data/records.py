@@ -1,0 +1,58 @@
+"""What every reader returns, whatever the layout on disk."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """One image.
+
+    Attributes:
+        id: The COCO file's image id, or else the name that a split file would list.
+        labels: Indices into `Catalog.classes`: one a box, or a single one in a classification set.
+        boxes: xyxy, in pixels.
+        size: The (width, height) that the annotation states.
+        category_ids: The id that this image's COCO file gives to each label.
+    """
+
+    path: Path
+    id: int | str
+    labels: np.ndarray
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
+    difficult: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    crowd: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    area: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    size: tuple[int, int] | None = None
+    category_ids: Mapping[int, int | str] | None = None
+
+
+@dataclass
+class Catalog:
+    """A data set's index. Splits may overlap (`train` and `trainval`); `samples` has each image once."""
+
+    root: Path
+    layout: str
+    classes: list[str]
+    samples: list[Sample]
+    splits: dict[str, list[Sample]]
+    warnings: list[str]
+    has_images: bool = True
+
+    def class_counts(self) -> dict[str, int]:
+        labels = np.concatenate([sample.labels for sample in self.samples])
+        return dict(zip(self.classes, np.bincount(labels, minlength=len(self.classes)).tolist(), strict=True))
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few distinct names, for a message."""
+    distinct = list(dict.fromkeys(map(str, names)))
+    more = f" and {len(distinct) - limit} more" if len(distinct) > limit else ""
+    return ", ".join(distinct[:limit]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("x", "s")) else "s")

@@ -1,0 +1,178 @@
+"""What the ready tasks share: their options, their first weights, their optimizer and their checkpoints."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from prunekit.checkpoint import ENTRY, conform, load_pruned, plan_entry, read_checkpoint, stored_plan
+from prunekit.data.base import ReadyDataModule
+from prunekit.data.records import some
+from prunekit.errors import ConfigError
+from prunekit.plan import Plan
+from prunekit.tasks.networks import freeze, freeze_batch_norm
+from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
+from prunekit.tasks.packages import EitherLightningModule
+
+TASK_ENTRY = "prunekit_task"
+# Where training started. These stay out of the saved hyperparameters, so that a finished checkpoint loads alone.
+STARTING_POINTS = ("weights", "backbone_weights", "checkpoint")
+
+
+class ReadyTask(EitherLightningModule):
+    """A network, `self.net`, built by name.
+
+    Args:
+        model: The network's name.
+        num_classes: Without the background. The command line takes it from the data.
+        model_args: Keyword arguments for the network's builder.
+        weights: First weights for the whole network: a file, a Hugging Face repository (`timm/resnet18.a1_in1k`)
+            or a torchvision weights name (`DEFAULT`, `IMAGENET1K_V2`).
+        backbone_weights: The same for the backbone alone, from a classifier's weights.
+        checkpoint: A dense or pruned checkpoint whose weights a new run starts from. It replaces the two above.
+        frozen_batch_norm: Replace BatchNorm with torchvision's `FrozenBatchNorm2d`.
+        frozen: Globs on module paths (`net.backbone.body.layer1`) whose parameters do not train.
+        optimizer: AdamW, or SGD with momentum.
+        lr: The peak learning rate.
+        weight_decay: For every parameter.
+        momentum: SGD's momentum, or AdamW's first beta.
+        schedule: How the learning rate moves, step by step, over the whole run.
+        warmup_steps: Steps of rising learning rate. With 0, `one_cycle` rises for 30% of the run.
+        milestones: For `step`: the shares of the run at which the learning rate falls tenfold.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        num_classes: int | None = None,
+        *,
+        model_args: dict[str, Any] | None = None,
+        weights: str | None = None,
+        backbone_weights: str | None = None,
+        checkpoint: str | None = None,
+        frozen_batch_norm: bool = False,
+        frozen: Sequence[str] = (),
+        optimizer: OptimizerName = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float = 1e-4,
+        momentum: float = 0.9,
+        schedule: ScheduleName = "one_cycle",
+        warmup_steps: int = 0,
+        milestones: Sequence[float] = (2 / 3, 11 / 12),
+    ) -> None:
+        super().__init__()
+        if num_classes is None or num_classes < 1:
+            raise ConfigError(f"num_classes must be at least 1, not {num_classes}. Pass datamodule.num_classes.")
+        check_choice("optimizer", optimizer, OptimizerName)
+        check_choice("schedule", schedule, ScheduleName)
+        if lr <= 0 or weight_decay < 0 or warmup_steps < 0 or not 0 <= momentum < 1:
+            raise ConfigError("lr must be positive, weight_decay and warmup_steps at least 0, and momentum in [0, 1).")
+        if not all(0 < share < 1 for share in milestones):
+            raise ConfigError(f"milestones are shares of the run, between 0 and 1, not {list(milestones)}.")
+        if weights and backbone_weights:
+            raise ConfigError("Give weights or backbone_weights, not both.")
+        self.remember(
+            model=model,
+            num_classes=num_classes,
+            model_args=dict(model_args or {}),
+            frozen_batch_norm=frozen_batch_norm,
+            frozen=list(frozen),
+            optimizer=optimizer,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            schedule=schedule,
+            warmup_steps=warmup_steps,
+            milestones=list(milestones),
+        )
+        self.classes: list[str] | None = None
+        self.net = self.build(num_classes)
+        if weights and not checkpoint:
+            self.load_weights(os.fspath(weights))
+        if backbone_weights and not checkpoint:
+            self.load_backbone(os.fspath(backbone_weights))
+        if frozen_batch_norm:
+            freeze_batch_norm(self.net)
+        if checkpoint:
+            load_pruned(self, checkpoint)
+            self.classes = read_checkpoint(checkpoint).get(TASK_ENTRY, {}).get("classes")
+        freeze(self, frozen)
+
+    def build(self, num_classes: int) -> nn.Module:
+        raise NotImplementedError
+
+    def load_weights(self, source: str) -> None:
+        raise NotImplementedError
+
+    def load_backbone(self, source: str) -> None:
+        raise NotImplementedError
+
+    def class_keys(self) -> list[str]:
+        """The network's tensors whose shape depends on the number of classes."""
+        with torch.random.fork_rng(devices=[]):
+            other = self.build(self.hparams["num_classes"] + 1).state_dict()
+        return [key for key, value in self.net.state_dict().items() if value.shape != other[key].shape]
+
+    def remember(self, **options: Any) -> None:
+        """Add to the saved hyperparameters.
+
+        Not `save_hyperparameters()`: under LightningCLI that gives a teacher the student's arguments.
+        """
+        self._set_hparams(options)
+        self._hparams_initial = dict(self.hparams)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = make_optimizer([p for p in self.parameters() if p.requires_grad], self.hparams)
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 <= steps < float("inf"):
+            if self.hparams["schedule"] != "constant":
+                raise ConfigError("This schedule needs the run's length: set the Trainer's max_epochs or max_steps.")
+            steps = 0
+        schedule = make_schedule(optimizer, self.hparams, int(steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def setup(self, stage: str) -> None:
+        # A checkpoint that is about to be loaded names the classes itself.
+        if not self.trainer.ckpt_path:
+            self._agree_on_classes()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        source = str((self._trainer and self._trainer.ckpt_path) or "The checkpoint")
+        conform(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
+        self.classes = checkpoint.get(TASK_ENTRY, {}).get("classes") or self.classes
+        self._agree_on_classes()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        data = getattr(self._trainer, "datamodule", None)
+        checkpoint[TASK_ENTRY] = {
+            "model": _class_path(self),
+            "data": None if data is None else _class_path(data),
+            "classes": self.classes,
+        }
+        if (plan := Plan.of(self)).kept:
+            checkpoint.setdefault(ENTRY, plan_entry(plan))
+
+    def _agree_on_classes(self) -> None:
+        data = getattr(self._trainer, "datamodule", None)
+        if not isinstance(data, ReadyDataModule):
+            return
+        if self.classes:
+            data.use_classes(self.classes)
+        elif data.hparams["root"]:
+            if data.num_classes != self.hparams["num_classes"]:
+                raise ConfigError(
+                    f"The model has num_classes={self.hparams['num_classes']}, but {data.hparams['root']} has "
+                    f"{data.num_classes} classes ({some(data.classes)}). Correct it; the background is not counted."
+                )
+            self.classes = data.classes
+
+
+def check_choice(option: str, value: str, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise ConfigError(f"{option} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+
+
+def _class_path(instance: object) -> str:
+    return f"{type(instance).__module__}.{type(instance).__qualname__}"
