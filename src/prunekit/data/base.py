@@ -140,8 +140,8 @@ class ReadyDataModule(_LightningDataModule):
         if not self.splits[name]:
             other = ", or give --data.predict_images" if split == "predict" else ""
             raise DataError(
-                f"{self.hparams['root']} has no {name} images; its splits are: {some(self.catalog.splits, 20) or 'none'}. "
-                f"Name one with --data.{name}_split{other}."
+                f"{self.hparams['root']} has no {name} images; its splits are: "
+                f"{some(self.catalog.splits, 20) or 'none'}. Name one with --data.{name}_split{other}."
             )
         return self.build_dataset(self.splits[name], self.model_labels(), split == "train")
 

@@ -23,7 +23,7 @@ READERS: dict[str, tuple[Callable[[Listing], Catalog | None], str]] = {
 
 
 def read(path: PathLike, layout: str | None = None) -> Catalog:
-    """Index the data set in a folder, or in one COCO file. `layout` is a key of `READERS`; by default it is detected."""
+    """Index the data set in a folder, or in one COCO file. `layout` is a key of `READERS`; None detects it."""
     if layout is not None and layout not in READERS:
         raise ConfigError(f"layout must be one of {', '.join(READERS)}, not {layout!r}.")
     root = Path(path).expanduser()

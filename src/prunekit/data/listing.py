@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from prunekit.data.names import folded, split_of_folders
@@ -89,7 +90,7 @@ class Listing:
         best = [file for file, rank in zip(candidates, ranks, strict=True) if rank == closest]
         if len(best) > 1:
             raise DataError(
-                f"{self.root / annotation}: the image {name!r} could be any of {some(best)}. Rename or remove the others."
+                f"{self.root / annotation}: the image {name!r} could be any of {some(best)}. Keep one of them."
             )
         return best[0]
 
@@ -105,13 +106,17 @@ def _may_belong(file: str, split: str | None) -> bool:
     return split is None or theirs is None or theirs in split or split in theirs
 
 
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, first, second)))
+
+
 def _closeness(file: str, name: str, annotation: str, split: str | None) -> tuple[int, ...]:
     *folders, base = file.lower().split("/")
     *named_folders, named_base = name.replace("\\", "/").lower().split("/")
     own = annotation.lower().split("/")[:-1]
     return (
-        len(os.path.commonprefix([folders[::-1], named_folders[::-1]])),
-        len(os.path.commonprefix([folders, own])),
+        _shared_start(folders[::-1], named_folders[::-1]),
+        _shared_start(folders, own),
         split is not None and split_of_folders(folders) == split,
         len(set(folders) & set(own)),
         folders == own or not {"jpegimages", "images"}.isdisjoint(folders[-1:]),

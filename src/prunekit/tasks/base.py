@@ -134,15 +134,22 @@ class ReadyTask(EitherLightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def setup(self, stage: str) -> None:
-        # A checkpoint that is about to be loaded names the classes itself.
-        if not self.trainer.ckpt_path:
-            self._agree_on_classes()
+        self._lend_classes()
+
+    def on_fit_start(self) -> None:
+        self._learn_classes()
+
+    def on_validation_start(self) -> None:
+        self._learn_classes()
+
+    def on_test_start(self) -> None:
+        self._learn_classes()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         source = str((self._trainer and self._trainer.ckpt_path) or "The checkpoint")
         conform(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
         self.classes = checkpoint.get(TASK_ENTRY, {}).get("classes") or self.classes
-        self._agree_on_classes()
+        self._lend_classes()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         data = getattr(self._trainer, "datamodule", None)
@@ -154,19 +161,23 @@ class ReadyTask(EitherLightningModule):
         if (plan := Plan.of(self)).kept:
             checkpoint.setdefault(ENTRY, plan_entry(plan))
 
-    def _agree_on_classes(self) -> None:
+    def _lend_classes(self) -> None:
+        """Trained weights fix the labels' order, so the data follows them."""
         data = getattr(self._trainer, "datamodule", None)
-        if not isinstance(data, ReadyDataModule):
-            return
-        if self.classes:
+        if self.classes and isinstance(data, ReadyDataModule):
             data.use_classes(self.classes)
-        elif data.hparams["root"]:
-            if data.num_classes != self.hparams["num_classes"]:
-                raise ConfigError(
-                    f"The model has num_classes={self.hparams['num_classes']}, but {data.hparams['root']} has "
-                    f"{data.num_classes} classes ({some(data.classes)}). Correct it; the background is not counted."
-                )
-            self.classes = data.classes
+
+    def _learn_classes(self) -> None:
+        """Not in `setup`: a checkpoint, which is loaded after it, may know more classes than the data has."""
+        data = getattr(self._trainer, "datamodule", None)
+        if self.classes or not isinstance(data, ReadyDataModule):
+            return
+        if data.num_classes != self.hparams["num_classes"]:
+            raise ConfigError(
+                f"The model has num_classes={self.hparams['num_classes']}, but {data.hparams['root']} has "
+                f"{data.num_classes} classes ({some(data.classes)}). Correct it; the background is not counted."
+            )
+        self.classes = data.classes
 
 
 def check_choice(option: str, value: str, choices: Any) -> None:

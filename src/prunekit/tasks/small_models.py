@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torchvision
@@ -91,7 +92,7 @@ class _NarrowVGG(nn.Module):
         super().__init__()
         # A strided first layer: at full resolution it would take most of the time.
         stages: list[nn.Module] = [Conv2dNormActivation(3, widths[0], stride=2)]
-        for before, width in zip(widths, widths[1:], strict=False):
+        for before, width in pairwise(widths):
             stages.append(
                 nn.Sequential(nn.MaxPool2d(2), Conv2dNormActivation(before, width), Conv2dNormActivation(width, width))
             )

@@ -1,0 +1,111 @@
+"""The `prunekit` command: finds the subcommand, and turns a user's mistake into one message and exit status 2."""
+
+import io
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, nearest
+
+# Each is `prunekit.commands.<name>.main(argv)`, imported only when it runs.
+COMMANDS = {
+    "data": "detect a data set's layout, and summarise it",
+    "recipes": "list the bundled recipes, or copy one out",
+    "inspect": "show a model's channel groups, and why some are frozen",
+    "fit": "train, prune or distil, as a recipe says",
+    "validate": "score a checkpoint on the validation split",
+    "test": "score a checkpoint on the test split",
+    "predict": "write a checkpoint's predictions, and draw them",
+    "export": "write ONNX, torch.export or safetensors",
+    "report": "compare a pruned model with the dense one, in one HTML page",
+}
+_EXTRAS = {"timm": "timm", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+_NOISE = (
+    ".*LeafSpec",
+    ".*`tensorboardX` has been removed",
+    "LightningCLI's args parameter",
+    "No seed found",
+    ".*smaller than the logging interval",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"prunekit {version('prunekit')}" if name == "--version" else _usage())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise ConfigError(f"There is no command {name!r}. Nearest: {nearest(name, COMMANDS)}.")
+        with _plain_output():
+            return import_module(f"prunekit.commands.{name}").main(arguments) or 0
+    except BrokenPipeError:
+        # The reader (`| head`) has had enough; Python would complain again while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if (message := _mistake(error)) is None or os.environ.get("PRUNEKIT_TRACEBACK"):
+            raise
+        print(f"prunekit: error: {message}", file=sys.stderr)
+        return 2
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: prunekit COMMAND [options]\n\n{rows}\n\n`prunekit COMMAND --help` lists a command's options."
+
+
+def _mistake(error: Exception) -> str | None:
+    """What to tell the user; None for a bug, in prunekit or in their module, which needs its traceback."""
+    # Loader workers and spawned ranks pass an error on as the text of its traceback.
+    if relayed := re.search(r"(?s).*\nprunekit\.errors\.\w+: (.*)", str(error)):
+        return relayed[1].strip()
+    if isinstance(error, PrunekitError) or type(error).__name__ == "MisconfigurationException":
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        package = (error.name or "").partition(".")[0]
+        extra = f" Run: pip install 'prunekit[{_EXTRAS[package]}]'" if package in _EXTRAS else ""
+        return f"A package is not installed: {str(error).rstrip('.')}.{extra}"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return None
+
+
+@contextmanager
+def _plain_output() -> Iterator[None]:
+    """prunekit's warnings as single lines, and no advertisements."""
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **options: Any) -> None:
+        if issubclass(category, PrunekitWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where, **options)
+
+    def is_not_a_tip(record: logging.LogRecord) -> bool:
+        return "Tip: For seamless" not in record.getMessage()
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("pytorch_lightning", "lightning.pytorch")]
+    with warnings.catch_warnings():
+        usual, warnings.showwarning = warnings.showwarning, show
+        for pattern in _NOISE:
+            warnings.filterwarnings("ignore", pattern)
+        for logger in loggers:
+            logger.addFilter(is_not_a_tip)
+        try:
+            yield
+        finally:
+            for logger in loggers:
+                logger.removeFilter(is_not_a_tip)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

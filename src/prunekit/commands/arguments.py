@@ -1,0 +1,197 @@
+"""What must be settled before LightningCLI parses: the recipes' text, the Lightning package, a checkpoint's options."""
+
+import argparse
+import json
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from prunekit.checkpoint import read_checkpoint
+from prunekit.commands import recipes
+from prunekit.data.base import ReadyDataModule
+from prunekit.data.text import read_text
+from prunekit.errors import CheckpointError, ConfigError
+from prunekit.tasks.base import TASK_ENTRY, ReadyTask
+
+MAX_RECIPE_BYTES = 1 << 20
+MAX_RECIPE_VALUES = 100_000
+# `ckpt_path` values that Lightning resolves by itself.
+SYMBOLIC_PATHS = ("best", "last", "hpc")
+_ARCHITECTURE = ("model", "num_classes", "model_args", "frozen_batch_norm")
+_PACKAGES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
+
+
+@dataclass
+class Arguments:
+    """`argv` for LightningCLI, and the Lightning package whose CLI accepts the classes in it."""
+
+    argv: list[str]
+    package: str
+
+
+def prepare(command: str, argv: Sequence[str]) -> Arguments:
+    """A ready task's checkpoint supplies what the recipes and options leave open; they override it."""
+    # As `python -m` would, so that `class_path: my_module.MyModel` finds a file here.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    configs, words = [], [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    passed = list(argv)
+    for place, word in enumerate(argv):
+        option, joined, value = word.partition("=")
+        if option in ("-c", "--config") and (joined or place + 1 < len(argv)):
+            config, source = _recipe(value if joined else argv[place + 1])
+            configs.append(config)
+            passed[place + (not joined)] = f"--config={source}" if joined else source
+    named = _named(configs, argv)
+    if {"-h", "--help", "--print_config"}.isdisjoint(words) and not any(word.endswith(".help") for word in words):
+        if command == "fit" and named.ckpt_path and not configs:
+            raise ConfigError(
+                "To resume, give the run's recipe too: -c config.yaml, from its log folder. "
+                "To start a new run from these weights, pass them as --model.checkpoint."
+            )
+        passed = [*_from_checkpoint(named), *passed]
+    paths = [named.model, named.data, *(path for config in configs for path in _class_paths(config))]
+    paths += [word for word in words if word.startswith(tuple(f"{package}." for package in _PACKAGES))]
+    return Arguments(passed, _package(paths))
+
+
+def _recipe(name: str) -> tuple[dict[str, Any], str]:
+    """A recipe's content, and what to hand to LightningCLI, which reads only UTF-8 files: its path, or its text."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        known = recipes.find(path.name)
+        advice = f"`prunekit recipes {known}` copies it out." if known else "`prunekit recipes` lists the bundled ones."
+        raise ConfigError(f"There is no recipe file at {name}. {advice}")
+    text = read_text(path, MAX_RECIPE_BYTES)
+    try:
+        _check_keys(yaml.compose(text, yaml.SafeLoader), name)
+        config = yaml.safe_load(text)
+    except RecursionError as error:
+        raise ConfigError(f"{name} is nested too deeply to be a recipe.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        where = f", line {mark.line + 1}," if mark else ""
+        advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
+        raise ConfigError(f"{name}{where} is not valid YAML: {problem}.{advice}") from error
+    if not isinstance(config, dict):
+        raise ConfigError(f"{name} is not a recipe: it needs keys such as model, data and trainer.")
+    return config, str(path) if text.isascii() and path.read_bytes() == text.encode() else text
+
+
+def _check_keys(top: yaml.Node | None, name: str) -> None:
+    """YAML keeps the last of two equal keys without a word, which would drop a whole `callbacks:` list."""
+    nodes = [top]
+    for node in nodes:
+        if len(nodes) > MAX_RECIPE_VALUES:
+            raise ConfigError(f"{name} expands to over {MAX_RECIPE_VALUES:,} values. Check its anchors.")
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    continue
+                if key.value in seen:
+                    raise ConfigError(f"{name}, line {key.start_mark.line + 1}, repeats {key.value!r}. Merge the two.")
+                seen.add(key.value)
+                nodes.append(value)
+
+
+def _named(configs: Sequence[Mapping[str, Any]], argv: Sequence[str]) -> argparse.Namespace:
+    """The last model class, data class, `ckpt_path` and starting checkpoint that the user gave."""
+    spellings = {
+        "model": ("model", "model.class_path"),
+        "data": ("data", "data.class_path"),
+        "ckpt_path": ("ckpt_path",),
+        "checkpoint": ("model.checkpoint", "model.init_args.checkpoint"),
+    }
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name, keys in spellings.items():
+        given = [value for config in configs for key in keys if isinstance(value := _at(config, key), str)]
+        parser.add_argument(*(f"--{key}" for key in keys), dest=name, nargs="?", default=given[-1] if given else None)
+    named = parser.parse_known_args(argv)[0]
+    for name, value in vars(named).items():
+        if value == "null":
+            setattr(named, name, None)
+        elif name in ("model", "data") and value and value.endswith((".yaml", ".yml")) and Path(value).is_file():
+            setattr(named, name, _recipe(value)[0].get("class_path", value))
+    return named
+
+
+def _at(config: Any, key: str) -> Any:
+    if not isinstance(config, Mapping) or key in config:
+        return config[key] if isinstance(config, Mapping) else None
+    first, _, rest = key.partition(".")
+    return _at(config.get(first), rest) if rest else None
+
+
+def _from_checkpoint(named: argparse.Namespace) -> list[str]:
+    path = named.checkpoint if named.ckpt_path in (None, *SYMBOLIC_PATHS) else named.ckpt_path
+    is_ready = not named.model or "." not in named.model or is_subclass(named.model, ReadyTask)
+    if not path or not is_ready or "://" in path:
+        if not named.model:
+            raise ConfigError(
+                "No model is named. Give a recipe with -c (`prunekit recipes` lists some), or a checkpoint."
+            )
+        return []
+    checkpoint = read_checkpoint(path)
+    entry, argv = checkpoint.get(TASK_ENTRY) or {}, []
+    options = dict(checkpoint.get("hyper_parameters") or {})
+    if path != named.ckpt_path:
+        options = {key: options[key] for key in _ARCHITECTURE if key in options}
+    if task := _stored(entry.get("model"), ReadyTask, options, path):
+        if not named.model or named.model.rpartition(".")[2] == task["class_path"].rpartition(".")[2]:
+            argv += ["--model", json.dumps(task)]
+    elif not named.model:
+        raise CheckpointError(
+            f"{path} does not say how to build its model. Add its recipe: -c config.yaml, from the log folder."
+        )
+    options = checkpoint.get("datamodule_hyper_parameters") or {}
+    if not named.data and (data := _stored(entry.get("data"), ReadyDataModule, options, path)):
+        argv += ["--data", json.dumps(data)]
+    return argv
+
+
+def _stored(class_path: object, base: type, options: Mapping[str, Any], source: str) -> dict[str, Any] | None:
+    """A checkpoint is data, not code: it may name prunekit's own tasks and data modules, and no other class."""
+    if not isinstance(class_path, str) or not class_path.startswith("prunekit.") or not is_subclass(class_path, base):
+        return None
+    if "class_path" in repr(options):
+        raise CheckpointError(f"The options in {source} name a class to build, which only a recipe may do.")
+    return {"class_path": class_path, "init_args": dict(options)}
+
+
+def _class_paths(config: Any) -> Iterator[Any]:
+    if isinstance(config, Mapping):
+        yield config.get("class_path")
+        config = list(config.values())
+    if isinstance(config, list):
+        for item in config:
+            yield from _class_paths(item)
+
+
+def _class(path: object) -> type | None:
+    # LightningCLI reports a class that cannot be imported, with its place in the recipe.
+    with suppress(ImportError, AttributeError, ValueError):
+        if isinstance(path, str) and "." in path and isinstance(found := pkgutil.resolve_name(path), type):
+            return found
+    return None
+
+
+def is_subclass(class_path: object, base: type) -> bool:
+    return issubclass(_class(class_path) or object, base)
+
+
+def _package(class_paths: Sequence[object]) -> str:
+    """The package of the first class that belongs to only one."""
+    for path in class_paths:
+        homes = {base.__module__.partition(".")[0] for base in (_class(path) or object).__mro__} & set(_PACKAGES)
+        if len(homes) == 1:
+            return _PACKAGES[homes.pop()]
+    return "pytorch_lightning"

@@ -1,0 +1,120 @@
+"""`prunekit predict`: write a checkpoint's predictions as JSON, and draw detections."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import ImageDraw
+from torch import Tensor
+
+from prunekit.commands.trainer_cli import build_cli
+from prunekit.data.base import ReadyDataModule
+from prunekit.data.images import load_image
+from prunekit.data.records import Sample, counted
+from prunekit.errors import ConfigError, warn
+from prunekit.files import atomic_path, write_text
+from prunekit.tasks import ClassificationTask
+
+Row = dict[str, Any]
+_COLOURS = ("#d62728", "#1f77b4", "#2a8c2a", "#9467bd", "#c75b00", "#8c564b", "#c2188b", "#0b8793")
+
+
+def main(argv: Sequence[str]) -> None:
+    cli = build_cli("predict", argv, _add_options)
+    options, data = cli.config, cli.datamodule
+    output = Path(options.output)
+    if output.is_dir():
+        output /= "predictions.json"
+    if not 0 <= options.draw_threshold <= 1:
+        raise ConfigError(f"draw_threshold is a score between 0 and 1, not {options.draw_threshold}.")
+    if options.draw and not (isinstance(data, ReadyDataModule) and data.layout in (None, "voc", "coco")):
+        raise ConfigError("--draw is for detectors that read their images through one of prunekit's data modules.")
+    batches = cli.run()
+    if not isinstance(data, ReadyDataModule):
+        rows: list[Any] = batches
+    else:
+        samples = data.dataset("predict").samples
+        names = getattr(cli.model, "classes", None) or (data.classes if data.hparams["root"] else [])
+        results = [result for batch in batches for result in batch]
+        if isinstance(cli.model, ClassificationTask):
+            rows = [_best_class(sample, result, names) for sample, result in zip(samples, results, strict=False)]
+        elif all(isinstance(result, Mapping) and {"boxes", "scores", "labels"} <= set(result) for result in results):
+            found = list(_detections(samples, results, names, data))
+            rows = [row for image in found for row in image]
+            if options.draw:
+                _draw(samples, found, Path(options.draw), options.draw_threshold)
+        elif options.draw:
+            raise ConfigError("--draw needs a predict_step that returns boxes, scores and labels for each image.")
+        else:
+            rows = batches
+    write_text(output, json.dumps(rows, default=_plain) + "\n")
+    print(f"Wrote {counted(len(rows), 'prediction')} to {output}")
+
+
+def _add_options(parser: Any) -> None:
+    parser.add_argument("--output", type=str, default="predictions.json", help="The JSON file to write.")
+    parser.add_argument("--draw", type=str | None, help="A folder for the images with their detections drawn in.")
+    parser.add_argument("--draw_threshold", type=float, default=0.5, help="The lowest score that is drawn.")
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ConfigError(f"predict_step returned a {type(value).__name__}. Return tensors, numbers, lists or dicts.")
+    return value.tolist()
+
+
+def _name(names: Sequence[str], label: int) -> str:
+    return names[label] if 0 <= label < len(names) else str(label)
+
+
+def _best_class(sample: Sample, probabilities: Tensor, names: Sequence[str]) -> Row:
+    label = int(probabilities.argmax())
+    return {"image_id": sample.id, "label": label, "class": _name(names, label), "score": probabilities[label].item()}
+
+
+def _detections(
+    samples: Sequence[Sample], results: Sequence[Mapping[str, Tensor]], names: Sequence[str], data: ReadyDataModule
+) -> Iterator[list[Row]]:
+    """Each image's COCO results. With COCO data, the ids are those of the image's own file."""
+    own_labels: dict[int, int] = {}
+    if any(sample.category_ids for sample in samples):
+        own_labels = {int(label): own for own, label in enumerate(data.model_labels())}
+    unlisted = set()
+    for sample, result in zip(samples, results, strict=False):
+        rows = []
+        columns = (result[key].tolist() for key in ("boxes", "scores", "labels"))
+        for (left, top, right, bottom), score, label in zip(*columns, strict=True):
+            name = _name(names, label - 1)
+            category = sample.category_ids.get(own_labels.get(label - 1, -1)) if sample.category_ids else label
+            if category is None:
+                unlisted.add(name)
+                continue
+            box = [round(value, 3) for value in (left, top, right - left, bottom - top)]
+            row = {"image_id": sample.id, "category_id": category, "bbox": box, "score": score}
+            rows.append({**row, "file_name": sample.path.name, "category": name})
+        yield rows
+    if unlisted:
+        warn(f"Left out the detections of {', '.join(sorted(unlisted))}: the COCO file has no id for them.")
+
+
+def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: Path, threshold: float) -> None:
+    # The whole name stays, so that no drawing can replace its own photograph.
+    unique = len({sample.path.name for sample in samples}) == len(samples)
+    for place, (sample, rows) in enumerate(zip(samples, found, strict=False)):
+        image = load_image(sample.path, sample.size)
+        pen = ImageDraw.Draw(image)
+        size = max(10, max(image.size) // 50)
+        for row in reversed([row for row in rows if row["score"] >= threshold]):
+            left, top, width, height = row["bbox"]
+            colour = _COLOURS[sum(row["category"].encode()) % len(_COLOURS)]
+            pen.rectangle((left, top, left + width, top + height), outline=colour, width=max(1, size // 6))
+            # Pillow's own font has no letters beyond ASCII.
+            text = f"{row['category'] if row['category'].isascii() else row['category_id']} {row['score']:.2f}"
+            corner = (left, max(0, top - size - 2))
+            pen.rectangle(pen.textbbox(corner, text, font_size=size), fill=colour)
+            pen.text(corner, text, fill="white", font_size=size)
+        prefix = "" if unique else f"{place}_"
+        with atomic_path(folder / f"{prefix}{sample.path.name}.drawn.jpg") as draft:
+            image.save(draft, quality=90)
+    print(f"Drew {counted(len(found), 'image')} in {folder}")
