@@ -55,7 +55,8 @@ def prepare(command: str, argv: Sequence[str]) -> Arguments:
                 "To resume, give the run's recipe too: -c config.yaml, from its log folder. "
                 "To start a new run from these weights, pass them as --model.checkpoint."
             )
-        passed = [*_from_checkpoint(named), *passed]
+        # Last, so that the `ckpt_path: null` of a saved configuration does not undo it.
+        passed = [*_from_checkpoint(named), *passed, *([f"--ckpt_path={named.ckpt_path}"] if named.ckpt_path else [])]
     paths = [named.model, named.data, *(path for config in configs for path in _class_paths(config))]
     paths += [word for word in words if word.startswith(tuple(f"{package}." for package in _PACKAGES))]
     return Arguments(passed, _package(paths))

@@ -23,7 +23,7 @@ from prunekit.errors import ConfigError, DataError, PrunekitError
 from prunekit.files import PathLike
 from prunekit.plan import Plan
 from prunekit.tasks import DetectionTask
-from prunekit.tasks.base import TASK_ENTRY, ReadyTask
+from prunekit.tasks.base import ReadyTask
 
 
 @dataclass
@@ -120,10 +120,10 @@ def load(
     if path:
         content = read_checkpoint(path)
         plan = stored_plan(content, path)
-        if not dense:
-            load_pruned(module, path)
         if isinstance(module, ReadyTask):
-            module.classes = content.get(TASK_ENTRY, {}).get("classes")
+            module.adopt(content, path)
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
+        if not dense:
+            load_pruned(module, path)
     return Loaded(module.eval(), cli.datamodule, cli.trainer, plan)

@@ -18,9 +18,9 @@ def main(argv: Sequence[str]) -> None:
     files = bundled()
     if options.name is None:
         width = max(map(len, files))
-        for name, file in files.items():
+        for title, file in files.items():
             summary = file.read_text(encoding="utf-8").partition("\n")[0].strip('#" ')
-            print(f"{name:<{width}}  {summary}")
+            print(f"{title:<{width}}  {summary}")
         print("\n`prunekit recipes NAME [DESTINATION]` copies one out.")
         return
     if (name := find(options.name)) is None:

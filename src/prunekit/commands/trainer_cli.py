@@ -69,6 +69,7 @@ class PrunekitCLI(LightningCLI):
             options = self.config.model.init_args
             keep = self.command == "fit" and options.checkpoint and Path(options.checkpoint).is_file()
             options.update(Namespace({name: None for name in STARTING_POINTS if not (keep and name == "checkpoint")}))
+        config.ckpt_path = None
         self._recipe = self.parser.dump(config, skip_none=False) if self.command == "fit" else ""
         super().instantiate_classes()
         self.datamodule = data
@@ -175,9 +176,7 @@ def _as_config_errors() -> Iterator[None]:
                 raise cause from None
             cause = cause.__cause__ or cause.__context__
         report = str(error)
-        advice = " `--model.help CLASS`, `--data.help CLASS` and `--help` list the options." * (
-            "not accepted" in report
-        )
+        advice = " `--model.help CLASS`, `--data.help CLASS` and `--help` list the options." * ("not accept" in report)
         raise ConfigError(_shortened(report) + advice) from error
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from unicodedata import normalize
 
 from prunekit.data.coco import read_coco
 from prunekit.data.folders import read_folders
@@ -27,6 +28,9 @@ def read(path: PathLike, layout: str | None = None) -> Catalog:
     if layout is not None and layout not in READERS:
         raise ConfigError(f"layout must be one of {', '.join(READERS)}, not {layout!r}.")
     root = Path(path).expanduser()
+    # A path typed on one system may spell its accents otherwise than the disk of another.
+    spellings = (root, Path(normalize("NFC", str(root))), Path(normalize("NFD", str(root))))
+    root = next((spelling for spelling in spellings if spelling.exists()), root)
     if root.is_file():
         return _read_file(root, layout)
     if not root.is_dir():

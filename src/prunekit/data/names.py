@@ -1,5 +1,6 @@
 """Names as people write them: of classes, of files and of splits."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -18,13 +19,16 @@ _SPLITS = {
 
 
 def tidy(name: str) -> str:
-    """Without outer spaces, and composed: macOS writes an accent as a character of its own."""
-    return name.strip() if name.isascii() else unicodedata.normalize("NFC", name.strip("\ufeff\u200b").strip())
+    """With single, plain, inner spaces only, and composed: macOS writes an accent as a character of its own."""
+    if not name.isascii():
+        # Under an ASCII locale, Python hands over a file name's UTF-8 bytes undecoded.
+        name = re.sub("[\udc80-\udcff]+", lambda run: os.fsencode(run[0]).decode(errors="surrogateescape"), name)
+    return unicodedata.normalize("NFC", " ".join(name.strip("\ufeff\u200b").split()))
 
 
 def folded(name: str) -> str:
     """Equal for names that differ only in case, in spacing or in Unicode form."""
-    return " ".join(tidy(name).casefold().split())
+    return tidy(name).casefold()
 
 
 def merge_classes(uses: Mapping[str, int], warnings: list[str]) -> tuple[list[str], dict[str, int]]:

@@ -176,7 +176,8 @@ def _splits(
         lines = [line for line in lines if line.strip() and not line.startswith("#")]
         if "_" in split and all(re.fullmatch(r".+\s(-1|0|1)", line) for line in lines):
             continue  # One class's list, such as aeroplane_train.txt.
-        members, unknown = [], []
+        members: list[Sample] = []
+        unknown = []
         for line in lines:
             stem = image_stem(re.sub(r"(?i)\.xml$", "", line))
             matches = {xml: s for xml, s in by_name.get(folded(stem), {}).items() if xml.startswith(scope)}
@@ -188,6 +189,8 @@ def _splits(
                 matches = narrowed
             members += matches.values()
             unknown += [line] * (not matches)
+        if not lines:
+            warnings.append(f"{file} is empty.")
         if unknown:
             warnings.append(f"{file} lists {counted(len(unknown), 'name')} with no annotated image: {some(unknown)}.")
         splits[scope + split] = list(dict.fromkeys(members))

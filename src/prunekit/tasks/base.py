@@ -1,7 +1,7 @@
 """What the ready tasks share: their options, their first weights, their optimizer and their checkpoints."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.checkpoint import ENTRY, conform, load_pruned, plan_entry, read_checkpoint, stored_plan
 from prunekit.data.base import ReadyDataModule
 from prunekit.data.records import some
-from prunekit.errors import ConfigError
+from prunekit.errors import CheckpointError, ConfigError
 from prunekit.plan import Plan
 from prunekit.tasks.networks import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
@@ -96,8 +96,8 @@ class ReadyTask(EitherLightningModule):
         if frozen_batch_norm:
             freeze_batch_norm(self.net)
         if checkpoint:
+            self.adopt(read_checkpoint(checkpoint), os.fspath(checkpoint))
             load_pruned(self, checkpoint)
-            self.classes = read_checkpoint(checkpoint).get(TASK_ENTRY, {}).get("classes")
         freeze(self, frozen)
 
     def build(self, num_classes: int) -> nn.Module:
@@ -123,6 +123,19 @@ class ReadyTask(EitherLightningModule):
         self._set_hparams(options)
         self._hparams_initial = dict(self.hparams)
 
+    def adopt(self, checkpoint: Mapping[str, Any], source: str) -> None:
+        """Take a checkpoint's class names, unless it is another network's. A smaller head can pass for a pruned one."""
+        if TASK_ENTRY not in checkpoint:
+            return
+        saved = checkpoint.get("hyper_parameters", {})
+        for option in ("model", "num_classes"):
+            if saved.get(option, self.hparams[option]) != self.hparams[option]:
+                raise CheckpointError(
+                    f"{source} was trained with {option}={saved[option]}, not {self.hparams[option]}. Correct that "
+                    "option, or, to learn other classes from a dense checkpoint, pass it as weights."
+                )
+        self.classes = checkpoint[TASK_ENTRY].get("classes") or self.classes
+
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer([p for p in self.parameters() if p.requires_grad], self.hparams)
         steps = self.trainer.estimated_stepping_batches
@@ -147,8 +160,8 @@ class ReadyTask(EitherLightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         source = str((self._trainer and self._trainer.ckpt_path) or "The checkpoint")
+        self.adopt(checkpoint, source)
         conform(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
-        self.classes = checkpoint.get(TASK_ENTRY, {}).get("classes") or self.classes
         self._lend_classes()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -68,7 +68,7 @@ class DetectionTask(ReadyTask):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, targets = batch
         losses = self.net(images, targets)
-        loss = sum(losses.values())
+        loss: Any = sum(losses.values())
         self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
         self.log_dict({f"train_{name}": value for name, value in losses.items()}, batch_size=len(images))
         return loss

@@ -56,4 +56,5 @@ def _ground_truth(target: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _mean(precision: Tensor) -> float:
     """Classes without objects hold -1, and are left out."""
     known = precision[precision >= 0]
-    return known.mean().item() if len(known) else 0.0
+    # pycocotools adds an epsilon to each denominator, which leaves a perfect score just short of 1.
+    return round(known.mean().item(), 12) if len(known) else 0.0

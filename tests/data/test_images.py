@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from prunekit.data import VOCDataModule, read, write_shapes
+from prunekit.errors import DataError
+from tests.data.files import voc, voc_object, voc_xml, write
+
+BOX = (8, 16, 24, 40)
+
+
+def upright():
+    """A white box on black, 32 wide and 48 high."""
+    picture = Image.new("RGB", (32, 48))
+    picture.paste("white", BOX)
+    return picture
+
+
+def bright_box(image):
+    rows, columns = torch.nonzero(image.mean(0) > 0.5).T
+    return [columns.min().item(), rows.min().item(), columns.max().item() + 1, rows.max().item() + 1]
+
+
+def only_sample(split="test", augment=()):
+    write(f"set/ImageSets/Main/{split}.txt", "a")
+    return VOCDataModule("set", augment=augment).dataset(split)[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "box"),
+    [((32, 48), BOX), ((0, 0), BOX), ((48, 32), (16, 8, 40, 24))],
+    ids=["labelled upright", "no size", "labelled as stored"],
+)
+def test_boxes_land_on_the_object_under_exif_orientation_6(size, box):
+    write("set/a.xml", voc_xml(voc_object(box=box), size=size))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright().transpose(Image.Transpose.ROTATE_90).save("set/a.jpg", exif=exif, quality=95)
+    image, target = only_sample()
+    assert target["boxes"].tolist() == [bright_box(image)] == [list(box)]
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "1", "I;16"])
+def test_every_mode_gives_an_rgb_tensor(mode):
+    write("set/a.xml", voc_xml(voc_object(box=BOX), size=(32, 48)))
+    grey = np.asarray(upright().convert("L"), np.uint16)
+    picture = Image.fromarray(grey * 255 + 255) if mode == "I;16" else upright().convert(mode)
+    picture.save("set/a.jpg" if mode == "CMYK" else "set/a.png")
+    image, target = only_sample()
+    assert image.shape == (3, 48, 32)
+    assert target["boxes"].tolist() == [bright_box(image)]
+
+
+def test_augmented_boxes_follow_the_object():
+    write("set/a.xml", voc_xml(voc_object(box=(2, 4, 18, 30)), size=(32, 48)))
+    picture = Image.new("RGB", (32, 48))
+    picture.paste("white", (2, 4, 18, 30))
+    picture.save("set/a.png")
+    seen = set()
+    for _ in range(12):
+        image, target = only_sample("train", ["hflip", "vflip", "zoom_out", "crop"])
+        assert target["boxes"].tolist() == [bright_box(image)]
+        seen.add(tuple(bright_box(image)))
+    assert len(seen) > 6
+
+
+def test_damaged_image_is_named():
+    write(voc(a=voc_xml(voc_object())) / "JPEGImages/a.jpg", b"")
+    with pytest.raises(DataError, match=r"a\.jpg is not a readable image"):
+        read("set")
+
+
+def test_generated_shapes_fill_their_boxes_as_their_class_says():
+    data = VOCDataModule(write_shapes("set", train=1, val=1, test=6))
+    filled = {"square": 1.0, "circle": np.pi / 4, "triangle": 0.5}
+    for image, target in data.dataset("test"):
+        for (left, top, right, bottom), label in zip(target["boxes"].int(), target["labels"], strict=True):
+            share = (image[:, top:bottom, left:right].mean(0) > 0.42).float().mean()
+            assert share == pytest.approx(filled[data.classes[label - 1]], abs=0.08)
