@@ -96,6 +96,14 @@ def test_checkpoint_validates_in_a_new_process(run):
     assert logged("val_map") == logged("val_map", run)
 
 
+def test_finished_run_resumes_for_more_epochs(run):
+    assert (
+        main(["fit", "-c", f"{run}/recipe.yaml", f"--ckpt_path={run}/out/model.ckpt", "--trainer.max_epochs=13"]) == 0
+    )
+    checkpoint = torch.load("out/model.ckpt")
+    assert checkpoint["global_step"] == checkpoint["lr_schedulers"][0]["total_steps"] == 39
+
+
 def test_predictions_carry_the_files_own_ids_and_give_pycocotools_the_same_map(run):
     labels = as_coco(run / "shapes")
     options = [f"--ckpt_path={run}/out/model.ckpt", "--data", "COCODataModule", "--data.root", labels]
@@ -204,6 +212,10 @@ MISTAKES = {
     f"{FIT} --data.root nowhere": "no folder or file at nowhere",
     f"{FIT} --model.num_classes 4": "has 3 classes",
     f"{FIT} --model.model retina": "Nearest: 'small_retinanet'",
+    f"{FIT} --model.model_args.score_tresh 0.1": "Nearest: 'score_thresh'",
+    f"{FIT} --model.model_args.size [4,4]": "The images do not fit small_ssd",
+    f"{FIT} --model.lr 1e30": "became NaN",
+    f"{FIT} --trainer.callbacks+ EarlyStopping --trainer.callbacks.monitor map": "val_map",
     f"{FIT} --model.lr fast": "lr: Expected a float",
     f"{FIT} --model nowhere.Net": "No module named 'nowhere'",
     f"{FIT} --model ClassificationTask --model.model small_resnet": "feeds a DetectionTask",

@@ -22,7 +22,7 @@ from prunekit.tasks.base import TASK_ENTRY, ReadyTask
 MAX_RECIPE_BYTES = 1 << 20
 MAX_RECIPE_VALUES = 100_000
 # `ckpt_path` values that Lightning resolves by itself.
-SYMBOLIC_PATHS = ("best", "last", "hpc")
+SYMBOLIC_PATHS = ("last", "hpc")
 _ARCHITECTURE = ("model", "num_classes", "model_args", "frozen_batch_norm")
 _PACKAGES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 
@@ -138,7 +138,7 @@ def _from_checkpoint(named: argparse.Namespace) -> list[str]:
     if not path or not is_ready or "://" in path:
         if not named.model:
             raise ConfigError(
-                "No model is named. Give a recipe with -c (`prunekit recipes` lists some), or a checkpoint."
+                "No model is named. Give a recipe with -c (`prunekit recipes` lists some), or --ckpt_path FILE."
             )
         return []
     checkpoint = read_checkpoint(path)

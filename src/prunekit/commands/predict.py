@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
+from prunekit.data.detection import DetectionDataModule
 from prunekit.data.images import load_image
 from prunekit.data.records import Sample, counted
 from prunekit.errors import ConfigError, warn
@@ -28,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
         output /= "predictions.json"
     if not 0 <= options.draw_threshold <= 1:
         raise ConfigError(f"draw_threshold is a score between 0 and 1, not {options.draw_threshold}.")
-    if options.draw and not (isinstance(data, ReadyDataModule) and data.layout in (None, "voc", "coco")):
+    if options.draw and not isinstance(data, DetectionDataModule):
         raise ConfigError("--draw is for detectors that read their images through one of prunekit's data modules.")
     batches = cli.run()
     if not isinstance(data, ReadyDataModule):

@@ -16,7 +16,8 @@ from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.cli import COMMANDS
 from prunekit.commands.arguments import SYMBOLIC_PATHS, is_subclass, prepare
-from prunekit.data.base import ReadyDataModule
+from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
+from prunekit.data.detection import DetectionDataModule
 from prunekit.errors import CheckpointError, ConfigError, PrunekitError
 from prunekit.files import write_text
 from prunekit.tasks import ClassificationTask, DetectionTask
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from pytorch_lightning.cli import LightningCLI
 else:
     LightningCLI = object  # `build_cli` supplies the right package's.
+
+_UNFIT_IMAGES = re.compile(
+    r"to have \d+ channels|size is too small|than actual input size|(Wrong image|Input) (height|width)"
+)
 
 
 class PrunekitCLI(LightningCLI):
@@ -84,8 +89,8 @@ class PrunekitCLI(LightningCLI):
             raise ConfigError(
                 "No data is named. Add a data section to the recipe, or pass --data CLASS --data.root PATH."
             )
-        if isinstance(data, ReadyDataModule):
-            has_boxes = data.layout in (None, "voc", "coco")
+        if isinstance(data, DetectionDataModule | ImageFolderDataModule | IDXDataModule):
+            has_boxes = isinstance(data, DetectionDataModule)
             if is_subclass(model.class_path, ClassificationTask if has_boxes else DetectionTask):
                 other = "DetectionTask" if has_boxes else "ClassificationTask"
                 raise ConfigError(
@@ -136,7 +141,14 @@ class PrunekitCLI(LightningCLI):
         method = getattr(self.trainer, self.command)
         try:
             return method(self.model, datamodule=self.datamodule, ckpt_path=path, weights_only=self.config.weights_only)
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
+            if str(error).startswith("Early stopping conditioned on"):
+                raise ConfigError(str(error)) from error
+            if isinstance(self.model, ReadyTask) and not self.trainer.global_step and _UNFIT_IMAGES.search(str(error)):
+                raise ConfigError(
+                    f"The images do not fit {self.model.hparams['model']}: {str(error).rstrip('.!')}. "
+                    "Change the channels or the size in model_args, or the data's image_size."
+                ) from error
             if path and str(error).startswith("Error(s) in loading state_dict"):
                 load_pruned(self.model, path)  # Its error names the cause.
             raise

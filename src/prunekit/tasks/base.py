@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.checkpoint import ENTRY, conform, load_pruned, plan_entry, read_checkpoint, stored_plan
 from prunekit.data.base import ReadyDataModule
 from prunekit.data.records import some
-from prunekit.errors import CheckpointError, ConfigError
+from prunekit.errors import CheckpointError, ConfigError, TrainingError
 from prunekit.plan import Plan
 from prunekit.tasks.networks import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
@@ -151,6 +151,10 @@ class ReadyTask(EitherLightningModule):
 
     def on_fit_start(self) -> None:
         self._learn_classes()
+
+    def on_train_epoch_end(self) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.parameters()):
+            raise TrainingError(f"The weights became NaN or infinite in epoch {self.current_epoch}. Lower lr.")
 
     def on_validation_start(self) -> None:
         self._learn_classes()

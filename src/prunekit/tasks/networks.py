@@ -4,28 +4,37 @@ from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 from torch import nn
 from torchvision import models
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.errors import ConfigError, PrunekitError, nearest
 from prunekit.tasks.small_models import small_resnet, small_retinanet, small_ssd
 
 _SMALL_DETECTORS: dict[str, Callable[..., nn.Module]] = {"small_retinanet": small_retinanet, "small_ssd": small_ssd}
+# What SSDlite's builder hands to its MobileNet.
+_PASSED_ON = {"width_mult", "dilated"}
 # The branches of Mask and Keypoint R-CNN that learn from something other than boxes.
 NON_BOX_BRANCHES = ("mask_", "keypoint_")
 
 
 def build_detector(name: str, num_classes: int, arguments: Mapping[str, Any]) -> nn.Module:
     """`num_classes` is without the background."""
-    known = models.list_models(models.detection)
-    if name in _SMALL_DETECTORS:
-        return _build(name, _SMALL_DETECTORS[name], num_classes + 1, arguments)
+    known = [*models.list_models(models.detection), *_SMALL_DETECTORS]
     if name not in known:
-        raise ConfigError(f"There is no detector {name!r}. Nearest: {nearest(name, [*known, *_SMALL_DETECTORS])}.")
-    net = _build(name, partial(models.get_model, name, weights_backbone=None), num_classes + 1, arguments)
+        raise ConfigError(f"There is no detector {name!r}. Nearest: {nearest(name, known)}.")
+    builder = _SMALL_DETECTORS.get(name) or partial(models.get_model_builder(name), weights_backbone=None)
+    net = _build(name, builder, num_classes + 1, arguments)
+    # torchvision's detectors swallow any keyword that they do not know.
+    takers = [builder, GeneralizedRCNNTransform, *(cls for cls in type(net).__mro__ if issubclass(cls, nn.Module))]
+    accepted = {parameter for taker in takers for parameter in signature(taker).parameters} | _PASSED_ON
+    for argument in arguments:
+        if argument not in accepted:
+            raise ConfigError(f"{name} takes no {argument!r} in model_args. Nearest: {nearest(argument, accepted)}.")
     heads = getattr(net, "roi_heads", nn.Module())
     for branch in [child for child, _ in heads.named_children() if child.startswith(NON_BOX_BRANCHES)]:
         delattr(heads, branch)

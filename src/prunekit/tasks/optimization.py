@@ -11,6 +11,14 @@ OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["one_cycle", "cosine", "step", "constant"]
 
 
+class _OneCycle(OneCycleLR):
+    """A run that is resumed with more epochs follows the longer cycle, where OneCycleLR would stop with an error."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        length = ("total_steps", "_schedule_phases")
+        super().load_state_dict({key: value for key, value in state_dict.items() if key not in length})
+
+
 def make_optimizer(parameters: Iterable[torch.nn.Parameter], options: Mapping[str, Any]) -> torch.optim.Optimizer:
     shared = {"lr": options["lr"], "weight_decay": options["weight_decay"]}
     if options["optimizer"] == "sgd":
@@ -25,7 +33,7 @@ def make_schedule(optimizer: torch.optim.Optimizer, options: Mapping[str, Any], 
         # OneCycleLR divides by zero when a phase is a single step.
         steps = max(steps, 4)
         rise = min(max(warmup or 0.3 * steps, 2), steps - 1)
-        return OneCycleLR(optimizer, options["lr"], total_steps=steps, pct_start=rise / steps, cycle_momentum=False)
+        return _OneCycle(optimizer, options["lr"], total_steps=steps, pct_start=rise / steps, cycle_momentum=False)
 
     def factor(step: int) -> float:
         ramp = min(1.0, (step + 1) / warmup) if warmup else 1.0
