@@ -2,13 +2,16 @@
 
 import copy
 import random
+import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.hooks import Hook, WrappedMethod
@@ -21,12 +24,12 @@ _DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
-def scratch_copy(model: M) -> M:
+def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
     """A deep copy without prunekit's hooks and wrappers, the Trainer, or gradients.
 
     Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
     """
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters() if share_parameters}
     ordinary = [module for module in model.modules() if _is_copied_by_attribute(module)]
     with torch.inference_mode(False):
         for module in ordinary:
@@ -95,3 +98,43 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def working_copy(model: M) -> M:
+    """A scratch copy in eval mode and in at least float32, to trace, count or rehearse on."""
+    clone = scratch_copy(model)
+    with torch.inference_mode(False):
+        if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in clone.parameters()):
+            clone.float()
+    set_path(clone, training=False)
+    return clone
+
+
+def set_path(model: nn.Module, *, training: bool) -> None:
+    """Choose the training or the eval path. Norm layers stay in eval, since BatchNorm refuses one value a channel."""
+    for module in model.modules():
+        module.training = training and not isinstance(module, _NormBase)
+
+
+@contextmanager
+def quietly(seed: int = 0) -> Iterator[None]:
+    """For runs of a working copy: seeded, eager, in full precision, and without gradients or warnings."""
+    with ExitStack() as stack:
+        for context in (forked_rng(seed), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings()):
+            stack.enter_context(context)
+        warnings.simplefilter("ignore")
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(eager())
+        yield
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run compiled code as plain Python, where its ops can be seen."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and the import takes a second
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield

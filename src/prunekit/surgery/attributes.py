@@ -43,7 +43,7 @@ def _is_convolution(module: nn.Module) -> bool:
 def _convolution(conv: Any, weight: Sequence[int]) -> dict[str, Any]:
     # A grouped convolution loses whole groups, so each keeps its size.
     dense = origin_of(conv, "weight")
-    groups = weight[0] * dense["groups"] // dense["dense"][0] if dense["groups"] > 1 else 1
+    groups = max(1, weight[0] * dense["groups"] // dense["dense"][0])
     whole, per_group = weight[0], weight[1] * groups
     if getattr(conv, "transposed", False):
         return {"in_channels": whole, "out_channels": per_group, "groups": groups}

@@ -1,0 +1,72 @@
+"""Letting a Trainer load and save pruned checkpoints."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pytorch_lightning as pl
+
+from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.neighbours import averaged_copies
+from prunekit.callbacks.spawn import hand_back_to_parent
+from prunekit.checkpoint import ENTRY, conform, plan_entry, stored_plan
+from prunekit.errors import CheckpointError
+from prunekit.hooks import wrap_method
+from prunekit.keys import listing
+from prunekit.plan import Plan
+
+
+class RestorePrunedCallback(PrunekitCallback):
+    """Lets `fit`, `validate`, `test` and `predict` take a pruned `ckpt_path`. The pruning callbacks do this too.
+
+    It also writes the plan into every checkpoint, so that a fine-tuned model still knows what it kept.
+
+    >>> trainer = pl.Trainer(callbacks=[RestorePrunedCallback()], logger=False)
+
+    Attributes:
+        plan: What the module has kept so far.
+    """
+
+    def __init__(self) -> None:
+        self.plan = Plan()
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._refuse_sharding(trainer)
+        self.plan = Plan.of(pl_module, self.plan.input_shapes)
+        # A callback's own load hook comes after the weights, and its save hook is skipped for weights-only files.
+        for name, around in (("on_load_checkpoint", self._before_weights), ("on_save_checkpoint", self._with_plan)):
+            self._cleanup.callback(wrap_method(pl_module, name, functools.partial(around, trainer, pl_module)))
+        if stage == "fit":
+            hand_back_to_parent(trainer, self)
+
+    def _before_weights(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, users_hook: Callable[..., Any], checkpoint: Any
+    ) -> None:
+        users_hook(checkpoint)
+        source = str(trainer.ckpt_path or "The checkpoint")
+        plan, weights = stored_plan(checkpoint, source), checkpoint["state_dict"]
+        if pl_module.strict_loading and (strangers := sorted(weights.keys() ^ pl_module.state_dict().keys())):
+            # Lightning would say so too, but only once the module has been resized and half overwritten.
+            unknown = [key for key in strangers if not key.endswith("num_batches_tracked")]
+            if unknown and plan is not None:
+                raise CheckpointError(
+                    f"{source} belongs to another architecture: only one of the two has {listing(unknown)}. "
+                    "Build the module that was saved."
+                )
+        for model in (pl_module, *averaged_copies(trainer)):
+            conform(model, weights, plan, source=source)
+        self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
+        self._on_weights_replaced()
+
+    def _on_weights_replaced(self) -> None:
+        """Called before this callback's own state, if the checkpoint has any, is loaded."""
+
+    def _with_plan(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, users_hook: Callable[..., Any], checkpoint: Any
+    ) -> None:
+        self.on_save_checkpoint(trainer, pl_module, checkpoint)
+        users_hook(checkpoint)
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        if self.plan.input_shapes or ENTRY not in checkpoint:
+            checkpoint[ENTRY] = plan_entry(Plan.of(pl_module, self.plan.input_shapes))

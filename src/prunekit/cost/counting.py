@@ -1,0 +1,127 @@
+"""Counting multiply-adds, parameters and activations."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prunekit.cost.formulas import MACS
+from prunekit.errors import TraceError
+from prunekit.graph.layers import op_name
+from prunekit.hooks import around_every_forward
+from prunekit.keys import plain
+from prunekit.program import Program
+from prunekit.scratch import quietly, set_path, working_copy
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The cost of one sample in eval mode.
+
+    Attributes:
+        macs: Multiply-adds of convolutions and matrix products, attention's and recurrent layers' included.
+        params: Elements of the parameters, each counted once.
+        activations: Output elements of the convolutions and linear layers.
+        layers: The same for each module that has a cost of its own, by path.
+    """
+
+    macs: int
+    params: int
+    activations: int
+    layers: dict[str, "Cost"] = field(default_factory=dict, repr=False)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+
+def count(model: nn.Module, example_input: Any) -> Cost:
+    """The cost of `model` on the first sample of `example_input`. The model and the RNGs are left as they were.
+
+    >>> count(nn.Linear(10, 10), torch.zeros(4, 10)).flops
+    200
+    """
+    return measure(working_copy(model), [Program.of(example_input)])[0]
+
+
+def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program, bool]:
+    """Count the first of `programs` that runs on a working copy; also returns it, for one sample, and its mode."""
+    failures = []
+    for training in (False, True):
+        for whole in programs:
+            set_path(copy, training=training)
+            with quietly():
+                for program in whole.per_sample(copy):
+                    try:
+                        return _count_run(copy, program), program, training
+                    except Exception as error:
+                        failure = error
+            failures.append(failure)
+    raise TraceError(
+        f"The model does not run on an input of shape {programs[0].input_shapes()}: "
+        f"{type(failures[0]).__name__}: {failures[0]}\nGive an example_input that `model(...)` accepts: a tensor, a "
+        "tuple of arguments or a dict of keyword arguments. A list is one argument, as detectors take it."
+    ) from failures[0]
+
+
+def _count_run(model: nn.Module, program: Program) -> Cost:
+    counter = _Counter()
+    with around_every_forward(model, counter.around_forward), counter, _PythonOps(counter):
+        program.run(model)
+    params: Counter[str] = Counter()
+    for key, parameter in model.named_parameters():
+        params[key.rpartition(".")[0]] += parameter.numel()
+    samples = program.samples
+    layers = {
+        plain(path): Cost(counter.macs[path] // samples, params[path], counter.activations[path] // samples)
+        for path, _ in model.named_modules()
+        if counter.macs[path] or params[path]
+    }
+    return Cost(counter.macs.total() // samples, params.total(), counter.activations.total() // samples, layers)
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.macs: Counter[str] = Counter()
+        self.activations: Counter[str] = Counter()
+        self.python_op = ""
+        self._paths = [""]
+
+    def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._paths.append(path)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._paths.pop()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        inside, name = self.python_op, op_name(function).lstrip("_")
+        output = function(*args, **(kwargs or {}))
+        if name in MACS:
+            self.macs[self._paths[-1]] += MACS[name](args, output)
+            is_linear = inside == "linear" or (name in ("mm", "addmm") and not inside.startswith(_RECURRENT))
+            if isinstance(output, Tensor) and (is_linear or "conv" in name):
+                self.activations[self._paths[-1]] += output.numel()
+        return output
+
+
+class _PythonOps(TorchFunctionMode):
+    """Tells the counter which function an op is part of. Its presence also turns off attention's fused fast path."""
+
+    def __init__(self, counter: _Counter) -> None:
+        super().__init__()
+        self.counter = counter
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.counter.python_op = op_name(function)
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            self.counter.python_op = ""

@@ -1,0 +1,72 @@
+"""Cost as a function of the groups' widths, so that a cut can be priced without being made."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from prunekit.cost.counting import Cost
+from prunekit.graph import Graph
+from prunekit.graph.groups import Units
+from prunekit.graph.tracer import Call
+
+RESOURCES = ("flops", "params", "activations")
+
+
+@dataclass
+class CostModel:
+    """The sum of `factor * counts[left] * counts[right]`. The index one past the last group stands for 1."""
+
+    left: np.ndarray
+    right: np.ndarray
+    factor: np.ndarray
+
+    def __call__(self, counts: np.ndarray) -> float:
+        sizes = np.append(counts, 1)
+        return float(self.factor @ (sizes[self.left] * sizes[self.right]))
+
+    def savings(self, counts: np.ndarray) -> np.ndarray:
+        """What each group saves by losing one unit."""
+        sizes = np.append(counts, 1)
+        by_left = np.bincount(self.left, self.factor * (sizes[self.right] - (self.left == self.right)), len(sizes))
+        return (by_left + np.bincount(self.right, self.factor * sizes[self.left], len(sizes)))[:-1]
+
+
+def cost_models(
+    graph: Graph, model: nn.Module, calls: Sequence[Call], samples: int, dense: Cost
+) -> dict[str, CostModel]:
+    """One model for each resource, from the layer calls of a pass over `samples` samples and its counted cost."""
+    flops, activations = [], []
+    for call in calls:
+        layer = graph.layers[call.layer]
+        # A grouped convolution loses whole groups, so its cost follows one side only.
+        flops.append((2 * call.macs / samples, [layer.outputs, layer.inputs][: 2 if layer.groups == 1 else 1]))
+        activations.append((call.activations / samples, [layer.outputs]))
+    params = [(tensor.numel(), list(graph.tensors.get(key, {}).values())) for key, tensor in model.named_parameters()]
+    return {
+        "flops": _expand(graph, flops, dense.flops),
+        "params": _expand(graph, params, dense.params),
+        "activations": _expand(graph, activations, dense.activations),
+    }
+
+
+def _expand(graph: Graph, products: Iterable[tuple[float, list[Units]]], total: int) -> CostModel:
+    """Each product is an amount that scales with the lengths of up to two axes. The rest of `total` is constant."""
+    one = len(graph.groups)
+    sizes = np.append(graph.counts(graph.all_alive()), 1)
+
+    def share_per_unit(units: Units) -> dict[int, float]:
+        places, entries = np.unique(graph.group_of[units], return_counts=True)
+        return dict(zip(places.tolist(), entries / sizes[places] / len(units), strict=True))
+
+    terms: dict[tuple[int, int], float] = defaultdict(float, {(one, one): total})
+    for amount, axes in products:
+        first, second, *_ = [*map(share_per_unit, axes), {one: 1.0}, {one: 1.0}]
+        terms[one, one] -= amount
+        for left, left_share in first.items():
+            for right, right_share in second.items():
+                terms[left, right] += amount * left_share * right_share
+    left_places, right_places = np.array(list(terms)).T
+    return CostModel(left_places.copy(), right_places.copy(), np.array(list(terms.values())))

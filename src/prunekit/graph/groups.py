@@ -1,0 +1,102 @@
+"""The result of tracing, as plain data.
+
+A *unit* is the smallest set of channels that can go: one channel of a residual stream in every layer that touches it,
+or a whole group of a grouped convolution. Units are numbered from 1; unit 0 stands for whatever can never go.
+A *group* is the units that sit in the same tensors, and so are interchangeable in cost.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from prunekit.cut import Address, Cut, KeptAxes
+
+Units = np.ndarray
+UnitsByAxis = dict[int, Units]
+
+
+@dataclass
+class Group:
+    """Channels that are pruned together.
+
+    Attributes:
+        name: The path of the first layer that produces them.
+        width: How many of that layer's output channels they were when traced.
+        frozen_because: Why they cannot be pruned, or None if they can.
+        members: The paths of the modules whose tensors hold them.
+        first, size: The number of the first unit, and how many there are.
+        fewest: How many units must remain.
+    """
+
+    name: str
+    width: int
+    frozen_because: str | None
+    members: list[str] = field(repr=False)
+    first: int = field(repr=False)
+    size: int = field(repr=False)
+    fewest: int = field(default=1, repr=False)
+
+    @property
+    def units(self) -> slice:
+        return slice(self.first, self.first + self.size)
+
+    @property
+    def unit_width(self) -> int:
+        return self.width // self.size
+
+
+@dataclass
+class Layer:
+    """A convolution or a linear map, with the unit of each of its input and output channels."""
+
+    name: str
+    module: str  # the innermost module that was running
+    weight: str  # the state_dict key of its weight, or of what its weight is computed from
+    kind: str  # "conv", "conv_transpose", "linear" or "matmul"
+    groups: int
+    rank: int  # how many spatial axes its kernel has
+    batch_axis: int
+    inputs: Units
+    outputs: Units
+
+
+@dataclass
+class Graph:
+    """It describes the model as it was traced. A mask over the units, `alive`, says what is left of that."""
+
+    groups: list[Group]
+    layers: dict[str, Layer]  # in the order of their first calls
+    tensors: dict[str, UnitsByAxis]  # by state_dict key
+    boundaries: dict[tuple[str, bool], list[dict[Address, UnitsByAxis]]]  # by module path and "is the input"
+    unseen: dict[str, list[int]]  # the modules that never ran, with the widths of their tensors
+
+    @cached_property
+    def group_of(self) -> np.ndarray:
+        """Each unit's place in `groups`; `len(groups)` for unit 0."""
+        return np.repeat([len(self.groups), *range(len(self.groups))], [1, *(group.size for group in self.groups)])
+
+    def all_alive(self) -> np.ndarray:
+        return np.ones(len(self.group_of), bool)
+
+    def counts(self, alive: np.ndarray) -> np.ndarray:
+        """How many units each group has left."""
+        return np.bincount(self.group_of[alive], minlength=len(self.groups) + 1)[:-1]
+
+    def groups_in(self, units: Units) -> list[int]:
+        """The places in `groups` of the prunable groups among `units`."""
+        places = np.unique(self.group_of[units[units > 0]]).tolist()
+        return [place for place in places if self.groups[place].frozen_because is None]
+
+    def cut(self, before: np.ndarray, after: np.ndarray) -> Cut:
+        """The indices that take a model with the units `before` to one with the units `after`."""
+
+        def kept(axes: UnitsByAxis) -> KeptAxes:
+            stays = {axis: after[units[before[units]]] for axis, units in axes.items()}
+            return {axis: np.flatnonzero(mask).tolist() for axis, mask in stays.items() if not mask.all()}
+
+        def kept_at(path: str, is_input: bool) -> list[dict[Address, KeptAxes]]:
+            calls = self.boundaries.get((path, is_input), [])
+            return [{address: kept(axes) for address, axes in call.items()} for call in calls]
+
+        return Cut({key: changed for key, axes in self.tensors.items() if (changed := kept(axes))}, kept_at)

@@ -1,0 +1,94 @@
+"""Recognising a layer, that is a convolution or a product with a weight matrix, among the ops of a forward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.utils.weak import WeakIdKeyDictionary
+
+from prunekit.surgery.tensors import slots
+
+STOCK_LAYERS = (_ConvNd, nn.Linear)
+
+KINDS = {
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), "conv_transpose"),
+    "linear": "linear",
+    **dict.fromkeys(("matmul", "mm"), "matmul"),
+}
+
+
+def op_name(function: Callable[..., Any]) -> str:
+    """One name for every spelling of an op: `torch.add`, `x.add_` and `x + y` are all "add"."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.removeprefix("aten::").rstrip("_")
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name.strip("_")  # type: ignore[attr-defined]
+
+
+class LayerCall(NamedTuple):
+    kind: str
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    groups: int
+
+    @classmethod
+    def of(cls, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "LayerCall | None":
+        kind = KINDS.get(name)
+        if kind is None:
+            return None
+        second = {"matmul": "other", "mm": "mat2"}.get(name, "weight")
+        names = ("input", second, "bias", "stride", "padding", "dilation", "groups")
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        weight = given.get(second)
+        if not isinstance(weight, Tensor) or (kind in ("linear", "matmul") and weight.ndim != 2):
+            return None
+        return cls(kind, given["input"], weight, given.get("bias"), int(given.get("groups", 1)))
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the input and the output alike, counted from the end."""
+        return 1 - self.weight.ndim
+
+    @property
+    def weight_axes(self) -> tuple[int, int]:
+        """The weight's input axis and its output axis."""
+        return (0, 1) if self.kind in ("conv_transpose", "matmul") else (1, 0)
+
+    def macs(self, output: Tensor) -> int:
+        return (self.input if self.weight_axes[0] == 0 else output).numel() * self.weight.shape[1:].numel()
+
+
+def layer_name(path: str, module: nn.Module, weight_key: str, kind: str) -> str:
+    """A stock layer goes by its path; a functional one by its caller, its weight and its op."""
+    return path if isinstance(module, STOCK_LAYERS) else f"{path}:{weight_key}:{kind}"
+
+
+class WeightSources:
+    """Knows which tensors are computed from the model's own tensors alone, and mainly from which."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.own: dict[str, Tensor] = {}
+        self._sources = WeakIdKeyDictionary()
+        for key, slot in slots(model).items():
+            if slot.tensor not in self._sources:
+                self.own[key] = slot.tensor
+                self._sources[slot.tensor] = key
+
+    def key(self, tensor: Tensor) -> str | None:
+        return self._sources.get(tensor)
+
+    def follow(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        keys = [self.key(tensor) for tensor in inputs]
+        known = [key for key in keys if key is not None]
+        is_static = known and all(key or tensor.ndim == 0 for key, tensor in zip(keys, inputs, strict=True))
+        for output in outputs:
+            if is_static:
+                self._sources.setdefault(output, max(known, key=lambda key: self.own[key].numel()))
+            elif self.own.get(self.key(output) or "") is not output:
+                self._sources.pop(output, None)

@@ -1,0 +1,144 @@
+"""What a rule is given: one call of a torch function, and the means to say what it does to channels."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunekit.graph.ledger import Axes, Birth, Labels
+
+if TYPE_CHECKING:
+    from prunekit.graph.tracer import Watch
+
+Rule = Callable[["Op"], None]
+RULES: dict[str, Rule] = {}
+
+FIXED_SIZE = "meets a tensor whose size is fixed"
+_LONGEST_FREE_AXIS = 16384
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a function as the rule for these ops: "softmax", or "namespace::name" for one in `torch.ops`."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def users_line(frames: Iterable[tuple[str, int]]) -> str:
+    """The first of these (file, line) pairs that lies outside torch and prunekit."""
+    for file, line in frames:
+        if not file.startswith(_LIBRARY_FOLDERS) and not file.endswith(("contextlib.py", "functools.py")):
+            return f"{os.path.basename(file)}:{line}"
+    return ""
+
+
+def _stack() -> Iterable[tuple[str, int]]:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename != os.path.join(_LIBRARY_FOLDERS[1], "program.py"):
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+class Op:
+    """A rule must carry every labelled axis of the inputs to the output, tie it to another, or freeze it.
+
+    Attributes:
+        inputs, outputs: Every tensor among the arguments, and in the result.
+    """
+
+    def __init__(
+        self,
+        watch: "Watch",
+        name: str,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+    ) -> None:
+        self.watch, self.ledger = watch, watch.tracer.ledger
+        self.name, self.args, self.kwargs, self.inputs, self.outputs = name, args, kwargs, inputs, outputs
+
+    @property
+    def input(self) -> Tensor:
+        return self.arg(0, "input", "self", "x", default=self.inputs[0])
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def arg(self, position: int, *names: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+    def axes(self, tensor: Tensor) -> Axes:
+        """The labels of each axis of `tensor`, as a new list."""
+        return list(self.watch.axes(tensor))
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is computed from parameters and buffers alone."""
+        return self.watch.sources.key(tensor) is not None
+
+    def label(self, axes: Axes, tensor: Tensor | None = None) -> None:
+        """Give these labels to `tensor`, or to every output."""
+        for target in self.outputs if tensor is None else [tensor]:
+            if any(a is not None and len(a) != size for a, size in zip(axes, target.shape, strict=True)):
+                raise ValueError(f"the labels do not fit a tensor of shape {tuple(target.shape)}")
+            self.watch.label(target, axes)
+
+    def free(self, size: int) -> Labels | None:
+        """Labels for an axis whose size the code may have read from another tensor. The rehearsal will tell."""
+        return self.ledger.fresh(size, Birth.FACTORY) if 1 < size <= _LONGEST_FREE_AXIS else None
+
+    def tie(self, *axes: Labels | None) -> Labels | None:
+        """Make axes of one length lose the same positions, and return their common labels."""
+        known = [labels for labels in axes if labels is not None]
+        if not known:
+            return None
+        best = max(known, key=self.ledger.rank) if len(known) > 1 else known[0]
+        if len(known) == len(axes) and all(labels is best for labels in known):
+            return best
+        holds_channels = self.ledger.rank(best) not in (Birth.FACTORY, Birth.PARAMETER)
+        self.tie_rows(np.stack([best, *(labels for labels in known if labels is not best)], axis=1))
+        if len(known) < len(axes):
+            self.freeze(*known, because=FIXED_SIZE)
+            return best if holds_channels else None
+        return best
+
+    def tie_rows(self, table: np.ndarray) -> Labels:
+        """Make all the ids in each row of `table` go together, and return one id for each row."""
+        leaders = table.max(axis=1)
+        real = table != 0
+        self.ledger.tie(np.broadcast_to(leaders[:, None], table.shape)[real], table[real])
+        if not real.all():
+            self.freeze(table[~real.all(axis=1)], because=FIXED_SIZE)
+        return table[:, 0].copy() if real.all() else leaders
+
+    def freeze(self, *axes: Labels | None, because: str) -> None:
+        """Keep these positions. `because` completes a sentence that begins "The group ..."."""
+        known = [labels for labels in axes if labels is not None and labels.size]
+        if known:
+            place = ", ".join(filter(None, [self.watch.path and f"in '{self.watch.path}'", users_line(_stack())]))
+            for labels in known:
+                self.ledger.freeze(labels, f"{because} ({place})" if place else because)
+
+    def carry(self, *kept: int, because: str, of: Tensor | None = None) -> Axes:
+        """The labels of the input (or `of`) on the `kept` axes, and None on the others, which are frozen."""
+        axes = self.axes(self.input if of is None else of)
+        wanted = {axis % len(axes) for axis in kept}
+        self.freeze(*(labels for axis, labels in enumerate(axes) if axis not in wanted), because=because)
+        return [labels if axis in wanted else None for axis, labels in enumerate(axes)]
+
+    def freeze_all(self, because: str) -> None:
+        for tensor in self.inputs:
+            self.freeze(*self.axes(tensor), because=because)
+        for tensor in self.outputs:
+            self.watch.label(tensor, [None] * tensor.ndim)

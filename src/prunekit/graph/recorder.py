@@ -1,0 +1,56 @@
+"""Writing down a real step as a Program, so that it can be repeated without the step's side effects."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from prunekit.graph.layers import WeightSources
+from prunekit.nested import addressed, map_nested, tensors_in
+from prunekit.program import Program, Result, Step, Weight
+
+
+class Recorder:
+    """Keeps the outermost module calls, and the ops that carry their results to the next."""
+
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._results = WeakIdKeyDictionary()
+        self._needed = 0
+
+    def program(self) -> Program | None:
+        """Everything up to the last layer; what follows is the loss. None if no layer ran."""
+        return Program(tuple(self._steps[: self._needed])) if self._needed else None
+
+    def mark_needed(self) -> None:
+        self._needed = len(self._steps)
+
+    def begin(
+        self, target: str | Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], sources: WeightSources
+    ) -> None:
+        def stand_in(tensor: Tensor) -> Tensor | Result | Weight:
+            key = sources.key(tensor)
+            if key is not None and sources.own[key] is tensor:
+                return Weight(key)
+            with torch.inference_mode(False):
+                return self._results.get(tensor) or tensor.detach().clone()
+
+        self._steps.append(Step(target, *map_nested(stand_in, (tuple(args), kwargs))))
+
+    def end(self, output: Any) -> None:
+        for address, tensor in addressed(output):
+            self._results[tensor] = Result(len(self._steps) - 1, address)
+
+    def glue(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        output: Any,
+        sources: WeightSources,
+    ) -> None:
+        if any(tensor in self._results or sources.key(tensor) for tensor in tensors_in((args, kwargs))):
+            self.begin(function, args, kwargs, sources)
+            self.end(output)

@@ -1,0 +1,122 @@
+"""Turning the tracer's ties and freezes into groups."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from prunekit.graph.groups import Graph, Group, Units, UnitsByAxis
+from prunekit.graph.ledger import Axes, Labels
+from prunekit.graph.rules.mixing import ATTENTION, EMBEDDING
+from prunekit.graph.tracer import EXCLUDED, OUTPUT, Tracer
+from prunekit.surgery.tensors import slots
+
+
+def resolve(tracer: Tracer, model: nn.Module) -> Graph:
+    root = tracer.ledger.roots()
+    reasons, reason_of = _reasons(tracer, model, root)
+    groups, unit_of_root = _form_groups(tracer, root, reasons, reason_of)
+    unit_of = unit_of_root[root]
+    prunable = np.repeat([False, *(g.frozen_because is None for g in groups)], [1, *(g.size for g in groups)])
+    shared: dict[bytes, Units] = {}  # equal arrays are stored once, here and in a checkpoint
+
+    def units(labels: Labels) -> Units:
+        found = unit_of[labels]
+        return shared.setdefault(found.tobytes(), found)
+
+    def by_axis(axes: Axes) -> UnitsByAxis:
+        return {axis: units(x) for axis, x in enumerate(axes) if x is not None and prunable[unit_of[x]].any()}
+
+    graph = Graph(
+        groups,
+        {name: replace(x, inputs=units(x.inputs), outputs=units(x.outputs)) for name, x in tracer.layers.items()},
+        {key: found for key, axes in tracer.tensors.items() if (found := by_axis(axes))},
+        {
+            place: [{address: by_axis(axes) for address, axes in call.items()} for call in calls]
+            for place, calls in tracer.boundaries.items()
+        },
+        unseen_modules(tracer, model),
+    )
+    for key, axes in tracer.tensors.items():
+        path = key.rpartition(".")[0] or key
+        held = np.concatenate([unit_of[labels] for labels in axes if labels is not None] or [unit_of[:0]])
+        for place in np.unique(graph.group_of[held[held > 0]]):
+            if path not in groups[place].members[-4:]:
+                groups[place].members.append(path)
+    return graph
+
+
+def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
+    used = {id(slot.tensor) for key, slot in slots(model).items() if key in tracer.used}
+    unseen = {}
+    for path, module in model.named_modules():
+        own = list(module.parameters(recurse=False))
+        if path and own and path not in tracer.called and not any(id(parameter) in used for parameter in own):
+            widths = {size for parameter in own for size in parameter.shape[:2]}
+            unseen[path] = sorted(widths | {vars(module).get("in_channels", 1)})
+    return unseen
+
+
+def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The reasons, and for each root the number of its first one, or -1."""
+    reasons: list[str] = []
+    reason_of = np.full(len(root), -1)
+
+    def freeze(labels: Labels, reason: str) -> None:
+        roots = root[labels]
+        reason_of[roots[reason_of[roots] < 0]] = len(reasons)
+        reasons.append(reason)
+
+    places = slots(model)
+    excluded = {id(slot.tensor) for key, slot in places.items() if key.rpartition(".")[0] in tracer.excluded}
+    for key, axes in tracer.tensors.items():
+        for labels in axes:
+            if labels is not None and id(places[key].tensor) in excluded:
+                freeze(labels, EXCLUDED)
+    for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1] not in (OUTPUT, EXCLUDED)):
+        freeze(labels, reason)
+    is_read = np.zeros(len(root), bool)
+    for layer in tracer.layers.values():
+        is_read[root[layer.inputs]] |= layer.groups == 1
+        why = [reasons[number] for number in np.unique(reason_of[root[layer.outputs]]) if number >= 0]
+        if layer.kind == "linear" and why and why[0].startswith(ATTENTION):
+            freeze(layer.inputs, why[0].replace(ATTENTION, EMBEDDING))
+    freeze(np.flatnonzero(~is_read[root]), "is read by no layer, so it is taken for an output")
+    return reasons, reason_of
+
+
+def _form_groups(
+    tracer: Tracer, root: np.ndarray, reasons: list[str], reason_of: np.ndarray
+) -> tuple[list[Group], np.ndarray]:
+    # Two units belong together if each axis holds equally many of their channels: compare sums of random tags.
+    axes = [labels for axes in tracer.tensors.values() for labels in axes if labels is not None]
+    axes += [labels for layer in tracer.layers.values() for labels in (layer.inputs, layer.outputs)]
+    signature = (reason_of >= 0).astype(np.int64)
+    for labels, tag in zip(axes, np.random.default_rng(0).integers(2**40, size=len(axes)), strict=True):
+        np.add.at(signature, root[labels], tag)
+
+    groups: list[Group] = []
+    unit_of = np.zeros(len(root), int)
+    taken: Counter[str] = Counter()
+    for layer in sorted(tracer.layers.values(), key=lambda layer: layer.groups > 1):
+        roots = root[layer.outputs]
+        new = roots[(roots > 0) & (unit_of[roots] == 0)]
+        for tag in _in_order(signature[new]):
+            channels = new[signature[new] == tag]
+            members = _in_order(channels)
+            first = groups[-1].units.stop if groups else 1
+            unit_of[members] = np.arange(first, first + len(members))
+            reason = reasons[reason_of[members].min()] if reason_of[members[0]] >= 0 else None
+            if reason is None and len(members) == 1:
+                reason = "is a single channel" if len(channels) == 1 else "has channels that can only go all together"
+            name = layer.name if layer.name == layer.module else layer.weight
+            taken[name] += 1
+            name = name if taken[name] == 1 else f"{name}#{taken[name]}"
+            groups.append(Group(name, len(channels), reason, [], first, len(members)))
+    return groups, unit_of
+
+
+def _in_order(values: np.ndarray) -> np.ndarray:
+    """The distinct values, by first appearance."""
+    return values[np.sort(np.unique(values, return_index=True)[1])]

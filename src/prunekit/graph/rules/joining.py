@@ -1,0 +1,63 @@
+"""Ops that join tensors, or divide one into parts."""
+
+import numpy as np
+
+from prunekit.graph.ledger import Labels
+from prunekit.graph.op import Op, rule
+
+
+@rule("cat", "concat", "concatenate")
+def concatenate(op: Op) -> None:
+    parts = [part for part in op.arg(0, "tensors") if part.shape != (0,) or op.output.ndim == 1]
+    dim = op.arg(1, "dim", "axis", default=0) % op.output.ndim
+    columns = list(zip(*map(op.axes, parts), strict=True))
+    axes = [None if axis == dim else op.tie(*column) for axis, column in enumerate(columns)]
+    if any(labels is not None for labels in columns[dim]):
+        pieces = zip(columns[dim], parts, strict=True)
+        axes[dim] = np.concatenate([np.zeros(part.shape[dim], int) if own is None else own for own, part in pieces])
+    op.label(axes)
+
+
+@rule("stack")
+def stack(op: Op) -> None:
+    axes = [op.tie(*column) for column in zip(*map(op.axes, op.arg(0, "tensors")), strict=True)]
+    axes.insert(op.arg(1, "dim", "axis", default=0) % op.output.ndim, None)
+    op.label(axes)
+
+
+def _in_equal_parts(op: Op, labels: Labels | None, parts: int) -> Labels | None:
+    """Parts stay equal only if each loses the same positions."""
+    return None if labels is None else op.tie_rows(labels.reshape(parts, -1).T)
+
+
+@rule("chunk", "split", "split_with_sizes", "tensor_split")
+def divide(op: Op) -> None:
+    axes, dim = op.axes(op.input), op.arg(2, "dim", default=0)
+    if len({part.shape[dim] for part in op.outputs}) == 1:
+        axes[dim] = _in_equal_parts(op, axes[dim], len(op.outputs))
+    else:
+        op.freeze(axes[dim], because="is split into parts of unequal size")
+        axes[dim] = None
+    op.label(axes)
+
+
+@rule("glu")
+def gated_halves(op: Op) -> None:
+    axes, dim = op.axes(op.input), op.arg(1, "dim", default=-1)
+    axes[dim] = _in_equal_parts(op, axes[dim], 2)
+    op.label(axes)
+
+
+@rule("channel_shuffle")
+def shuffle(op: Op) -> None:
+    axes, groups = op.axes(op.input), op.arg(1, "groups")
+    part = _in_equal_parts(op, axes[1], groups)
+    axes[1] = None if part is None else np.repeat(part, groups)
+    op.label(axes)
+
+
+@rule("unbind")
+def unbind(op: Op) -> None:
+    axes = op.axes(op.input)
+    op.freeze(axes.pop(op.arg(1, "dim", default=0)), because="is taken apart one channel at a time")
+    op.label(axes)

@@ -1,0 +1,37 @@
+"""Ops that combine or reorder the positions along some axes, and leave the other axes alone."""
+
+from typing import Any
+
+from torch import Tensor
+
+from prunekit.graph.op import Op, rule
+from prunekit.graph.rules.elementwise import broadcast
+
+
+def _named_axes(dims: Any, ndim: int) -> set[int]:
+    if dims is None or isinstance(dims, bool) or dims in ((), []):
+        return set(range(ndim))
+    return {dim % ndim for dim in ([dims] if isinstance(dims, int) else dims)}
+
+
+@rule("sum", "mean", "nansum", "nanmean", "prod", "logsumexp", "std", "var", "std_mean", "var_mean", "median")
+@rule("max", "min", "amax", "amin", "argmax", "argmin", "all", "any", "norm", "linalg_vector_norm", "linalg_norm")
+def reduce(op: Op) -> None:
+    if op.name in ("max", "min") and isinstance(op.arg(1, "other"), Tensor):
+        broadcast(op)
+        return
+    if op.output.ndim == 0 and (op.name in ("all", "any") or op.is_weight(op.input)):
+        return  # a check for NaNs, or a weight penalty: neither depends on the width
+    ndim = op.input.ndim
+    reduced = _named_axes(op.arg(2 if op.name.endswith("norm") else 1, "dim", "axis"), ndim)
+    axes = op.carry(*set(range(ndim)) - reduced, because=f"is reduced over by `{op.name}`")
+    op.label(axes if op.output.ndim == ndim else [axes[axis] for axis in range(ndim) if axis not in reduced])
+
+
+@rule("softmax", "log_softmax", "softmin", "cumsum", "cumprod", "flip", "roll")
+def along(op: Op) -> None:
+    dims = op.arg(2 if op.name == "roll" else 1, "dim", "dims", "axis")
+    if op.name == "flip" and len(op.args) > 2:
+        dims = op.args[1:]
+    ndim = op.input.ndim
+    op.label(op.carry(*set(range(ndim)) - _named_axes(dims, ndim), because=f"is mixed or moved by `{op.name}`"))

@@ -1,0 +1,204 @@
+"""Following channels through real forward passes, op by op."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils.weak import WeakIdKeyDictionary
+
+from prunekit.cut import Address
+from prunekit.graph.groups import Layer
+from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
+from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
+from prunekit.graph.op import Op
+from prunekit.graph.recorder import Recorder
+from prunekit.graph.rules import apply_rule
+from prunekit.hooks import around_every_forward
+from prunekit.nested import addressed, tensors_in
+
+OUTPUT = "reaches an output of the model"
+EXCLUDED = "is excluded"
+
+# Ops that return no tensor and yet do more than read a size or a type.
+_EFFECTS = {"setitem", "tolist", "numpy", "array", "dlpack", "untyped_storage", "equal", "allclose"}
+_RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "resize_", "set_"}
+_ALIASES = {"view", "alias", "detach"}
+
+
+class Call(NamedTuple):
+    layer: str
+    macs: int
+    activations: int
+
+
+class Tracer:
+    """Gathers what any number of passes show. Each may run on the model, or on a copy of it."""
+
+    def __init__(self, excluded: Collection[str] = ()) -> None:
+        self.excluded = excluded
+        self.ledger = Ledger()
+        self.tensors: dict[str, Axes] = {}
+        self.layers: dict[str, Layer] = {}
+        self.used: set[str] = set()
+        self.called: set[str] = set()
+        self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = {}
+
+    @contextmanager
+    def watch(self, model: nn.Module, *, samples: int = 1, recorder: Recorder | None = None) -> Iterator["Watch"]:
+        """Follow whatever `model` runs inside the block, on a batch of `samples`."""
+        watch = Watch(self, model, samples, recorder)
+        with around_every_forward(model, watch.around_forward), watch.hidden_ops, watch:
+            yield watch
+
+    def keep_boundaries(self, watch: "Watch") -> None:
+        """Remember the channels at each module's input and output, unless an earlier pass showed them."""
+        self.boundaries = {**watch.boundaries, **self.boundaries}
+
+
+class Watch(TorchFunctionMode):
+    """One pass."""
+
+    def __init__(self, tracer: Tracer, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
+        super().__init__()
+        self.tracer, self.model, self.samples, self.recorder = tracer, model, samples, recorder
+        self.sources = WeightSources(model)
+        self.hidden_ops = _HiddenOps(self)
+        self.paused = False
+        self.calls: list[Call] = []
+        self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
+        self._labels = WeakIdKeyDictionary()
+        self._paths: list[str] = []
+
+    @property
+    def path(self) -> str:
+        return self._paths[-1] if self._paths else ""
+
+    def axes(self, tensor: Tensor) -> Axes:
+        known = self._labels.get(tensor)
+        if known is not None:
+            return known
+        key = self.sources.key(tensor)
+        if key is None or self.sources.own[key] is not tensor:
+            return [None] * tensor.ndim
+        if key not in self.tracer.tensors:
+            self.tracer.tensors[key] = [self.tracer.ledger.fresh(size, Birth.PARAMETER) for size in tensor.shape]
+        return self.tracer.tensors[key]
+
+    def label(self, tensor: Tensor, axes: Axes) -> None:
+        if self.sources.own.get(self.sources.key(tensor) or "") is not tensor:
+            self._labels[tensor] = axes
+
+    def freeze(self, value: Any, reason: str) -> None:
+        """Freeze every channel of the tensors in `value`."""
+        with self._pause():
+            for tensor in tensors_in(value):
+                for labels in self.axes(tensor):
+                    if labels is not None:
+                        self.tracer.ledger.freeze(labels, reason)
+
+    def saw_layer(self, op: Op, call: LayerCall, inputs: Labels, outputs: Labels) -> None:
+        key = self.sources.key(call.weight) or ""
+        name = layer_name(self.path, self.model.get_submodule(self.path), key, call.kind)
+        shape = call.input.shape
+        is_sequence_first = call.channel_axis == -1 and len(shape) > 2 and shape[0] != shape[1] == self.samples
+        rank = call.weight.ndim - 2
+        new = Layer(name, self.path, key, call.kind, call.groups, rank, int(is_sequence_first), inputs, outputs)
+        known = self.tracer.layers.setdefault(name, new)
+        for before, now in ((known.inputs, inputs), (known.outputs, outputs)):
+            if len(before) == len(now):
+                op.tie(before, now)
+            else:
+                op.freeze(before, now, because="meets a weight that is used in parts")
+        self.calls.append(Call(name, call.macs(op.output), op.output.numel()))
+        if self.recorder:
+            self.recorder.mark_needed()
+
+    def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.paused:
+            return forward(*args, **kwargs)
+        is_recorded = self.recorder is not None and not self._paths
+        with self._pause():
+            self._at_boundary(path, True, {**dict(enumerate(args)), **kwargs})
+            if self.recorder and is_recorded:
+                self.recorder.begin(path, args, kwargs, self.sources)
+        self.tracer.called.add(path)
+        self._paths.append(path)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._paths.pop()
+        with self._pause():
+            self._at_boundary(path, False, output)
+            if self.recorder and is_recorded:
+                self.recorder.end(output)
+        return output
+
+    def _at_boundary(self, path: str, is_input: bool, value: Any) -> None:
+        self.boundaries[path, is_input].append({at: self.axes(tensor) for at, tensor in addressed(value)})
+        if path in self.tracer.excluded:
+            self.freeze(value, EXCLUDED)
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with ExitStack() as stack:
+            # Some ops choose other kernels under a dispatch mode, and a checkpointed block must recompute the same.
+            if _get_current_dispatch_mode() is self.hidden_ops:
+                stack.enter_context(_pop_mode_temporarily())
+            name = op_name(function)
+            self.paused |= name == "backward"  # what follows in a manual step is the optimizer's work
+            if self.paused:
+                return function(*args, **kwargs)
+            stack.enter_context(self._pause())
+            if getattr(function, "__name__", "") in _RESHAPES_IN_PLACE:
+                Op(self, name, args, kwargs, [args[0]], []).freeze_all("is reshaped in place")
+                self._labels.pop(args[0], None)
+                return function(*args, **kwargs)
+            output = function(*args, **kwargs)
+            outputs = tensors_in(output) if isinstance(output, Tensor | list | tuple) else []
+            if outputs or name in _EFFECTS:
+                op = Op(self, name, args, kwargs, tensors_in((args, kwargs)), outputs)
+                if self.recorder and not self._paths:
+                    self.recorder.glue(function, args, kwargs, output, self.sources)
+                apply_rule(op)
+                self.note_use(op)
+            return output
+
+    def note_use(self, op: Op) -> None:
+        keys = [self.sources.key(tensor) for tensor in op.inputs]
+        if None in keys:
+            self.tracer.used.update(key for key in keys if key)
+        self.sources.follow(op.inputs, op.outputs)
+
+
+class _HiddenOps(TorchDispatchMode):
+    """Sees the ops that reach torch without passing Python: those of TorchScript and of compiled extensions."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            output = function(*args, **(kwargs or {}))
+            if not self.watch.paused:
+                name = op_name(function)
+                op = Op(self.watch, name, args, kwargs or {}, tensors_in((args, kwargs)), tensors_in(output))
+                if name in _ALIASES and op.input.shape == op.output.shape:
+                    op.label(op.axes(op.input))  # an autograd.Function that hands on its input
+                else:
+                    op.freeze_all("enters TorchScript or compiled code, where it cannot be followed")
+                self.watch.note_use(op)
+        return output

@@ -1,0 +1,1 @@
+"""The pruners: they decide which units go, and run in any PyTorch loop."""

@@ -1,0 +1,92 @@
+"""From a priority for every unit to the units that go."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from prunekit.graph.groups import Units
+from prunekit.pruning.analysis import Analysis
+from prunekit.pruning.budget import Budget, floors, stride
+
+# How far below the budget a cut may land, as a share of the dense cost, while a smaller cut is on offer.
+_SLACK = 0.02
+
+
+class _Block(NamedTuple):
+    priority: float
+    place: int
+    units: Units
+
+
+def _queues(analysis: Analysis, budget: Budget, priority: np.ndarray) -> dict[int, Units]:
+    """The units that each group can still lose, lowest priority first. An infinite priority never goes."""
+    counts = analysis.counts()
+    spare = counts - floors(analysis, budget.round_to)
+    useful = analysis.costs[budget.resource].savings(counts) > 1e-6
+    queues = {}
+    for place in np.flatnonzero((spare > 0) & useful).tolist():
+        group = analysis.groups[place]
+        units = group.first + np.flatnonzero(analysis.alive[group.units])
+        if np.isfinite(priority[units]).all():
+            queues[place] = units[np.argsort(priority[units], kind="stable")][: spare[place]]
+    return queues
+
+
+def lowest_until(analysis: Analysis, budget: Budget, priority: np.ndarray, target: float) -> Units:
+    """The units of lowest priority, in blocks that leave rounded widths, until the share `target` is left."""
+    counts = analysis.counts()
+    blocks = []
+    for place, queue in _queues(analysis, budget, priority).items():
+        step = stride(analysis.groups[place], budget.round_to)
+        parts = np.split(queue, range(counts[place] % step or step, len(queue), step))
+        means = np.maximum.accumulate([priority[part].mean() for part in parts])
+        blocks += [_Block(mean, place, part) for mean, part in zip(means.tolist(), parts, strict=True)]
+
+    gone: list[Units] = []
+    too_large: dict[int, Units] = {}
+    share = analysis.share(budget.resource, counts)
+
+    def share_without(place: int, units: Units) -> float:
+        return analysis.share(budget.resource, counts - len(units) * (np.arange(len(counts)) == place))
+
+    for _, place, units in sorted(blocks, key=lambda block: block.priority):
+        if share <= target + 1e-12:
+            break
+        if place in too_large:
+            continue
+        after = share_without(place, units)
+        if after < budget.keep - min(_SLACK, budget.keep / 10):
+            too_large[place] = units
+        else:
+            share, counts[place] = after, counts[place] - len(units)
+            gone.append(units)
+    if share > target + 1e-12 and too_large:
+        gone.append(max(too_large.items(), key=lambda block: share_without(*block))[1])
+    return np.concatenate(gone or [np.zeros(0, int)])
+
+
+def lowest_few(analysis: Analysis, budget: Budget, priority: np.ndarray, channels: int) -> Units:
+    """The paper's way: this many channels, one unit at a time. A group goes on until its width is rounded."""
+    counts, groups = analysis.counts(), analysis.groups
+    queues = {place: queue.tolist() for place, queue in _queues(analysis, budget, priority).items()}
+    gone: list[int] = []
+    while open_places := [place for place, queue in queues.items() if queue]:
+        begun = [
+            p for p in open_places if counts[p] < groups[p].size and counts[p] % stride(groups[p], budget.round_to)
+        ]
+        is_met = budget.is_met(analysis, counts)
+        if (is_met and not begun) or (not is_met and channels <= 0):
+            break
+        place = min(begun or open_places, key=lambda place: priority[queues[place][0]])
+        gone.append(queues[place].pop(0))
+        counts[place] -= 1
+        channels -= groups[place].unit_width
+    return np.array(gone, int)
+
+
+def evenly(analysis: Analysis, budget: Budget, scores: np.ndarray) -> Units:
+    """Meet the budget by taking about the same share of every group: its units with the lowest scores."""
+    priority = np.zeros(len(scores))
+    for group in analysis.groups:
+        priority[group.units] = (scores[group.units].argsort(kind="stable").argsort() + 1) / group.size
+    return lowest_until(analysis, budget, priority, budget.keep)

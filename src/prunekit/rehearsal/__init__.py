@@ -1,0 +1,6 @@
+"""Proving on a scratch copy that the groups can be cut."""
+
+from prunekit.rehearsal.search import rehearse
+from prunekit.rehearsal.trial import Path
+
+__all__ = ["Path", "rehearse"]

@@ -1,0 +1,105 @@
+"""Which cuts to try, and which group to blame when one fails."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunekit.graph import Graph
+from prunekit.rehearsal.trial import Failure, Path, try_cut
+from prunekit.scratch import quietly
+
+_RAISED_FLOORS = (2, 8, 32)
+
+Counts = dict[int, int]  # how many units a group keeps, by its place in the graph
+
+
+def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Path]) -> None:
+    """Freeze the groups of `graph` that cannot be cut, and raise the floor of those that cannot be cut far.
+
+    The values of `copy` are changed.
+    """
+    _enliven(copy)
+    search = _Search(copy, graph, paths)
+    sizes = [group.size for group in graph.groups]
+    generator = np.random.default_rng(0)
+    # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on the width.
+    search.settle([int(generator.integers(max(1, size // 4), max(2, size))) for size in sizes], at_floor=False)
+    search.settle([size - 1 for size in sizes], at_floor=False)
+    search.settle([1] * len(sizes), at_floor=True)
+
+
+def _enliven(model: nn.Module) -> None:
+    """Leave no weight at zero and no two channels alike, since either would hide a fault."""
+    with quietly():
+        for parameter in model.parameters():
+            if not parameter.is_floating_point() or not parameter.numel():
+                continue
+            if parameter.numel() == max(parameter.shape, default=1):
+                parameter += torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter)
+            elif not parameter.all():
+                parameter[parameter == 0] = parameter.new_empty(int((parameter == 0).sum())).uniform_(0.01, 0.02)
+
+
+class _Search:
+    def __init__(self, model: nn.Module, graph: Graph, paths: Sequence[Path]) -> None:
+        self.model, self.graph, self.paths = model, graph, list(paths)
+        self._repeatable: list[Path] = []
+
+    def settle(self, wanted: list[int], *, at_floor: bool) -> None:
+        counts = {place: wanted[place] for place, group in enumerate(self.graph.groups) if not group.frozen_because}
+        while counts and self.paths and (failure := self._try(counts, self.paths)):
+            if self._drop_if_unrepeatable(failure.path):
+                continue
+            place, failure = self._culprit(counts, failure)
+            group = self.graph.groups[place]
+            floor = self._higher_floor(place, counts[place]) if at_floor else None
+            if floor is None:
+                group.frozen_because = failure.reason
+                del counts[place]
+            else:
+                group.fewest = counts[place] = floor
+
+    def _drop_if_unrepeatable(self, path: Path) -> bool:
+        """A path that fails with nothing cut can prove nothing."""
+        if any(path is known for known in self._repeatable) or not self._try({}, [path]):
+            self._repeatable.append(path)
+            return False
+        self.paths = [other for other in self.paths if other is not path]
+        for group in self.graph.groups if not self.paths else []:
+            group.frozen_because = group.frozen_because or "cannot be rehearsed: two runs of the model disagree"
+        return True
+
+    def _try(self, counts: Counts, paths: Sequence[Path]) -> Failure | None:
+        alive = self.graph.all_alive()
+        for place, count in counts.items():
+            group = self.graph.groups[place]
+            alive[group.first + np.random.default_rng(place).permutation(group.size)[count:]] = False
+        return try_cut(self.model, self.graph, alive, paths)
+
+    def _culprit(self, counts: Counts, failure: Failure) -> tuple[int, Failure]:
+        near = [layer for layer in self.graph.layers.values() if layer.weight in failure.weights]
+        sides = [*(layer.inputs for layer in reversed(near)), *(layer.outputs for layer in near)]
+        suspects = dict.fromkeys(place for units in sides for place in self.graph.groups_in(units) if place in counts)
+        for place in list(suspects)[:4]:
+            if alone := self._try({place: counts[place]}, [failure.path]):
+                return place, alone
+        # The shortest run of groups that fails ends in a culprit, even one that only fails beside others.
+        order = list(counts)
+        passes, fails = 0, len(order)
+        while fails - passes > 1:
+            middle = (passes + fails) // 2
+            if found := self._try({place: counts[place] for place in order[:middle]}, [failure.path]):
+                fails, failure = middle, found
+            else:
+                passes = middle
+        return order[fails - 1], failure
+
+    def _higher_floor(self, place: int, failed: int) -> int | None:
+        """A width that works, and so does the next: `squeeze()`, say, breaks only a single channel."""
+        for floor in _RAISED_FLOORS:
+            fits = failed < floor < self.graph.groups[place].size
+            if fits and not any(self._try({place: count}, self.paths) for count in (floor, floor + 1)):
+                return floor
+        return None
