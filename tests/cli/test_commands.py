@@ -56,7 +56,7 @@ class Net(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
     def train_dataloader(self):
-        return torch.utils.data.DataLoader(torch.arange(96.0).reshape(24, 4).sin(), 2)
+        return torch.utils.data.DataLoader(torch.arange(96.0).reshape(24, 4).sin(), batch_size=2)
     predict_dataloader = train_dataloader
 """
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 from jsonargparse import Namespace
 
-import prunekit
 from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.cli import COMMANDS
 from prunekit.commands.arguments import SYMBOLIC_PATHS, is_subclass, prepare
@@ -112,11 +112,8 @@ class PrunekitCLI(LightningCLI):
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> pl.Trainer:
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
-        if (
-            self.config.ckpt_path and Path(prunekit.__file__).with_name("callbacks").joinpath("restore.py").exists()
-        ):  # TEMP
-            if not any(isinstance(callback, prunekit.RestorePrunedCallback) for callback in given):
-                callbacks = [*callbacks, prunekit.RestorePrunedCallback()]
+        if self.config.ckpt_path and not any(isinstance(callback, RestorePrunedCallback) for callback in given):
+            callbacks = [*callbacks, RestorePrunedCallback()]
         if self._recipe and not config["fast_dev_run"]:
             callbacks = [*callbacks, _SaveRecipe(self._recipe)]
         return super()._instantiate_trainer(config, callbacks)
