@@ -104,6 +104,10 @@ def loader(samples=16, batch_size=4):
     return DataLoader(TensorDataset(images, labels), batch_size)
 
 
+def boxes(batch):
+    return {"boxes": [torch.tensor([[1.0, 1, 3, 4]])] * len(batch[0]), "image_size": (6, 6)}
+
+
 def make_trainer(*callbacks, package=pl, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     saves = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)

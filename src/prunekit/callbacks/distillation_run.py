@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 import torch
 
 from prunekit.callbacks.added_loss import AddedLoss
-from prunekit.callbacks.guests import Guests, average_gradients, broadcast
+from prunekit.callbacks.guests import Guests, average_gradients, broadcast, unshare
 from prunekit.cut import Cut
 from prunekit.distill import Distiller
 from prunekit.distill.teacher import load_resized
@@ -31,7 +31,9 @@ class DistillationRun:
         self._undo = ExitStack()
         if distiller.teacher is not None:
             if trainer.world_size > 1:
-                broadcast([*distiller.modules.parameters(), *distiller.modules.buffers()])
+                tensors = [*distiller.modules.parameters(), *distiller.modules.buffers()]
+                unshare(tensors)
+                broadcast(tensors)
             self._undo.callback(distiller.close)
             self._loss.attach(self._undo)
 

@@ -90,6 +90,13 @@ def _placed(state: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any
     }
 
 
+def unshare(tensors: Sequence[Tensor]) -> None:
+    """`ddp_spawn` gives every rank the same CPU memory, which each would then step."""
+    for tensor in tensors:
+        if not nn.parameter.is_lazy(tensor) and tensor.is_cpu and tensor.is_shared():
+            tensor.data = tensor.data.clone()
+
+
 @torch.no_grad()
 def broadcast(tensors: Sequence[Tensor]) -> None:
     """Give every rank the values of rank 0."""

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from prunekit.cut import Address
 from prunekit.distill.intercept import in_backward, intercept, modules_by_path
-from prunekit.distill.nested import Arguments, map_tensors, tensors
+from prunekit.distill.taps import Taps
+from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
+from prunekit.nested import addressed, map_nested
 
 
 @dataclass(eq=False)
@@ -79,28 +81,28 @@ class CallWatcher:
             return
         computed = {id(tensor) for call in self.calls if call.has_weights for _, tensor, _ in call.outputs}
         seen = {}
-        for _, tensor in tensors(arguments):
+        for _, tensor in addressed(arguments):
             # Either network may change its input in place, so the teacher gets a copy.
             value = tensor.detach().clone() if has_weights and id(tensor) not in computed else tensor
             seen[id(tensor)] = Argument(tensor, _version(tensor), value)
-        self.calls.append(Call(path, has_weights, map_tensors(lambda tensor: tensor, arguments), seen))
+        self.calls.append(Call(path, has_weights, map_nested(lambda tensor: tensor, arguments), seen))
 
     def _leave(self, output: Any) -> None:
         if not self.active or in_backward():
             return
         self._depth -= 1
         if self._depth == 0:
-            self.calls[-1].outputs = [(address, tensor, _version(tensor)) for address, tensor in tensors(output)]
+            self.calls[-1].outputs = [(address, tensor, _version(tensor)) for address, tensor in addressed(output)]
 
 
 class Replay:
     """Makes on the teacher the calls that were made on the student."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module, tapped: Collection[nn.Module]) -> None:
-        self.teacher = teacher
-        self._modules = modules_by_path(teacher)
-        self._mirrors = _is_entered_like(teacher, student)
-        self._holds_tap = {path for path, m in self._modules.items() if any(inner in tapped for inner in m.modules())}
+    def __init__(self, student: Taps, teacher: Taps) -> None:
+        self.teacher = teacher.network
+        self._modules = modules_by_path(teacher.network)
+        self._mirrors = _is_entered_like(teacher.network, student.network)
+        self._holds_tap = _paths_around_taps(teacher if self._mirrors else student)
         self._results: dict[Call, dict[Address, Tensor]] = {}
 
     def clear(self) -> None:
@@ -114,7 +116,7 @@ class Replay:
             if not wanted and (strangers := [c for c in calls if c.is_student and c.path not in self._modules]):
                 raise _doubt(f"the step calls {strangers[0].path!r}, and the teacher has no such module")
         else:
-            wanted = _entrances(calls)
+            wanted = _entrances(calls, self._holds_tap)
         for call in wanted:
             self._make(call)
 
@@ -137,10 +139,10 @@ class Replay:
                 raise _doubt(f"in eval mode the teacher's {source.path!r} does not return what the student's does")
             return self._results[source][address]
 
-        args, kwargs = map_tensors(counterpart, call.arguments).split()
+        args, kwargs = map_nested(counterpart, call.arguments).split()
         module = self._modules[call.path] if self._mirrors else self.teacher
         try:
-            self._results[call] = dict(tensors(module(*args, **kwargs)))
+            self._results[call] = dict(addressed(module(*args, **kwargs)))
         except (TypeError, RuntimeError, NotImplementedError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -150,7 +152,7 @@ class Replay:
 
 def _link(calls: list[Call], batch: Any) -> None:
     """Work out where each call's tensors came from: data, an earlier call, or code that cannot be repeated."""
-    data = {id(tensor) for _, tensor in tensors(batch)}
+    data = {id(tensor) for _, tensor in addressed(batch)}
     earlier: list[Call] = []
     for call in calls:
         # Until a module with weights has run, and for another view through that same module, new tensors are data.
@@ -174,7 +176,12 @@ def _link(calls: list[Call], batch: Any) -> None:
             data.update(id(tensor) for _, tensor, _ in call.outputs)
 
 
-def _entrances(calls: list[Call]) -> list[Call]:
+def _paths_around_taps(taps: Taps) -> set[str]:
+    tapped = set(taps.modules.values())
+    return {path for path, module in modules_by_path(taps.network).items() if not tapped.isdisjoint(module.modules())}
+
+
+def _entrances(calls: list[Call], holds_tap: set[str]) -> list[Call]:
     """The calls whose arguments a separate teacher takes: the first, and later views through the same module."""
     networks = [call for call in calls if call.has_weights]
     if not networks:
@@ -184,7 +191,7 @@ def _entrances(calls: list[Call]) -> list[Call]:
         raise _doubt(f"the step gives {first.path!r} a tensor that the student computed")
     fed = [first, *(call for call in networks[1:] if not call.links and not call.in_doubt)]
     for call in fed:
-        if call.path != first.path and not call.seen.keys() <= first.seen.keys():
+        if call.path != first.path and call.path in holds_tap and not call.seen.keys() <= first.seen.keys():
             raise _doubt(f"the step feeds different data to {first.path!r} and to {call.path!r}")
     return [call for call in fed if call.path == first.path]
 

@@ -21,6 +21,7 @@ from prunekit.distill.terms import Delivery, Term, as_tap, term_names
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError
 from prunekit.files import PathLike
 from prunekit.plan import check_version
+from prunekit.scratch import eager
 
 VERSION = 1
 
@@ -68,15 +69,15 @@ class Distiller:
                 raise ConfigError("A connector or a loss shares parameters with one of the networks. Pass a copy.")
             self._lesson = Lesson(student, self.teacher, self.terms, self.deliveries, teacher_forward)
         self._layout = Taps(student, "student")  # never attached: it outlives the lesson, to read the pruner's cuts
-        for place in (*terms, *deliveries):
-            self._layout.record(as_tap(place.student))
+        for place in [term.student for term in terms] + [delivery.student for delivery in deliveries]:
+            self._layout.record(as_tap(place))
         self._narrowing = Narrowing(self.terms, self._layout)
         self._targets = [needed_targets(term) for term in terms]
         self._unused = set(self.names)
         self._hooks: ExitStack | None = None
+        self._place()
         if state:
             self._restore(state)
-        self._place()
 
     def parameters(self) -> list[nn.Parameter]:
         """What the optimizer must train besides the student."""
@@ -97,7 +98,7 @@ class Distiller:
             self._attach(lesson)
         # The first step has a hook on every module, which would break a compiled graph everywhere.
         eagerly = is_first and is_compiled(self.student)
-        with torch.compiler.set_stance("force_eager") if eagerly else nullcontext(), lesson.listening(batch):
+        with eager() if eagerly else nullcontext(), lesson.listening(batch):
             yield
 
     def losses(self) -> dict[str, Tensor]:

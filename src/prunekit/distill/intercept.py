@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunekit.distill.nested import Arguments
+from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError, nearest
 from prunekit.hooks import Hook, wrap_method
 from prunekit.keys import plain

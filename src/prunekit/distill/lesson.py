@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from prunekit.distill.calls import CallWatcher, Replay
-from prunekit.distill.nested import detached_copy
 from prunekit.distill.shortcut import Shortcut
 from prunekit.distill.taps import Taps
 from prunekit.distill.targets import DetectorInputs
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap
+from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
 
 
@@ -43,7 +43,7 @@ class Lesson:
             receiver.receive(target, partial(self._supply, giver, source))
         self._teacher_forward = teacher_forward
         self._watcher = CallWatcher(student, self.student.modules.values())
-        self._replay = Replay(student, teacher, set(self.teacher.modules.values()))
+        self._replay = Replay(self.student, self.teacher)
         self._teacher_modules = list(teacher.modules())
         self._has_run = self._is_surveying = False
 

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from prunekit.cut import Address, Cut, KeptAxes
 from prunekit.distill.channels import modules_of, route_of, stateful
-from prunekit.distill.nested import Arguments
 from prunekit.distill.taps import Feature, Place, Taps
 from prunekit.distill.terms import Tap, Term, as_tap
+from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
 from prunekit.keys import plain
 from prunekit.surgery import shrink

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from prunekit.cut import Address
 from prunekit.distill.intercept import find_module, in_backward, intercept
-from prunekit.distill.nested import Arguments, detached_copy, locate, replaced, tensors
 from prunekit.distill.terms import Tap
+from prunekit.distill.values import Arguments, detached_copy, locate, replaced
 from prunekit.errors import ConfigError, UnsupportedError
+from prunekit.nested import addressed
 
 Place = tuple[int, Address]  # which call of a module, and where in its input or output
 
@@ -68,8 +69,10 @@ class Taps:
             undo.enter_context(intercept(self.network, module, before, after))
 
     def clear(self) -> None:
-        for store in (self._calls, self._inside_function, *self._recorded.values(), *self.given.values()):
-            store.clear()
+        self._calls.clear()
+        self._inside_function.clear()
+        self._recorded = {tap: {} for tap in self._recorded}
+        self.given = {tap: [] for tap in self.given}
 
     def counts(self) -> tuple[int, ...]:
         """How many calls each tap has kept."""
@@ -128,8 +131,8 @@ class Taps:
                 self.given[tap].append(detached_copy(item))
             if tap in self._recorded:
                 self._recorded[tap][call] = [
-                    Feature((call, at), self._snapshot(tensor))
-                    for at, tensor in tensors(item, address)
+                    Feature((call, (*address, *at)), self._snapshot(tensor))
+                    for at, tensor in addressed(item)
                     if tensor.dtype.is_floating_point
                 ]
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunekit.distill.intercept import intercept
-from prunekit.distill.nested import detached_copy
 from prunekit.distill.terms import Term, as_tap
+from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
 from prunekit.hooks import wrap_method
 

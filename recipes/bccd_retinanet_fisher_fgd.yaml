@@ -1,0 +1,38 @@
+# bccd_retinanet_fisher.yaml, with FGD on the five FPN levels from the dense model in the same fit.
+#   prunekit fit -c bccd_retinanet_fisher_fgd.yaml --data.root path/to/bccd
+# It starts from the checkpoint that bccd_retinanet.yaml writes.
+seed_everything: 0
+model:
+  class_path: prunekit.tasks.DetectionTask
+  init_args:
+    model: small_retinanet
+    checkpoint: runs/bccd_retinanet/dense.ckpt
+    lr: 5.0e-4
+data:
+  class_path: prunekit.data.VOCDataModule
+  init_args:
+    root: data/bccd
+    train_split: trainval
+    val_fraction: 0.1
+    augment: [hflip, vflip]
+    batch_size: 4
+trainer:
+  max_epochs: 6
+  devices: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  default_root_dir: runs/bccd_retinanet_fisher_fgd
+  callbacks:
+    - class_path: prunekit.GroupFisherPruningCallback
+      init_args: {keep: 0.5}
+    - class_path: prunekit.DistillationCallback
+      init_args:
+        terms:
+          - name: fgd
+            student: net.backbone.fpn
+            teacher: net.backbone.fpn
+            loss: {class_path: prunekit.losses.FGDLoss, init_args: {channels: 96}}
+    - class_path: prunekit.FLOPsReportCallback
+      init_args: {dirpath: runs/bccd_retinanet_fisher_fgd}
+    - class_path: ModelCheckpoint
+      init_args: {dirpath: runs/bccd_retinanet_fisher_fgd, filename: pruned, enable_version_counter: false}
