@@ -63,6 +63,7 @@ def compare(out: Path, data: VOCDataModule) -> None:
         pruned = rows["pruned"][figure]
         digits = 3 if "AP" in figure else 1
         print(f"{figure:<14}{dense:>10.{digits}f}{pruned:>10.{digits}f}{pruned / dense if dense else 0:>8.0%}")
+    print("The pruned model has trained for longer, so on a task this easy it may score higher.")
     write_text(out / "results.json", json.dumps(rows, indent=2))
 
 
@@ -72,7 +73,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, nargs=2, default=(10, 8), metavar=("DENSE", "PRUNING"))
     parser.add_argument("--compare", action="store_true", help="only load the checkpoints, and compare them")
     options = parser.parse_args()
-    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
     torch.set_num_threads(1)  # Layers this small gain nothing from more.
     pl.seed_everything(0, verbose=False)
