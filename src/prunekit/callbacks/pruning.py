@@ -51,6 +51,11 @@ class PruningCallback(RestorePrunedCallback):
     def done(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def watcher(self) -> StepWatcher | None:
+        """While the first steps are being watched: a second watch of the same steps is not needed."""
+        return self._watcher
+
     def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
         """Called on every rank ahead of the first backward, and again if a later step shows more layers."""
         raise NotImplementedError
