@@ -1,0 +1,118 @@
+"""Measuring a model against its dense form, which is rebuilt from what surgery recorded."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.cost.counting import Cost, measure
+from prunekit.cost.timing import Spread, describe, time_in_turns
+from prunekit.errors import TraceError
+from prunekit.keys import plain
+from prunekit.nested import map_nested
+from prunekit.program import Program, Step
+from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
+from prunekit.scratch import quietly, working_copy
+from prunekit.surgery import resize
+from prunekit.surgery.origins import origin_of
+from prunekit.surgery.tensors import slots
+
+_LATENCY_ROUNDS = 15
+
+
+def compare(model: nn.Module, program: Program, *, latency: bool = False) -> Report:
+    """Measure on copies, so that the model and the RNGs are left as they were."""
+    pruned_model = working_copy(model)
+    pruned, sample, _ = measure(pruned_model, [program])
+    dense_model = widened(working_copy(model))
+    dense, _, _ = measure(dense_model, [sample])
+    dense_bytes, pruned_bytes = _weight_bytes(model)
+    dense_widths, pruned_widths = _widths(dense_model), _widths(pruned_model)
+    report = Report(
+        type(model).__name__,
+        sample.input_shapes(),
+        ModelFigures(*_figures(dense), dense_bytes),
+        ModelFigures(*_figures(pruned), pruned_bytes),
+        [
+            LayerRow(
+                path,
+                LayerFigures(*_figures(dense.layers.get(path)), dense_widths[path]),
+                LayerFigures(*_figures(pruned.layers.get(path)), pruned_widths[path]),
+            )
+            for path in dense_widths
+            if path in dense.layers or path in pruned.layers
+        ],
+    )
+    if latency:
+        device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        runs = {"dense": dense_model, "pruned": pruned_model}
+        with quietly():
+            calls = {name: functools.partial(sample.run, copy) for name, copy in runs.items()}
+            seconds = time_in_turns(calls, device, rounds=_LATENCY_ROUNDS)
+        report.dense.latency_ms, report.pruned.latency_ms = (
+            [1000 * value / sample.samples for value in Spread.of(seconds[name])] for name in runs
+        )
+        report.timed_on = describe(device)
+    return report
+
+
+def one_sample(model: nn.Module, programs: Sequence[Program], shapes: Sequence[Sequence[int]] = ()) -> Program:
+    """The first of `programs` that runs, on one sample; with inputs of the recorded `shapes`, if it takes them."""
+    copy = working_copy(model)
+    _, program, _ = measure(copy, programs)
+    today = program.input_shapes()
+    if today == list(shapes) or list(map(len, today)) != list(map(len, shapes)):
+        return program
+    wanted = {tuple(old): new for old, new in zip(today, shapes, strict=True)}
+
+    def refill(tensor: Tensor) -> Tensor:
+        shape = torch.Size(wanted.get(tuple(tensor.shape), tensor.shape))
+        return tensor.flatten()[torch.arange(shape.numel()) % tensor.numel()].view(shape) if tensor.numel() else tensor
+
+    first, *rest = program.steps
+    refilled = Step(first.target, *map_nested(refill, (first.args, first.kwargs)))
+    try:
+        return measure(copy, [replace(program, steps=(refilled, *rest))])[1]
+    except TraceError:
+        return program
+
+
+def widened(copy: nn.Module) -> nn.Module:
+    """Give a pruned copy its dense shapes back, with the lost channels dead.
+
+    It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
+    """
+    before = slots(copy)
+    origins = {key: origin_of(module, name) for key, (module, name, _) in before.items()}
+    grown = {key: origin["dense"] for key, origin in origins.items() if origin["dense"] != [*before[key].tensor.shape]}
+    resize(copy, grown)
+    after = slots(copy)
+    with torch.inference_mode(False), torch.no_grad():
+        for key in grown:
+            small, large, origin = before[key].tensor, after[key].tensor, origins[key]
+            if not isinstance(large, nn.Parameter):
+                large.fill_(1)  # it may be a variance
+            kept = [torch.tensor(origin["kept"].get(axis, range(size))) for axis, size in enumerate(small.shape)]
+            large[torch.meshgrid(*kept, indexing="ij")] = small
+    return copy
+
+
+def _figures(cost: Cost | None) -> tuple[int, int, int, int]:
+    return (cost.macs, cost.flops, cost.params, cost.activations) if cost else (0, 0, 0, 0)
+
+
+def _widths(model: nn.Module) -> dict[str, int | None]:
+    def width(module: nn.Module) -> int | None:
+        found = getattr(module, "out_channels", None) or getattr(module, "out_features", None)
+        return found if isinstance(found, int) and getattr(module, "weight", None) is not None else None
+
+    return {plain(path): width(module) for path, module in model.named_modules()}
+
+
+def _weight_bytes(model: nn.Module) -> tuple[int, int]:
+    """Dense and today's, with tied tensors counted once."""
+    places = {slot.tensor: slot for slot in slots(model).values()}.values()
+    dense = sum(torch.Size(origin_of(m, name)["dense"]).numel() * tensor.element_size() for m, name, tensor in places)
+    return dense, sum(tensor.numel() * tensor.element_size() for _, _, tensor in places)
