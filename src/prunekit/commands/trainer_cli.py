@@ -193,7 +193,7 @@ def _shortened(report: str) -> str:
     noise = re.compile(
         r"Does not validate against|Subtypes:|Errors:|Given value type:|Given value: (Namespace|NestedArg|[\[{])"
         r"|Expected a <class '(NoneType|list)'>|Expected a path but|Problem with given class_path '[\w.]+\.Callback'"
-        r"|Not a valid subclass of \w+\. Got value: \[|Subclass types expect|a class path \(str\)|a dict with"
+        r"|Not a valid subclass of \w+($|\. Got value: \[)|Subclass types expect|a class path \(str\)|a dict with"
     )
     lines = (line.strip().removeprefix("- ") for line in report.splitlines())
     text = " ".join(dict.fromkeys(line for line in lines if line and not noise.match(line)))
