@@ -11,17 +11,22 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from prunekit.callbacks.calibration import Calibrator
+from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.errors import ConfigError, UnsupportedError
+from prunekit.graph.groups import Units
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.fisher import NORMALIZERS, FisherSelection
 from prunekit.pruning.gradient_taps import gradient_taps, likely_layer_owners
 from prunekit.pruning.options import check_choice, check_fraction
+from prunekit.pruning.repair import repair
 from prunekit.pruning.schedule import Schedule
 from prunekit.scratch import eager
 
 _PATIENCE_WITH_SCALER = 30  # a new GradScaler overflows until it has halved its scale often enough
+_REPAIR_BATCHES = 8  # on each rank, at each event
 
 
 class GroupFisherPruningCallback(PruningCallback):
@@ -39,6 +44,7 @@ class GroupFisherPruningCallback(PruningCallback):
         channels_per_event: Channels to remove at each event: 1 is the paper's schedule. By default, as many as it takes.
         round_to: Pruned widths are multiples of this, which hardware runs faster.
         exclude: Globs on module paths. These modules keep their input and output widths.
+        repair: After each event, refit the layers that lost inputs by least squares, and recalibrate BatchNorm.
         snapshots: Shares of the cost. On crossing each, a checkpoint `pruned-<percent>.ckpt` is written.
         stop_at_target: End the fit once the budget is met.
         example_input: The input on which cost is measured; by default the first sample of the first batch.
@@ -56,6 +62,7 @@ class GroupFisherPruningCallback(PruningCallback):
         channels_per_event: int | None = None,
         round_to: int = 8,
         exclude: Sequence[str] = (),
+        repair: bool = False,
         snapshots: Sequence[float] = (),
         stop_at_target: bool = False,
         example_input: Any = None,
@@ -70,6 +77,8 @@ class GroupFisherPruningCallback(PruningCallback):
                     f"The snapshot {share:g} would never be crossed. Give shares from keep={keep:g} to 1."
                 )
         self.normalize, self.snapshots, self.stop_at_target = normalize, tuple(snapshots), stop_at_target
+        self.repair = repair
+        self._calibrator: Calibrator | None = None
         self._taps = ExitStack()
         self._tapped: set[str] | None = None
         self._backwards = 0
@@ -90,6 +99,10 @@ class GroupFisherPruningCallback(PruningCallback):
         self._cleanup.callback(self._untap)
         self._cleanup.callback(setattr, self, "_trainer", None)
         self._trainer = trainer
+        if self.repair and not self.done:
+            self._calibrator = Calibrator(trainer, "set repair=False")
+            self._cleanup.callback(setattr, self, "_calibrator", None)
+            self._cleanup.callback(self._calibrator.close)
         if self.selection is not None:
             scores = self.selection.scores
             # Rank 0 holds the sum over all ranks, so a run resumes at any world size.
@@ -128,6 +141,8 @@ class GroupFisherPruningCallback(PruningCallback):
                 self._taps.enter_context(gradient_taps(pl_module, wanted, self._receive))
                 self._tapped = wanted
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._calibrator:
+            self._calibrator.before_step(batch, self._watcher if self._is_watched and trainer.is_global_zero else None)
 
     def _untap(self) -> None:
         self._this_batch.close()
@@ -159,6 +174,8 @@ class GroupFisherPruningCallback(PruningCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._calibrator:
+            self._calibrator.after_step()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self.done or self.selection is None:
             self._untap()
@@ -169,13 +186,24 @@ class GroupFisherPruningCallback(PruningCallback):
         analysis = self.selection.analysis
         before = analysis.share(self.resource)
         self._untap()
-        self._cut(trainer, pl_module, units)
+        self._cut_and_repair(trainer, pl_module, analysis, units)
         self._is_done = self.budget.is_met(analysis)
         for share in self.snapshots:
             if analysis.share(self.resource) <= share + 1e-12 < before:
                 folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
                 trainer.save_checkpoint(os.path.join(folder, f"pruned-{share * 100:g}.ckpt"))
         trainer.should_stop |= self.done and self.stop_at_target
+
+    def _cut_and_repair(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis, units: Units
+    ) -> None:
+        if self._calibrator is None:
+            self._cut(trainer, pl_module, units)
+            return
+        with self._calibrator.collect(batches=_REPAIR_BATCHES) as calibration:
+            repaired = repair(pl_module, analysis, units, calibration)
+        self._cut(trainer, pl_module, units)
+        repaired.write(pl_module, averaged_copies(trainer))
 
     def _summed(self, tensor: Tensor) -> Tensor:
         trainer = self._trainer

@@ -1,0 +1,201 @@
+"""Channel pruning by LASSO, with least-squares reconstruction (He et al., ICCV 2017)."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+from tqdm.auto import tqdm
+
+from prunekit.errors import BudgetError, ConfigError, warn
+from prunekit.keys import listing
+from prunekit.plan import Plan
+from prunekit.program import Program
+from prunekit.pruning.allocation import evenly
+from prunekit.pruning.analysis import Analysis, trace
+from prunekit.pruning.budget import Budget, floors, stride
+from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.magnitude import magnitudes
+from prunekit.pruning.options import check_whole
+from prunekit.pruning.ranks import Ranks
+from prunekit.pruning.reconstruction import WIDEST, Reconstruction, Repair
+from prunekit.pruning.solver import select
+from prunekit.pruning.survey import Reader
+from prunekit.scratch import forked_rng
+
+
+@dataclass(frozen=True)
+class LassoOptions:
+    prune_ratio: float | None = None
+    keep: float | None = None
+    resource: str = "flops"
+    round_to: int = 8
+    samples: int = 5000
+    positions: int = 10
+    refine: bool = True
+
+    def __post_init__(self) -> None:
+        ratio = self.prune_ratio
+        if (ratio is None) == (self.keep is None):
+            raise ConfigError(
+                "Give either prune_ratio, the share of channels that every group loses, or keep, the share of the "
+                f"cost that remains{'' if ratio is None else ', not both'}."
+            )
+        if ratio is not None and (isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < ratio < 1):
+            hint = f" For {ratio}%, write {ratio / 100:g}." if isinstance(ratio, Real) and 1 < ratio < 100 else ""
+            raise ConfigError(f"prune_ratio={ratio!r} must be a fraction above 0 and below 1.{hint}")
+        check_whole("samples", self.samples, least=1)
+        check_whole("positions", self.positions, least=1)
+        self.budget()
+
+    def budget(self) -> Budget:
+        return Budget(1.0 if self.keep is None else self.keep, self.resource, self.round_to)
+
+    def check(self, analysis: Analysis) -> None:
+        """Raise unless the model can be pruned as asked."""
+        self.budget().check(analysis)
+        if self.prune_ratio is None or (self.counts(analysis) < analysis.counts()).any():
+            return
+        if (floors(analysis, 1) < analysis.counts()).any():
+            cause = f"no prunable group is wider than round_to={self.round_to} allows. Lower round_to."
+        else:
+            reasons = [f"'{group.name}' {group.frozen_because}" for group in analysis.groups if group.frozen_because]
+            cause = f"nothing is prunable ({'; '.join(reasons[:3])}). Run `prunekit inspect` to see every frozen group."
+        raise BudgetError(f"prune_ratio={self.prune_ratio:g} would leave 100% of the model: {cause}")
+
+    def counts(self, analysis: Analysis) -> np.ndarray:
+        """How many units each group is to keep."""
+        if self.prune_ratio is None:
+            alive = analysis.alive.copy()
+            alive[evenly(analysis, self.budget(), np.zeros(len(alive)))] = False
+            return analysis.graph.counts(alive)
+        # The allowance is for products such as 10 * (1 - 0.9), which fall just short of a whole number.
+        wanted = np.array([math.floor(group.size * (1 - self.prune_ratio) + 1e-9) for group in analysis.groups], int)
+        steps = np.array([stride(group, self.round_to) for group in analysis.groups], int)
+        return np.clip(wanted // steps * steps, floors(analysis, self.round_to), analysis.counts())
+
+
+def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *, progress: bool = False) -> Repair:
+    """Choose the units that go, and refit their consumers, layer by layer. The model itself is not touched."""
+    graph, counts = analysis.graph, options.counts(analysis)
+    undecided = set(np.flatnonzero(counts < analysis.counts()).tolist())
+    work = Reconstruction(calibration, analysis, undecided, options.positions)
+    reads = {reader.name: set(graph.groups_in(work.units(reader))) for reader in work.readers}
+    by_magnitude = magnitudes(calibration.dense, analysis)
+    waiting, measured = list(work.readers), set()
+
+    def involved(turn: list[Reader]) -> list[Reader]:
+        places = undecided & set().union(*(reads[reader.name] for reader in turn))
+        return [reader for reader in work.readers if reader in turn or reads[reader.name] & places]
+
+    def decide(place: int, alive: np.ndarray, readers: list[Reader], regressions: dict[str, Any]) -> None:
+        group = analysis.groups[place]
+        units = group.first + np.flatnonzero(alive[group.units])
+        its_readers = [reader for reader in readers if place in reads[reader.name]]
+        if its_readers:
+            refine = options.refine and all(reader.weights for reader in its_readers)  # a swap counts on the refit
+            kept = select([regressions[r.name] for r in its_readers], units, alive, counts[place], refine=refine)
+        else:
+            kept = units[np.argsort(-by_magnitude[units], kind="stable")[: counts[place]]]
+        alive[np.setdiff1d(units, calibration.ranks.agree(kept))] = False
+        undecided.remove(place)
+
+    with tqdm(total=len(waiting), desc="LASSO pruning", unit="layer", disable=not progress, leave=False) as bar:
+        work.remember_dense_outputs()
+        alive = analysis.alive.copy()
+        for place in sorted(undecided.difference(*reads.values())):
+            decide(place, alive, [], {})
+        work.cut(alive)
+        while waiting:
+            # Layers that do not feed one another take their turn in the same pass.
+            turn, unsettled = waiting[:1], {name for reader in waiting for name in reader.layers}
+            for reader in waiting[1:]:
+                if not reader.ancestors & unsettled:
+                    together = involved([*turn, reader])
+                    if together == involved(turn) or work.fits_one_pass(together):
+                        turn.append(reader)
+            bar.set_postfix_str(turn[0].name)
+            readers = involved(turn)
+            regressions = work.measure(readers, against_dense=True)
+            readers = [reader for reader in readers if reader.name in regressions]
+            for place in sorted(undecided & set().union(*(reads[reader.name] for reader in turn))):
+                decide(place, alive, readers, regressions)
+            # A later consumer is refitted now, so that the model stays whole, and again in its own turn.
+            for reader in readers:
+                work.refit(reader, regressions.pop(reader.name), alive)
+                measured.update(reader.layers)
+            work.cut(alive)
+            waiting = [reader for reader in waiting if reader not in turn]
+            bar.update(len(turn))
+    if calibration.ranks.rank == 0:
+        if work.left_out:
+            warn(f"{work.left_out} patches with NaN or infinite values were left out of the calibration.")
+        if unmeasured := [name for name in work.consumers if name not in measured]:
+            warn(
+                f"These layers lose inputs and are not refitted: {listing(unmeasured)}. They did not run on the "
+                f"calibration data, or have over {WIDEST:,} weights an output. Fine-tune the model, or exclude them."
+            )
+    return work.result()
+
+
+class LassoPruner:
+    """LASSO pruning without Lightning. The options are those of `LassoPruningCallback`.
+
+    With `distributed`, every process of the default group calls `prune` on its own share of the data.
+
+    >>> import torch
+    >>> net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
+    >>> pruner = LassoPruner(net, torch.zeros(1, 4), prune_ratio=0.5)
+    >>> pruner.prune(torch.randn(8, 4) for _ in range(20)).pruned_shape("2.weight")
+    [2, 16]
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_input: Any,
+        *,
+        prune_ratio: float | None = None,
+        keep: float | None = None,
+        resource: str = "flops",
+        samples: int = 5000,
+        positions: int = 10,
+        refine: bool = True,
+        round_to: int = 8,
+        exclude: Iterable[str] = (),
+        distributed: bool = False,
+    ) -> None:
+        self.options = LassoOptions(prune_ratio, keep, resource, round_to, samples, positions, refine)
+        self.ranks = Ranks.everyone() if distributed else Ranks()
+        self.model, self.analysis = model, trace(model, example_input, exclude=exclude)
+        self.options.check(self.analysis)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.of(self.model, self.analysis.input_shapes)
+
+    @property
+    def done(self) -> bool:
+        return bool((self.options.counts(self.analysis) == self.analysis.counts()).all())
+
+    def prune(self, inputs: Iterable[Any], *optimizers: Optimizer, progress: bool = True) -> Plan:
+        """Shrink the model in place, and these optimizers' state. After an error they are untouched.
+
+        Args:
+            inputs: Batches in the form of `example_input`, without labels. They are read once, up to `samples`.
+            optimizers: Any that already hold the model's parameters.
+            progress: Show a progress bar.
+        """
+        if self.done:
+            return self.plan
+        with forked_rng():
+            calibration = Calibration(self.model, map(Program.of, inputs), self.options.samples, self.ranks)
+        with calibration:
+            result = lasso(self.analysis, self.options, calibration, progress=progress and self.ranks.rank == 0)
+        self.analysis.remove(self.model, result.units, optimizers)
+        result.write(self.model)
+        return self.plan

@@ -1,0 +1,79 @@
+"""Running a scratch copy on a calibration batch, and seeing its layers' calls."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+from torch.overrides import TorchFunctionMode
+
+from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
+from prunekit.hooks import around_every_forward
+from prunekit.nested import tensors_in
+from prunekit.pruning.calibration import Batch
+from prunekit.pruning.patches import Window
+from prunekit.scratch import quietly, set_path
+
+
+class Seen(NamedTuple):
+    name: str
+    number: int  # of this layer's calls in the pass
+    call: LayerCall
+    window: Window
+    output: Tensor
+
+
+class _Enough(BaseException):
+    """Ends a pass after the last layer that it needs."""
+
+
+def choose_path(model: nn.Module, *, training: bool) -> None:
+    """As `set_path`, and without dropout, whose noise would differ between the dense and the pruned model."""
+    set_path(model, training=training)
+    for module in model.modules():
+        if isinstance(module, _DropoutNd):
+            module.training = False
+
+
+class LayerPass(TorchFunctionMode):
+    """Calls `visit` after each call of the layers in `wanted`, and stops once each has run that many times."""
+
+    def __init__(self, model: nn.Module, wanted: Mapping[str, float], visit: Callable[[Seen], None]) -> None:
+        super().__init__()
+        self.model, self.wanted, self.visit = model, wanted, visit
+        self.sources = WeightSources(model)
+        self._modules = dict(model.named_modules())
+        self._has_functional_layers = any(name not in self._modules for name in wanted)
+        self._paths = [""]
+        self._calls: Counter[str] = Counter()
+
+    def run(self, batch: Batch) -> None:
+        self._calls.clear()
+        with quietly(batch.index), around_every_forward(self.model, self._inside), self, contextlib.suppress(_Enough):
+            batch.program.run(self.model)
+
+    def _inside(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._paths.append(path)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._paths.pop()
+
+    def after_op(self, op: str, layer: str | None, arguments: Any, output: Any) -> None:
+        if self._has_functional_layers and isinstance(output, Tensor | list | tuple):
+            self.sources.follow(tensors_in(arguments), tensors_in(output))
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, op, path = kwargs or {}, op_name(function), self._paths[-1]
+        output = function(*args, **kwargs)
+        call = LayerCall.of(op, args, kwargs)
+        name = layer_name(path, self._modules[path], self.sources.key(call.weight) or "", call.kind) if call else None
+        if call and name in self.wanted:
+            self.visit(Seen(name, self._calls[name], call, Window.of(call, args, kwargs), output))
+            self._calls[name] += 1
+            if all(self._calls[layer] >= calls for layer, calls in self.wanted.items()):
+                raise _Enough
+        self.after_op(op, name, (args, kwargs), output)
+        return output

@@ -1,0 +1,35 @@
+"""Repairing a cut that any method has chosen: a least-squares refit, then BatchNorm recalibration."""
+
+from torch import nn
+
+from prunekit.graph.groups import Units
+from prunekit.pruning.analysis import Analysis
+from prunekit.pruning.batch_norm import learning_norms, recalibrate
+from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.reconstruction import Reconstruction, Repair
+from prunekit.pruning.survey import Reader
+
+_PATCHES = 8192  # for each call of a layer, where its maps have that many positions
+
+
+def repair(model: nn.Module, analysis: Analysis, units: Units, calibration: Calibration) -> Repair:
+    """What `model`'s tensors should be once `units` are cut. Neither the model nor the analysis is changed.
+
+    Every consumer is fitted to its own outputs before the cut, so that one pass serves many layers. LASSO's order,
+    in which each layer also makes up for those ahead of it, takes a pass a layer: too much for every event.
+    """
+    places = set(analysis.graph.groups_in(units))
+    work = Reconstruction(calibration, analysis, places, positions=max(1, _PATCHES // calibration.samples))
+    alive = analysis.alive.copy()
+    alive[units] = False
+    waiting = [reader for reader in work.readers if reader.weights]
+    while waiting:  # the last layers first, so that those still waiting see inputs that no refit has touched
+        readers: list[Reader] = [waiting.pop()]
+        while waiting and work.fits_one_pass([*readers, waiting[-1]]):
+            readers.append(waiting.pop())
+        regressions = work.measure(readers, against_dense=False)
+        for reader in readers:
+            if reader.name in regressions:
+                work.refit(reader, regressions.pop(reader.name), alive)
+    work.cut(alive)
+    return work.result(also=recalibrate(work.model, learning_norms(model), calibration))
