@@ -21,7 +21,7 @@ from prunekit.scratch import scratch_copy
 from prunekit.surgery.tensors import slots
 
 WIDEST = 12288  # columns of X; its X'X takes 1.2 GB
-_PASS_BYTES = 2**29  # of X'X that one pass gathers, unless one decision needs more
+_PASS_BYTES = 2**30  # of X'X that one pass gathers, unless one decision needs more
 
 
 @dataclass

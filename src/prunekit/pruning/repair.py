@@ -9,7 +9,7 @@ from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.survey import Reader
 
-_PATCHES = 8192  # for each call of a layer, where its maps have that many positions
+_PATCHES = 4096  # for each call of a layer, where its maps have that many positions
 
 
 def repair(model: nn.Module, analysis: Analysis, units: Units, calibration: Calibration) -> Repair:

@@ -11,7 +11,7 @@ from prunekit.pruning.ranks import Ranks
 
 _CHUNK_ROWS = 2048
 BLOCK = 512  # rows of X'X that are worked on at a time, so that no second matrix of its size is needed
-_WIDEST_IN_DOUBLE = 1024
+_WIDEST_IN_DOUBLE = 600
 
 
 class Moments:
