@@ -62,7 +62,7 @@ def test_order_of_the_callbacks_makes_no_difference_and_connectors_shrink(make_p
     assert first.net.stem.out_channels * first.net.body.out_channels < 64
 
 
-@pytest.mark.parametrize("variant", ["manual", "compiled", "averaged"])
+@pytest.mark.parametrize("variant", ["manual", "averaged", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_way_of_training_changes_neither_the_plan_nor_the_weights(variant):
     plain, module, pruners = Plain(), Manual() if variant == "manual" else Plain(), [fisher(), fisher()]
     fit(plain, pruners[0], distillation())
