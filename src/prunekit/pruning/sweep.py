@@ -35,12 +35,15 @@ class Sweep:
         own, pending = slice(block * self.size, (block + 1) * self.size), self._pending
         sign = 1 if into_fit else -1
         left = self._matrix[own] - self._left[:pending, own].T @ self._right[:pending]
-        pivot = left[:, own].clone()
-        left[:, own].diagonal().sub_(sign)
-        right = torch.linalg.solve(pivot, left)
-        self.sides.addmm_(right.T, self.sides[own].clone(), alpha=-1)
+        inverse = torch.linalg.inv(left[:, own])
+        inverse = (inverse + inverse.T) / 2
+        right, own_sides = inverse @ left, self.sides[own].clone()
+        self.sides.addmm_(right.T, own_sides, alpha=-1)
         self.diagonal -= self.by_block(left.T) @ self.by_block(right.T).mT
-        for corner in (self._matrix[own, own], self.diagonal[block]):
-            corner.diagonal().sub_(2 * sign)
         self._pending += self.size
         self._left[pending : self._pending], self._right[pending : self._pending] = left, right
+        # The block's own rows are written outright: as a difference they would drown in what they were before.
+        self._left[: self._pending, own] = self._right[: self._pending, own] = 0
+        self._matrix[own], self._matrix[:, own] = sign * right, sign * right.T
+        self._matrix[own, own] = self.diagonal[block] = -inverse
+        self.sides[own] = sign * inverse @ own_sides
