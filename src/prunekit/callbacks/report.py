@@ -24,10 +24,9 @@ from prunekit.plan import Plan, check_version
 from prunekit.program import Program
 from prunekit.report import Report, compare, save, table
 from prunekit.report.measuring import one_sample
-from prunekit.report.record import Figures, Point, frozen_among, scalar_metrics
+from prunekit.report.record import VERSION, Figures, Point, frozen_among, scalar_metrics
 from prunekit.scratch import working_copy
 
-STATE_VERSION = 1
 _MOST_WATCHED_STEPS = 20
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 
@@ -233,14 +232,14 @@ class FLOPsReportCallback(RestorePrunedCallback):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "version": STATE_VERSION,
+            "version": VERSION,
             "input_shapes": self._input_shapes,
             "timeline": [asdict(point) for point in self._timeline],
             "report": self.report and self.report.to_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict.get("version"), STATE_VERSION, "The checkpoint's state of FLOPsReportCallback")
+        check_version(state_dict.get("version"), VERSION, "The checkpoint's state of FLOPsReportCallback")
         self._input_shapes = state_dict["input_shapes"]
         self._timeline = [Point(**point) for point in state_dict["timeline"]]
         self.report = state_dict["report"] and Report.from_dict(state_dict["report"])

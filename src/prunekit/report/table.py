@@ -11,8 +11,11 @@ LAYER_HEADINGS = ("Layer", "Output channels", "MACs", "FLOPs", "Parameters", "Ac
 
 def table(report: Report) -> str:
     """Every layer that computes, dense -> pruned, and then the totals."""
-    totals = [("", "dense", "pruned", "pruned / dense"), *total_rows(report)]
-    return "\n\n".join([aligned([LAYER_HEADINGS, *layer_rows(report, "->")]), aligned(totals), method(report)])
+    return aligned([LAYER_HEADINGS, *layer_rows(report, "->")]) + "\n\n" + totals(report)
+
+
+def totals(report: Report) -> str:
+    return aligned([("", "dense", "pruned", "pruned / dense"), *total_rows(report)]) + "\n\n" + method(report)
 
 
 def total_rows(report: Report) -> list[tuple[str, str, str, str]]:
@@ -52,8 +55,8 @@ def method(report: Report) -> str:
     return text
 
 
-def shapes(input_shapes: Sequence[Sequence[int]]) -> str:
-    return ", ".join("x".join(map(str, shape)) for shape in input_shapes)
+def shapes(input_shapes: Sequence[Sequence[object]], between: str = "x") -> str:
+    return ", ".join(between.join(map(str, shape)) for shape in input_shapes)
 
 
 def short(number: float, unit: str = "") -> str:

@@ -1,0 +1,184 @@
+"""`prunekit inspect`: a model's channel groups, why some are frozen, and the smallest budget that can be reached."""
+
+import argparse
+import inspect
+import json
+import math
+import pkgutil
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+from prunekit.checkpoint import load_pruned
+from prunekit.commands import Parser
+from prunekit.commands.arguments import MAX_RECIPE_BYTES
+from prunekit.commands.loading import add_model_options, load
+from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
+from prunekit.cost.widths import RESOURCES
+from prunekit.data.text import read_text
+from prunekit.errors import ConfigError
+from prunekit.exporting.subject import has_forward
+from prunekit.keys import plain
+from prunekit.pruning.analysis import Analysis, trace
+from prunekit.pruning.budget import NOUNS, Budget
+from prunekit.report.table import aligned, printable, shapes, short
+
+_RECIPES = (".yaml", ".yml")
+_CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")
+_DEFAULTS = {"exclude": [], "round_to": 8, "resource": "flops"}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("inspect", "Show a model's channel groups, why some are frozen, and how small it can become.")
+    parser.usage = "%(prog)s [RECIPE | CHECKPOINT | IMPORT_PATH] [options]"
+    add_model_options(parser)
+    add_shape_option(parser)
+    parser.add_argument("--args", help="keyword arguments for an import path, as YAML: '{num_classes: 10}'")
+    parser.add_argument("--exclude", action="append", metavar="GLOB", help="default: the recipe's pruner's, or none")
+    parser.add_argument("--round_to", type=int, help="default: the recipe's pruner's, or 8")
+    parser.add_argument("--resource", choices=RESOURCES, help="default: the recipe's pruner's, or flops")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    # By hand, since argparse would take the value of an override for it.
+    subject = argv[0] if argv and not argv[0].startswith("-") else None
+    options, overrides = parser.parse_known_args(argv[subject is not None :])
+    if subject and subject.lower().endswith(_RECIPES):
+        options.config, subject = [subject, *options.config], None
+    elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or Path(subject).is_file()):
+        options.ckpt_path, subject = subject, None
+    analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
+    summary = summarise(analysis, options.resource, options.round_to)
+    print(json.dumps(summary, indent=2) if options.json else _text(summary))
+
+
+def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> Analysis:
+    if extra := [*overrides, *options.config]:
+        raise ConfigError(f"{' '.join(extra)} needs a recipe, not an import path. Pass arguments with --args.")
+    _settle(options, {})
+    model = _build(path, options.args)
+    if options.ckpt_path:
+        load_pruned(model, options.ckpt_path)
+    if not options.input_shape:
+        raise ConfigError(f"{path} needs the shape of an input: add --input_shape, as in --input_shape 1x3x224x224.")
+    return trace(model, noise_for(model, options.input_shape), exclude=options.exclude)
+
+
+def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> Analysis:
+    if options.args:
+        raise ConfigError("--args is for an import path. Override a recipe as in --model.NAME VALUE.")
+    loaded = load(options.config, options.ckpt_path, overrides)
+    _settle(options, _pruner_options(options.config))
+    if not has_forward(loaded.module):
+        return watch_first_step(loaded, options.exclude).analyse()
+    example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
+    return trace(loaded.module, example, exclude=options.exclude)
+
+
+def _settle(options: argparse.Namespace, pruner: dict[str, Any]) -> None:
+    for name, default in _DEFAULTS.items():
+        if getattr(options, name) is None:
+            setattr(options, name, pruner.get(name, default))
+    Budget(resource=options.resource, round_to=options.round_to)  # refuses bad values ahead of the trace
+
+
+def _pruner_options(recipes: Sequence[str]) -> dict[str, Any]:
+    """Those of the last pruning callback in recipes that `load` has accepted."""
+    found: dict[str, Any] = {}
+    for recipe in recipes:
+        trainer = yaml.safe_load(read_text(Path(recipe).expanduser(), MAX_RECIPE_BYTES)).get("trainer")
+        for key in ("callbacks", "callbacks+") if isinstance(trainer, dict) else ():
+            listed = trainer.get(key)
+            for callback in listed if isinstance(listed, list) else [listed]:
+                if isinstance(callback, dict) and str(callback.get("class_path")).endswith("PruningCallback"):
+                    found = callback.get("init_args") or {}
+    return found
+
+
+def _build(path: str, arguments: str | None) -> nn.Module:
+    try:
+        keywords = yaml.safe_load(arguments or "{}")
+    except yaml.YAMLError:
+        keywords = None
+    if not isinstance(keywords, dict):
+        raise ConfigError(f"--args {arguments!r} is not a mapping. Write it as '{{num_classes: 10}}'.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(
+            f"{path} is not a recipe, a checkpoint or something to import ({error}). "
+            "An import path looks like torchvision.models.resnet18 or my_module:MyNet."
+        ) from error
+    if callable(found) and not isinstance(found, nn.Module):
+        signature = inspect.signature(found)
+        if "weights_backbone" in signature.parameters:
+            keywords.setdefault("weights_backbone", None)  # torchvision would download them
+        try:
+            signature.bind(**keywords)
+        except TypeError as error:
+            raise ConfigError(f"{path} cannot be called: {error}. Give its arguments with --args.") from error
+        found = found(**keywords)
+    elif keywords:
+        raise ConfigError(f"{path} is not a class or a function, so it takes no --args.")
+    if not isinstance(found, nn.Module):
+        raise ConfigError(f"{path} gives a {type(found).__name__}. Name a torch.nn.Module, or what builds one.")
+    return found
+
+
+def summarise(analysis: Analysis, resource: str, round_to: int) -> dict[str, Any]:
+    counts, cost = analysis.counts(), analysis.costs[resource]
+    total = cost(counts)
+
+    def share(place: int) -> float:
+        without = counts.copy()
+        without[place] = 0
+        return 1 - cost(without) / total if total else 0.0
+
+    return {
+        "input_shapes": analysis.input_shapes,
+        **{name: round(analysis.costs[name](counts)) for name in RESOURCES},
+        "resource": resource,
+        "round_to": round_to,
+        "smallest_keep": Budget(resource=resource, round_to=round_to).smallest(analysis),
+        "groups": [
+            {
+                "name": group.name,
+                "width": group.width,
+                "share": share(place),
+                "members": list(map(plain, group.members)),
+                "frozen_because": group.frozen_because,
+            }
+            for place, group in enumerate(analysis.groups)
+        ],
+        "never_ran": list(analysis.graph.unseen),
+    }
+
+
+def _text(summary: dict[str, Any]) -> str:
+    groups, noun = summary["groups"], NOUNS[summary["resource"]]
+    rows = [(g["name"], str(g["width"]), f"{g['share']:.1%}", "no" if g["frozen_because"] else "yes") for g in groups]
+    heading, rule, *titles = aligned([("Group", "Channels", f"Share of {noun}", "Prunable"), *rows]).splitlines()
+    lines = [heading, rule]
+    for title, group in zip(titles, groups, strict=True):
+        members = printable("members: " + ", ".join(group["members"]))
+        lines += [title, textwrap.fill(members, 120, initial_indent=" " * 4, subsequent_indent=" " * 13)]
+        if group["frozen_because"]:
+            lines.append(printable(f"    frozen: it {group['frozen_because']}"))
+    frozen = sum(bool(group["frozen_because"]) for group in groups)
+    lines += [
+        "",
+        f"One sample of shape {shapes(summary['input_shapes'])}: {short(summary['flops'])} FLOPs (2 x MACs), "
+        f"{short(summary['params'])} parameters, {short(summary['activations'])} activations.",
+        f"{len(groups) - frozen} of {len(groups)} groups can be pruned. A layer counts toward the share of both its "
+        "input's and its output's group.",
+    ]
+    if summary["never_ran"]:
+        lines.append(printable(f"These layers never ran, and stay as they are: {', '.join(summary['never_ran'])}."))
+    smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
+    lines.append(f"The smallest budget is keep={smallest:g} of the {noun}, with round_to={summary['round_to']}.")
+    return "\n".join(lines)

@@ -1,0 +1,109 @@
+"""Turning a model into a graph: the ways to try, and what torch.export needs to follow a detector."""
+
+import io
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.errors import ExportError
+from prunekit.exporting.agreement import Runner, verify
+from prunekit.exporting.subject import Exported, Free, Subject
+from prunekit.scratch import quietly
+
+Way = tuple[Callable[[Free], Runner], Free]  # writes the file and loads it again; what it leaves free
+
+
+def first_that_agrees(subject: Subject, ways: Iterable[Way], kind: str) -> Exported:
+    failures: list[Exception] = []
+    for write, free in ways:
+        if free and not any(subject.free_axes(free)):
+            continue
+        try:
+            with _hushed():
+                runner = write(free)
+            return verify(subject, runner, free)
+        except OSError:
+            raise
+        except Exception as error:
+            failures.append(error)
+            if _depends_on_values(error) and not free:
+                break  # a tracer would go on to write down the example's branch alone
+    raise ExportError(
+        f"{type(subject.model).__name__} cannot be exported as {kind}. {_explain(failures[-1])} "
+        "Nothing was written. A .safetensors export works for any model."
+    ) from failures[-1]
+
+
+def _depends_on_values(error: Exception) -> bool:
+    return "DataDependent" in type(error).__name__ or "data-dependent" in str(error).lower()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ExportError):
+        return f"{error} Does it draw random numbers in eval mode, or branch on its input's values?"
+    libraries = tuple(str(Path(module.__file__ or "").parent) + "/" for module in (torch, sys.modules["prunekit"]))
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*libraries, "<"))]
+    where = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    if _depends_on_values(error):
+        return f"It branches on a tensor's values{where}: write that with torch.where or torch.cond."
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    reason = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    return f"{type(error).__name__}: {reason}{where}."
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporters print whole graphs when a way fails, though the next may work."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        # With gradients on, attention avoids its fused kernel, which no exporter knows. torch.cond has to compile.
+        with quietly(), torch.enable_grad(), torch.compiler.set_stance("default"):  # noqa: SIM117
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                yield
+    finally:
+        logging.disable(before)
+
+
+def exported_program(
+    subject: Subject,
+    module: nn.Module,
+    arguments: Callable[[Sequence[Tensor]], tuple[tuple[Any, ...], dict[str, Any]]],
+    free: Free,
+) -> torch.export.ExportedProgram:
+    # torch.export takes a size of 1 for a constant.
+    tensors = subject.varied(free, 2) if free == "batch" else [tensor.clone() for tensor in subject.example]
+    shapes = torch.export.ShapesCollection()
+    for tensor, axes in zip(tensors, subject.free_axes(free), strict=True):
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    with ExitStack() as stack:
+        if "torchvision" in sys.modules:
+            stack.enter_context(mock.patch("torchvision.ops.boxes.batched_nms", _nms_by_class))
+            stack.enter_context(mock.patch("torchvision.models.detection._utils.BoxCoder.decode", _decode))
+        program = torch.export.export(module, *arguments(tensors), dynamic_shapes=shapes, strict=False)
+    for tensor in tensors:
+        tensor.zero_()  # the program keeps its example, which is the user's data
+    return program
+
+
+def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
+    """torchvision's `batched_nms` without its branches on the number of boxes."""
+    coordinates = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
+    apart = boxes + (classes * (coordinates.max() - coordinates.min() + 1))[:, None]
+    return torch.ops.torchvision.nms(apart, scores, iou_threshold)
+
+
+def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
+    """torchvision's `BoxCoder.decode` without its branches on the number of boxes."""
+    joined = torch.cat(list(boxes))
+    torch._check(codes.shape[0] == joined.shape[0])
+    return coder.decode_single(codes.flatten(1), joined).unflatten(1, (-1, 4))

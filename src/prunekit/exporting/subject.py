@@ -1,0 +1,172 @@
+"""The copy of a model that is exported, and the inputs on which its file is checked."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from prunekit.checkpoint import plan_entry
+from prunekit.errors import ExportError
+from prunekit.nested import addressed, map_nested, tensors_in
+from prunekit.plan import Plan
+from prunekit.program import Program, Step
+from prunekit.scratch import quietly, scratch_copy
+
+Free = Literal["batch", "size", None]  # which sizes of its inputs a file leaves open
+Shape = list[int | str]
+
+
+@dataclass
+class Exported:
+    """What `export` wrote.
+
+    Attributes:
+        inputs: The shape of each input, with a name in place of each size that is free.
+        outputs: The names of the results, in order.
+        checked: On how many inputs the reloaded file was compared with the model.
+        difference: The largest difference seen, as a share of that output's largest value.
+    """
+
+    inputs: dict[str, Shape] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)
+    checked: int = 0
+    difference: float = 0.0
+
+
+def has_forward(model: nn.Module) -> bool:
+    return not type(model).forward.__module__.startswith(
+        ("lightning.", "pytorch_lightning.", "torch.nn.modules.module")
+    )
+
+
+def metadata(model: nn.Module, example_input: Any, classes: Sequence[str] | None) -> str:
+    """The format version and the plan, as every export stores them under `ENTRY`."""
+    with quietly():
+        shapes = Program.of(example_input).per_sample(scratch_copy(model).eval())[0].input_shapes()
+    return json.dumps(plan_entry(Plan.of(model, shapes)) | ({"classes": list(classes)} if classes else {}))
+
+
+def deployable(model: nn.Module) -> nn.Module:
+    """A copy in eval mode and float32 on the CPU, without `torch.compile`'s wrappers."""
+    holder = nn.ModuleList([scratch_copy(model)])
+    for parent in list(holder.modules()):
+        for name, child in parent._modules.items():
+            if child is not None and "_orig_mod" in child._modules:
+                parent._modules[name] = child._modules["_orig_mod"]
+    with torch.inference_mode(False):
+        return holder.cpu().float().eval()[0]
+
+
+class Subject:
+    """A model with its example. Inputs travel as a flat list of tensors; all other arguments are constants."""
+
+    def __init__(self, model: nn.Module, example_input: Any) -> None:
+        if not has_forward(model):
+            raise ExportError(
+                f"{type(model).__name__} has no forward method, so there is nothing to export. "
+                "Give it one, or export the network inside it."
+            )
+        self.model, self._call = deployable(model), Step.calling("", example_input)
+        found = list(addressed({**dict(enumerate(self._call.args)), **self._call.kwargs}))
+        if not found:
+            raise ExportError(f"The example input holds no tensor: it is a {type(example_input).__name__}.")
+        with torch.inference_mode(False):
+            self.example = [t.detach().to("cpu", torch.float32 if t.is_floating_point() else None) for _, t in found]
+            self.example = [tensor.clone(memory_format=torch.contiguous_format) for tensor in self.example]
+        try:
+            self.output = self.run(self.example)
+        except Exception as error:
+            raise ExportError(
+                f"The model does not run on an input of shape {[list(t.shape) for t in self.example]}: "
+                f"{type(error).__name__}: {error}\nGive an example_input that `model(...)` accepts: a tensor, a tuple "
+                "of arguments or a dict of keyword arguments. A list is one argument, as detectors take it."
+            ) from error
+        results = [address for address, _ in addressed(self.output)]
+        if not results:
+            raise ExportError(f"The model returns no tensor in eval mode, but a {type(self.output).__name__}.")
+        self.is_detector = isinstance(self.output, list | tuple) and all(map(is_detections, self.output))
+        names = _unique(
+            [_name(address, "image" if self.is_detector else "input") for address, _ in found]
+            + [_name(address, "output") for address in results]
+        )
+        self.input_names, self.output_names = names[: len(found)], names[len(found) :]
+
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        supply = iter(tensors)
+        return map_nested(lambda _: next(supply), (self._call.args, self._call.kwargs))
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        with quietly():
+            args, kwargs = self.arguments([tensor.clone() for tensor in tensors])
+            return self.model(*args, **kwargs)
+
+    def free_axes(self, free: Free) -> list[dict[int, str]]:
+        """For each input, the name of each axis whose size is left open."""
+        first = self.example[0]
+
+        def axes(tensor: Tensor, name: str) -> dict[int, str]:
+            if free == "size" and tensor.ndim >= 3 and tensor.is_floating_point():
+                return {tensor.ndim - 2: f"{name}_height", tensor.ndim - 1: f"{name}_width"}
+            is_batch = free == "batch" and first.ndim > 1 and tensor.shape[:1] == first.shape[:1]
+            return {0: "batch"} if is_batch else {}
+
+        return list(map(axes, self.example, self.input_names))
+
+    def shapes(self, free: Free) -> dict[str, Shape]:
+        inputs = zip(self.input_names, self.example, self.free_axes(free), strict=True)
+        return {name: [axes.get(at, size) for at, size in enumerate(tensor.shape)] for name, tensor, axes in inputs}
+
+    def varied(self, free: Free = None, size: int = 0) -> list[Tensor]:
+        """Other values than the example's: in a batch of `size`, or in images that are `size` percent as high."""
+        generator = torch.Generator().manual_seed(size)
+        tensors = []
+        for tensor, axes in zip(self.example, self.free_axes(free), strict=True):
+            if axes and free == "batch":
+                tensor = tensor[torch.arange(size) % len(tensor)]
+            elif axes:
+                height, width = tensor.shape[-2:]
+                new = max(1, height * size // 100), max(1, width * 80 // size)
+                tensor = F.interpolate(tensor.reshape(1, -1, height, width), new).view(*tensor.shape[:-2], *new)
+            if tensor.is_floating_point() and tensor.numel():
+                # Little noise on a real image, so that a detector still finds its objects.
+                scale = float(tensor.max() - tensor.min()) / 50 or 1.0
+                tensor = tensor + scale * torch.rand(tensor.shape, generator=generator)
+            tensors.append(tensor.flip(-1) if tensor.ndim > 1 else tensor.clone())
+        return tensors
+
+    def probes(self, free: Free) -> list[list[Tensor]]:
+        sizes = {"batch": (1, 3), "size": (70, 130), None: ()}[free]
+        return [self.example, self.varied(), *(self.varied(free, size) for size in sizes)]
+
+
+class Flat(nn.Module):
+    """The subject's model as a function from tensors to a tuple of tensors."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.model, self.arguments = scratch_copy(subject.model), subject.arguments
+        self.training = False
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        args, kwargs = self.arguments(tensors)
+        return tuple(tensors_in(self.model(*args, **kwargs)))
+
+
+def is_detections(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(value.get(k), Tensor) for k in ("boxes", "scores", "labels"))
+
+
+def _name(address: Sequence[str | int], default: str) -> str:
+    return "_".join(part for part in address if isinstance(part, str)) or default
+
+
+def _unique(names: Sequence[str]) -> list[str]:
+    taken: list[str] = []
+    for name in names:
+        candidates = (f"{name}_{number}" if number else name for number in range(len(names) + 1))
+        taken.append(next(candidate for candidate in candidates if candidate not in taken))
+    return taken
