@@ -66,6 +66,7 @@ def trainer(*callbacks, package=pl, **options):
 
 def fit(module, *callbacks, data=None, val=None, ckpt_path=None, **options):
     run = trainer(*callbacks, **options)
+    data = DataLoader(data, batch_size=None) if isinstance(data, list) else data  # a list of ready batches
     run.fit(module, loader() if data is None else data, val, ckpt_path=ckpt_path)
     return run
 

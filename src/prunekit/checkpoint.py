@@ -170,7 +170,7 @@ def _could_be_pruned(slot: Slot, dense: list[int], shape: list[int]) -> bool:
 
 
 def _changed_end(places: Mapping[str, Slot], dense: Mapping[str, list[int]], new: Mapping[str, list[int]]) -> str:
-    """The first or last layer, if it lost channels that no other layer did: other images or classes, not pruning."""
+    """A layer that lost channels which no other layer did: other images or classes, not pruning."""
     lost_in, lost_out = {}, {}
     for key, (module, name, _) in places.items():
         if name == "weight" and len(dense[key]) > 1:
@@ -179,6 +179,8 @@ def _changed_end(places: Mapping[str, Slot], dense: Mapping[str, list[int]], new
     every_layer_is_named_weight = all(key in lost_in or new[key] == dense[key] or len(new[key]) < 2 for key in places)
     if not lost_in or not every_layer_is_named_weight:
         return ""
+    if set(lost_in.values()) == {1}:
+        return next((key for key, share in lost_out.items() if share != 1), "")
     first, last = next(iter(lost_in)), next(reversed(lost_in))
     if lost_out[last] != 1 and lost_out[last] not in lost_in.values():
         return last

@@ -95,7 +95,7 @@ def wrap_method(owner: object, name: str, around: Around, *, order: int = 0) -> 
 
 @contextmanager
 def around_every_forward(model: nn.Module, around: Around) -> Iterator[None]:
-    """Route each module's forward through `around(path, inner, *args, **kwargs)`. Hooks would miss `self.forward(x)`."""
+    """Route each forward through `around(path, inner, *args, **kwargs)`. Hooks would miss `self.forward(x)`."""
     with ExitStack() as stack:
         for path, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):

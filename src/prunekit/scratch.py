@@ -18,6 +18,7 @@ from prunekit.hooks import Hook, WrappedMethod
 
 M = TypeVar("M", bound=nn.Module)
 
+_COPY_THEMSELVES = (torch.jit.ScriptModule, torch.fx.GraphModule)
 _SHARED = (Dataset, DataLoader, torch.optim.Optimizer)
 # Lightning's handles on the run, and what `torch.compile` binds to the original module.
 _DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
@@ -30,10 +31,10 @@ def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
     Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
     """
     memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters() if share_parameters}
-    ordinary = [module for module in model.modules() if _is_copied_by_attribute(module)]
+    ordinary = [module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)]
     with torch.inference_mode(False):
         for module in ordinary:
-            memo[id(module)] = object.__new__(type(module))
+            memo[id(module)] = object.__new__(_Uncompiled if "_orig_mod" in module._modules else type(module))
         for module in ordinary:
             vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in _attributes(module).items()})
         clone: M = copy.deepcopy(model, memo)
@@ -44,13 +45,20 @@ def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
     return clone
 
 
-def _is_copied_by_attribute(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
-        return False
-    return "_orig_mod" not in module._modules  # torch.compile's wrapper rebinds itself when copied
+class _Uncompiled(nn.Module):
+    """Stands where `torch.compile`'s wrapper stood, which is bound to the original module and cannot be copied."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self)["_modules"]["_orig_mod"]
+        return inner if name == "_orig_mod" else getattr(inner, name)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
+    if "_orig_mod" in module._modules:
+        return {**vars(nn.Module()), "_modules": module._modules, "training": module.training}
     attributes = {}
     for name, value in vars(module).items():
         if name in _COMPILED_METHODS and vars(module).get("_compiler_ctx"):
@@ -71,6 +79,8 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     try:
         return copy.deepcopy(value, memo)
     except Exception:
+        if isinstance(value, nn.Module | nn.Parameter):  # sharing one would let a scratch run change it
+            raise
         memo.pop(id(value), None)
         if type(value) in (list, tuple):
             return type(value)(_copy(item, memo) for item in value)

@@ -44,7 +44,7 @@ class PruningCallback(RestorePrunedCallback):
         self._watcher: StepWatcher | None = None
         self._this_batch = ExitStack()
         self._buffers_before: list[tuple[Tensor, Tensor]] = []
-        self._is_watched = False
+        self._is_watched, self._step_before = False, 0
         self._reset()
 
     @property
@@ -106,6 +106,7 @@ class PruningCallback(RestorePrunedCallback):
         self._this_batch.close()
         self._is_watched = bool(self._watcher) and (self.analysis is None or trainer.global_step >= self.start_step)
         if self.analysis is None:
+            self._step_before = trainer.global_step
             self._buffers_before = [(buffer, buffer.clone()) for buffer in pl_module.buffers()]
         if self._watcher and self._is_watched and trainer.is_global_zero:
             self._this_batch.enter_context(self._watcher.watching("training_step", batch))
@@ -115,7 +116,6 @@ class PruningCallback(RestorePrunedCallback):
             return
         self._is_watched = False
         self._watched_steps += 1
-        self._watcher.stop(loss)
         try:
             if analysis := self._analysis_from_rank_zero(trainer, self._watcher):
                 self._on_analysis(trainer, pl_module, analysis)
@@ -147,7 +147,7 @@ class PruningCallback(RestorePrunedCallback):
     ) -> None:
         self._this_batch.close()
         if self.analysis is None:
-            if not pl_module.automatic_optimization and any(p.grad is not None for p in pl_module.parameters()):
+            if not pl_module.automatic_optimization and trainer.global_step > self._step_before:
                 raise UnsupportedError("Pruning needs `self.manual_backward(loss)` in place of `loss.backward()`.")
         elif not self.analysis.graph.unseen or self._watched_steps >= _MOST_WATCHED_STEPS:
             self._stop_watching()

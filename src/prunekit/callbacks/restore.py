@@ -1,6 +1,7 @@
 """Letting a Trainer load and save pruned checkpoints."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ import pytorch_lightning as pl
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.spawn import hand_back_to_parent
-from prunekit.checkpoint import ENTRY, conform, plan_entry, stored_plan
+from prunekit.checkpoint import ENTRY, conform, plan_entry, read_checkpoint, stored_plan
 from prunekit.errors import CheckpointError
+from prunekit.files import PathLike
 from prunekit.hooks import wrap_method
 from prunekit.keys import listing
 from prunekit.plan import Plan
@@ -36,6 +38,7 @@ class RestorePrunedCallback(PrunekitCallback):
         # A callback's own load hook comes after the weights, and its save hook is skipped for weights-only files.
         for name, around in (("on_load_checkpoint", self._before_weights), ("on_save_checkpoint", self._with_plan)):
             self._cleanup.callback(wrap_method(pl_module, name, functools.partial(around, trainer, pl_module)))
+        self._cleanup.callback(wrap_method(trainer.strategy, "load_checkpoint", _explain_damage))
         if stage == "fit":
             hand_back_to_parent(trainer, self)
 
@@ -70,3 +73,12 @@ class RestorePrunedCallback(PrunekitCallback):
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         if self.plan.input_shapes or ENTRY not in checkpoint:
             checkpoint[ENTRY] = plan_entry(Plan.of(pl_module, self.plan.input_shapes))
+
+
+def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return load(path, *args, **kwargs)
+    except Exception:
+        if os.path.isfile(path):
+            read_checkpoint(path)  # raises an error that names the cause, where the file is at fault
+        raise

@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.data import extract_batch_size
 
-from prunekit.callbacks.base import WATCH_ORDER
+from prunekit.callbacks.base import LOSS_ORDER, WATCH_ORDER
 from prunekit.errors import BudgetError
 from prunekit.graph import Tracer
 from prunekit.graph.recorder import Recorder
@@ -49,13 +49,15 @@ class StepWatcher:
                 self.stop(output)
             return output
 
-        with eager():
-            undo = wrap_method(self.module, method, around, order=WATCH_ORDER)
-            try:
-                yield
-            finally:
-                self._finish = None
-                undo()
+        def at_loss(backward: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any) -> Any:
+            self.stop(loss)
+            return backward(loss, *args, **kwargs)
+
+        with eager(), contextlib.ExitStack() as stack:
+            stack.callback(wrap_method(self.module, method, around, order=WATCH_ORDER))
+            stack.callback(wrap_method(self.module, "manual_backward", at_loss, order=LOSS_ORDER + 1))
+            stack.callback(setattr, self, "_finish", None)
+            yield
 
     def stop(self, result: Any) -> None:
         """End the present watch at the loss: a manual step goes on to run its optimizer."""

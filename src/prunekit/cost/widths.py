@@ -42,7 +42,8 @@ def cost_models(
     for call in calls:
         layer = graph.layers[call.layer]
         # A grouped convolution loses whole groups, so its cost follows one side only.
-        flops.append((2 * call.macs / samples, [layer.outputs, layer.inputs][: 2 if layer.groups == 1 else 1]))
+        sides = [layer.outputs] if layer.groups > 1 or call.is_attention else [layer.outputs, layer.inputs]
+        flops.append((2 * call.macs / samples, sides))
         activations.append((call.activations / samples, [layer.outputs]))
     params = [(tensor.numel(), list(graph.tensors.get(key, {}).values())) for key, tensor in model.named_parameters()]
     return {

@@ -27,6 +27,7 @@ class Group:
         members: The paths of the modules whose tensors hold them.
         first, size: The number of the first unit, and how many there are.
         fewest: How many units must remain.
+        narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Group:
     first: int = field(repr=False)
     size: int = field(repr=False)
     fewest: int = field(default=1, repr=False)
+    narrows_attention: bool = field(default=False, repr=False)
 
     @property
     def units(self) -> slice:

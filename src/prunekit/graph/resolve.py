@@ -14,6 +14,7 @@ from prunekit.surgery.tensors import slots
 
 
 def resolve(tracer: Tracer, model: nn.Module) -> Graph:
+    _tie_attention_to_its_embedding(tracer)
     root = tracer.ledger.roots()
     reasons, reason_of = _reasons(tracer, model, root)
     groups, unit_of_root = _form_groups(tracer, root, reasons, reason_of)
@@ -38,6 +39,9 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
         },
         unseen_modules(tracer, model),
     )
+    for labels in tracer.embeddings:
+        for place in graph.groups_in(unit_of[labels]):
+            groups[place].narrows_attention = True
     for key, axes in tracer.tensors.items():
         path = key.rpartition(".")[0] or key
         held = np.concatenate([unit_of[labels] for labels in axes if labels is not None] or [unit_of[:0]])
@@ -45,6 +49,24 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
             if path not in groups[place].members[-4:]:
                 groups[place].members.append(path)
     return graph
+
+
+def _tie_attention_to_its_embedding(tracer: Tracer) -> None:
+    """Code that divides its input's width among the heads runs on if queries, keys and values shrink in step with it."""
+    if not tracer.in_attention:
+        return
+    root = tracer.ledger.roots()
+    in_attention = np.zeros(len(root), bool)
+    in_attention[root[np.concatenate(tracer.in_attention)]] = True
+    for layer in tracer.layers.values():
+        if in_attention[root[layer.outputs]].any():
+            times, rest = divmod(len(layer.outputs), len(layer.inputs))
+            if layer.kind == "linear" and not rest and layer.inputs.all() and layer.outputs.all():
+                tracer.ledger.tie(layer.outputs, np.tile(layer.inputs, times))
+                tracer.embeddings.append(layer.inputs)
+            else:
+                tracer.ledger.freeze(layer.outputs, ATTENTION)
+    tracer.in_attention.clear()
 
 
 def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     layer: str
     macs: int
     activations: int
+    is_attention: bool = False  # a product of the layer's outputs, whose cost follows their width alone
 
 
 class Tracer:
@@ -44,6 +45,8 @@ class Tracer:
         self.ledger = Ledger()
         self.tensors: dict[str, Axes] = {}
         self.layers: dict[str, Layer] = {}
+        self.in_attention: list[Labels] = []
+        self.embeddings: list[Labels] = []
         self.used: set[str] = set()
         self.called: set[str] = set()
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = {}
@@ -117,6 +120,12 @@ class Watch(TorchFunctionMode):
         self.calls.append(Call(name, call.macs(op.output), op.output.numel()))
         if self.recorder:
             self.recorder.mark_needed()
+
+    def saw_attention(self, labels: Labels, macs: int) -> None:
+        self.tracer.in_attention.append(labels)
+        layers = (self.tracer.layers[call.layer] for call in reversed(self.calls))
+        if source := next((layer for layer in layers if labels[0] in layer.outputs), None):
+            self.calls.append(Call(source.name, macs, 0, is_attention=True))
 
     def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.paused:

@@ -41,28 +41,56 @@ def lowest_until(analysis: Analysis, budget: Budget, priority: np.ndarray, targe
         parts = np.split(queue, range(counts[place] % step or step, len(queue), step))
         means = np.maximum.accumulate([priority[part].mean() for part in parts])
         blocks += [_Block(mean, place, part) for mean, part in zip(means.tolist(), parts, strict=True)]
+    blocks.sort(key=lambda block: block.priority)
+    lowest = budget.keep - min(_SLACK, budget.keep / 10)
+    choice = _Choice(analysis, budget.resource, target, lowest).fill(blocks, skip_large=False)
+    if choice.share() < lowest:
+        finer = _Choice(analysis, budget.resource, target, lowest).fill(blocks, skip_large=True)
+        choice = max(choice, finer, key=_Choice.share)
+    return np.concatenate([block.units for block in choice.taken] or [np.zeros(0, int)])
 
-    gone: list[Units] = []
-    too_large: dict[int, Units] = {}
-    share = analysis.share(budget.resource, counts)
 
-    def share_without(place: int, units: Units) -> float:
-        return analysis.share(budget.resource, counts - len(units) * (np.arange(len(counts)) == place))
+class _Choice:
+    """Blocks that bring the share of the cost down to `target`, and if they can no further than `lowest`."""
 
-    for _, place, units in sorted(blocks, key=lambda block: block.priority):
-        if share <= target + 1e-12:
-            break
-        if place in too_large:
-            continue
-        after = share_without(place, units)
-        if after < budget.keep - min(_SLACK, budget.keep / 10):
-            too_large[place] = units
-        else:
-            share, counts[place] = after, counts[place] - len(units)
-            gone.append(units)
-    if share > target + 1e-12 and too_large:
-        gone.append(max(too_large.items(), key=lambda block: share_without(*block))[1])
-    return np.concatenate(gone or [np.zeros(0, int)])
+    def __init__(self, analysis: Analysis, resource: str, target: float, lowest: float) -> None:
+        self.cost, self.counts = analysis.costs[resource], analysis.counts()
+        self.dense = self.cost(analysis.graph.counts(analysis.graph.all_alive())) or 1.0
+        self.target, self.lowest = target + 1e-12, lowest
+        self.taken: list[_Block] = []
+
+    def share(self, place: int = 0, change: int = 0) -> float:
+        return self.cost(self.counts + change * (np.arange(len(self.counts)) == place)) / self.dense
+
+    def fill(self, blocks: list[_Block], *, skip_large: bool) -> "_Choice":
+        skipped: dict[int, _Block] = {}
+        for block in blocks:
+            if self.share() <= self.target:
+                break
+            if block.place in skipped or (skip_large and self.share(block.place, -len(block.units)) < self.lowest):
+                skipped.setdefault(block.place, block)
+            else:
+                self._take(block)
+        if skipped and self.share() > self.target:
+            self._take(max(skipped.values(), key=lambda block: self.share(block.place, -len(block.units))))
+        self._give_back()
+        return self
+
+    def _take(self, block: _Block) -> None:
+        self.taken.append(block)
+        self.counts[block.place] -= len(block.units)
+
+    def _give_back(self) -> None:
+        """The last block may have been large enough to make some before it needless."""
+        closed = set()
+        for index in reversed(range(len(self.taken))):
+            _, place, units = self.taken[index]
+            if self.share() >= self.lowest:
+                return
+            if place in closed or self.share(place, len(units)) > self.target:
+                closed.add(place)
+            else:
+                self.counts[place] += len(self.taken.pop(index).units)
 
 
 def lowest_few(analysis: Analysis, budget: Budget, priority: np.ndarray, channels: int) -> Units:

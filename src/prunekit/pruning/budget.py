@@ -8,6 +8,7 @@ import numpy as np
 from prunekit.cost.widths import RESOURCES
 from prunekit.errors import BudgetError, warn
 from prunekit.graph import Group
+from prunekit.graph.rules.mixing import EMBEDDING
 from prunekit.graph.tracer import OUTPUT
 from prunekit.keys import listing
 from prunekit.pruning.analysis import Analysis
@@ -50,9 +51,10 @@ class Budget:
         return analysis.share(self.resource, floors(analysis, self.round_to))
 
     def check(self, analysis: Analysis) -> None:
-        """Raise unless the budget can be met. Where it allows, freeze the groups that an unseen layer may read."""
+        """Raise unless the budget can be met. Where it allows, freeze the groups that are risky to cut."""
         if not self.is_met(analysis, floors(analysis, self.round_to)):
             raise BudgetError(self._explain(analysis))
+        self._spare_attention(analysis)
         at_risk = _beside_unseen_layers(analysis)
         for place, path in at_risk.items():
             analysis.groups[place].frozen_because = f"is as wide as '{path}', which never ran and may use it"
@@ -64,6 +66,15 @@ class Budget:
                 f"{listing(analysis.graph.unseen)}. If they run later on pruned channels, that step will fail. "
                 "To prevent it, exclude the layers that feed them."
             )
+
+    def _spare_attention(self, analysis: Analysis) -> None:
+        """Narrower heads change the attention's scale, so they are a last resort before other groups starve."""
+        sizes = np.array([group.size for group in analysis.groups], int)
+        narrows = np.array([group.narrows_attention for group in analysis.groups], bool)
+        if self.is_met(analysis, np.where(narrows, sizes, np.maximum(floors(analysis, self.round_to), sizes // 5))):
+            for place in np.flatnonzero(narrows & (analysis.counts() == sizes)):
+                group = analysis.groups[place]
+                group.frozen_because = group.frozen_because or f"{EMBEDDING}, which this budget does not need"
 
     def _explain(self, analysis: Analysis) -> str:
         noun, smallest = NOUNS[self.resource], self.smallest(analysis)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from prunekit.graph import Graph
+from prunekit.graph.rules.mixing import EMBEDDING
 from prunekit.rehearsal.trial import Failure, Path, try_cut
 from prunekit.scratch import quietly
 
@@ -38,8 +39,9 @@ def _enliven(model: nn.Module) -> None:
                 continue
             if parameter.numel() == max(parameter.shape, default=1):
                 parameter += torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter)
-            elif not parameter.all():
-                parameter[parameter == 0] = parameter.new_empty(int((parameter == 0).sum())).uniform_(0.01, 0.02)
+            else:
+                zeros = (parameter == 0).nonzero(as_tuple=True)
+                parameter[zeros] = parameter.new_empty(len(zeros[0])).uniform_(0.01, 0.02)
 
 
 class _Search:
@@ -56,7 +58,7 @@ class _Search:
             group = self.graph.groups[place]
             floor = self._higher_floor(place, counts[place]) if at_floor else None
             if floor is None:
-                group.frozen_because = failure.reason
+                group.frozen_because = f"{EMBEDDING}, and " * group.narrows_attention + failure.reason
                 del counts[place]
             else:
                 group.fewest = counts[place] = floor

@@ -79,10 +79,13 @@ def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights
     for key, axes in kept.items():
         tensor = places[key].tensor
         if isinstance(tensor, nn.Parameter) or key in layer_weights:
-            values = tensor.detach().clone()
+            values = None
             for axis, indices in axes.items():
-                gone = np.setdiff1d(np.arange(tensor.shape[axis]), indices, assume_unique=True)
-                values.index_fill_(axis, torch.as_tensor(gone, device=tensor.device), 0)
+                mask = tensor.new_zeros(tensor.shape[axis])
+                mask[indices] = 1
+                mask = mask.view(-1, *[1] * (tensor.ndim - axis - 1))
+                values = tensor.detach() * mask if values is None else values.mul_(mask)
+            assert values is not None
             zeroed[tensor] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
     for module, name, tensor in places.values():
         if tensor in zeroed:
@@ -125,6 +128,8 @@ class _LayerMode(TorchFunctionMode):
         if name in STAND_INS:
             return STAND_INS[name](output, args, kwargs)
         call = LayerCall.of(name, args, kwargs)
+        if name == "matmul" and call is None and output.numel() and output.is_floating_point():
+            return output / output.abs().max().clamp_min(1e-30)  # attention scales by the width of its heads
         return self.after_layer(call, output) if call and output.is_floating_point() else output
 
 

@@ -13,10 +13,10 @@ ATTENTION = "feeds attention heads, or another product of two activations"
 def layer(op: Op) -> None:
     call = LayerCall.of(op.name, op.args, op.kwargs)
     if call is None or not op.is_weight(call.weight):
-        is_product = KINDS[op.name] == "matmul"
-        op.freeze_all(
-            ATTENTION if is_product else f"meets a `{op.name}` whose weight is not a parameter or saved buffer"
-        )
+        if KINDS[op.name] == "matmul":
+            _product_of_activations(op)
+        else:
+            op.freeze_all(f"meets a `{op.name}` whose weight is not a parameter or a saved buffer")
         return
     channel, (reads, writes) = call.channel_axis, call.weight_axes
     axes = op.carry(channel, because=f"lies on an axis that `{op.name}` does not take for channels")
@@ -41,6 +41,21 @@ def layer(op: Op) -> None:
 
 def _by_group(labels: Labels | None, groups: int) -> np.ndarray:
     return np.zeros((groups, 1), int) if labels is None else labels.reshape(groups, -1)
+
+
+def _product_of_activations(op: Op) -> None:
+    """Attention written out, on (batch, heads, tokens, channels): only the channels within a head may change."""
+    left, right = op.inputs[:2]
+    if left.ndim != 4 or right.ndim != 4:
+        op.freeze_all(ATTENTION)
+        return
+    summed = op.tie(op.carry(3, because=ATTENTION, of=left)[3], op.carry(2, 3, because=ATTENTION, of=right)[2])
+    carried = op.axes(right)[3]
+    op.label([None, None, None, carried])
+    if summed is not None and carried is not None:
+        op.freeze_all(ATTENTION)
+    elif (labels := carried if summed is None else summed) is not None:
+        op.watch.saw_attention(labels, op.output.numel() * left.shape[3])
 
 
 @rule("scaled_dot_product_attention", "bmm", "baddbmm", "einsum")

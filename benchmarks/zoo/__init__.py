@@ -1,0 +1,1 @@
+"""Prunes many architectures with no configuration, and checks each result independently."""

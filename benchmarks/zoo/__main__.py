@@ -1,0 +1,43 @@
+"""python -m benchmarks.zoo [zoo | fisher | further] [--only NAME ...] [--resume]"""
+
+import argparse
+import json
+import logging
+import sys
+import warnings
+from pathlib import Path
+
+from benchmarks.zoo.check import by_fisher, by_magnitude, check
+from benchmarks.zoo.models import FURTHER, ONE_OF_EACH_FAMILY, ZOO
+from prunekit.files import write_text
+
+SWEEPS = {"zoo": (ZOO, by_magnitude), "fisher": (ONE_OF_EACH_FAMILY, by_fisher), "further": (FURTHER, by_magnitude)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweep", nargs="?", default="zoo", choices=SWEEPS)
+    parser.add_argument("--only", nargs="+", help="run these models alone")
+    parser.add_argument("--resume", action="store_true", help="skip the models that are recorded as passed")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    names, method = SWEEPS[options.sweep]
+    path = Path(__file__).parents[1] / "results" / f"models_{options.sweep}.json"
+    records = {record["model"]: record for record in json.loads(path.read_text())} if path.exists() else {}
+    for name in options.only or names:
+        if options.resume and records.get(name, {}).get("result") == "pass":
+            continue
+        try:
+            records[name] = check(name, method)
+        except Exception as error:
+            records[name] = {"model": name, "result": "BROKEN", "note": f"{type(error).__name__}: {error}"[:300]}
+        print(*(f"{key}={value}" for key, value in records[name].items()), flush=True)
+        write_text(path, "[\n" + ",\n".join(json.dumps(records[name]) for name in names if name in records) + "\n]\n")
+    results = [records[name]["result"] for name in options.only or names]
+    print(f"{results.count('pass')} of {len(results)} pass, {results.count('refused')} refused")
+    return "BROKEN" in results or (options.sweep != "further" and "refused" in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

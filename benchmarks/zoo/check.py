@@ -1,0 +1,113 @@
+"""Pruning one model and checking the result with nothing of prunekit's but the plan."""
+
+import copy
+import tempfile
+import time
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+import prunekit
+from benchmarks.zoo.models import DETECTORS, build, images, training_arguments
+from tests.modules import fit
+from tests.oracles import flat, torch_macs, zeroed_twin
+
+KEEP = 0.7
+
+
+def any_loss(output):
+    return sum(tensor.square().mean() for tensor in flat(output) if tensor.requires_grad and tensor.numel())
+
+
+class Wrapped(pl.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        return any_loss(self.net(*batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)  # weights held still, so that the twin is known
+
+
+def by_magnitude(name, model, batch):
+    return prunekit.prune(model, batch[:1], keep=KEEP, round_to=1)
+
+
+def by_fisher(name, model, batch):
+    callback = prunekit.GroupFisherPruningCallback(keep=KEEP, round_to=1, interval=1, end_step=2)
+    buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
+    fit(Wrapped(model), callback, data=[training_arguments(name, batch)] * 2, max_epochs=1)
+    plan = prunekit.Plan.of(model)
+    for key, buffer in model.named_buffers():  # the dense BatchNorm statistics, to compare like with like
+        for axis, kept in plan.kept.get(key, {}).items():
+            buffers[key] = buffers[key].index_select(axis, torch.tensor(kept))
+        buffer.copy_(buffers[key])
+    return plan
+
+
+def normalises_across_removed_channels(dense, plan):
+    for path, module in dense.named_modules():
+        axes = plan.kept.get(f"{path}.weight", {})
+        if (axes and hasattr(module, "normalized_shape")) or (1 in axes and "StdConv" in type(module).__name__):
+            return True
+    return False
+
+
+def results_with_batch_statistics(name, model, plan, batch, dtype):
+    """What each layer of unchanged width gives, and the outputs; a detector's NMS would magnify rounding."""
+    model, results = copy.deepcopy(model).eval().to(dtype), []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.train()
+        is_whole = int(getattr(module, "transposed", False)) not in plan.kept.get(f"{path}.weight", {})
+        if name in DETECTORS and isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and is_whole:
+            module.register_forward_hook(lambda module, args, output: results.append(output.clone()))
+    with torch.no_grad():
+        output = model([image.to(dtype) for image in batch] if name in DETECTORS else batch.to(dtype))
+    return results if name in DETECTORS else flat(output)
+
+
+def equals_twin(name, pruned, twin, plan, batch):
+    for dtype in (torch.float32, torch.float64):  # batch statistics magnify rounding in an untrained net
+        ours, theirs = (results_with_batch_statistics(name, model, plan, batch, dtype) for model in (pruned, twin))
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b.numel()]
+        if pairs and all(a.shape == b.shape and (a - b).abs().max() <= 1e-3 * b.abs().max() for a, b in pairs):
+            return True
+    return False
+
+
+def output_shapes(name, model, batch):
+    with torch.no_grad():
+        return [tensor.shape[name in DETECTORS :] for tensor in flat(model.eval()(batch))]
+
+
+def check(name, method):
+    """A record whose "result" is "pass", "refused" (with the model untouched) or "BROKEN"."""
+    torch.manual_seed(0)
+    dense = build(name)
+    model, batch = copy.deepcopy(dense), images(name, dense, 2)
+    record = {"model": name}
+    started = time.process_time()
+    try:
+        plan = method(name, model, batch)
+    except prunekit.PrunekitError as error:
+        untouched = all(map(torch.equal, model.state_dict().values(), dense.state_dict().values()))
+        return record | {"result": "refused" if untouched else "BROKEN", "note": " ".join(str(error).split("\n")[:2])}
+    record["seconds"] = round(time.process_time() - started, 1)
+    record["macs"] = round(torch_macs(model, batch[:1]) / torch_macs(dense, batch[:1]), 5)
+    assert 0.6 <= record["macs"] <= KEEP, f"{record['macs']:.2%} of the MACs are left"
+    assert output_shapes(name, model, batch[:1]) == output_shapes(name, dense, batch[:1]), "output shapes changed"
+    record["twin"] = not normalises_across_removed_channels(dense, plan)
+    assert not record["twin"] or equals_twin(name, model, zeroed_twin(dense, plan), plan, batch), (
+        "differs from its twin"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        plan.save(Path(folder) / "plan.json")
+        reloaded = prunekit.Plan.load(Path(folder) / "plan.json").apply(dense)
+    assert all(map(torch.equal, reloaded.state_dict().values(), model.state_dict().values())), "the plan differs"
+    any_loss(reloaded.train()(*training_arguments(name, batch))).backward()
+    return record | {"result": "pass"}

@@ -1,0 +1,35 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import prunekit
+from tests.graph.random_graphs import RandomGraph
+from tests.oracles import assert_equals_twin, randomized, torch_macs
+
+
+def check(seed):
+    """Cut random units from every prunable group, which is harsher than any pruner. Returns how many groups."""
+    model = randomized(RandomGraph(seed))
+    dense, x = copy.deepcopy(model), torch.randn(3, 3, 4, 4)
+    analysis, generator = prunekit.trace(model, x), np.random.default_rng(seed)
+    free = [group for group in analysis.groups if not group.frozen_because]
+    gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
+    analysis.remove(model, np.concatenate(gone))
+    try:
+        assert_equals_twin(model, dense, prunekit.Plan.of(model), x, tolerance=1e-3)
+        assert analysis.share("flops") == pytest.approx(torch_macs(model, x) / torch_macs(dense, x))
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {model.nodes}") from error
+    return len(free)
+
+
+def test_random_graphs_equal_their_twins():
+    assert np.mean([check(seed) for seed in range(60)]) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 5000, 100))
+def test_five_thousand_random_graphs_equal_their_twins(first):
+    assert np.mean([check(seed) for seed in range(first, first + 100)]) > 2
