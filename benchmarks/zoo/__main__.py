@@ -5,8 +5,10 @@ import json
 import logging
 import sys
 import warnings
-from pathlib import Path
 
+import torch
+
+from benchmarks.zoo import tables
 from benchmarks.zoo.check import by_fisher, by_magnitude, check
 from benchmarks.zoo.models import FURTHER, ONE_OF_EACH_FAMILY, ZOO
 from prunekit.files import write_text
@@ -21,10 +23,10 @@ def main():
     parser.add_argument("--resume", action="store_true", help="skip the models that are recorded as passed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # the time that is recorded is CPU time
     logging.disable(logging.WARNING)
     names, method = SWEEPS[options.sweep]
-    path = Path(__file__).parents[1] / "results" / f"models_{options.sweep}.json"
-    records = {record["model"]: record for record in json.loads(path.read_text())} if path.exists() else {}
+    path, records = tables.results_path(options.sweep), tables.read(options.sweep)
     for name in options.only or names:
         if options.resume and records.get(name, {}).get("result") == "pass":
             continue
@@ -34,6 +36,7 @@ def main():
             records[name] = {"model": name, "result": "BROKEN", "note": f"{type(error).__name__}: {error}"[:300]}
         print(*(f"{key}={value}" for key, value in records[name].items()), flush=True)
         write_text(path, "[\n" + ",\n".join(json.dumps(records[name]) for name in names if name in records) + "\n]\n")
+    tables.write()
     results = [records[name]["result"] for name in options.only or names]
     print(f"{results.count('pass')} of {len(results)} pass, {results.count('refused')} refused")
     return "BROKEN" in results or (options.sweep != "further" and "refused" in results)

@@ -12,20 +12,9 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+from prunekit.commands import COMMANDS
 from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, nearest
 
-# Each is `prunekit.commands.<name>.main(argv)`, imported only when it runs.
-COMMANDS = {
-    "data": "detect a data set's layout, and summarise it",
-    "recipes": "list the bundled recipes, or copy one out",
-    "inspect": "show a model's channel groups, and why some are frozen",
-    "fit": "train, prune or distil, as a recipe says",
-    "validate": "score a checkpoint on the validation split",
-    "test": "score a checkpoint on the test split",
-    "predict": "write a checkpoint's predictions, and draw them",
-    "export": "write ONNX, torch.export or safetensors",
-    "report": "compare a pruned model with the dense one, in one HTML page",
-}
 _EXTRAS = {"timm": "timm", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
 _NOISE = (
     ".*LeafSpec",

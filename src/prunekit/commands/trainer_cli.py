@@ -14,7 +14,7 @@ from jsonargparse import Namespace
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
-from prunekit.cli import COMMANDS
+from prunekit.commands import COMMANDS
 from prunekit.commands.arguments import SYMBOLIC_PATHS, is_subclass, prepare
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
 from prunekit.data.detection import DetectionDataModule

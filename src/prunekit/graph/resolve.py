@@ -52,7 +52,7 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
 
 
 def _tie_attention_to_its_embedding(tracer: Tracer) -> None:
-    """Code that divides its input's width among the heads runs on if queries, keys and values shrink in step with it."""
+    """Code that divides its input's width among the heads runs on if queries, keys and values shrink with it."""
     if not tracer.in_attention:
         return
     root = tracer.ledger.roots()

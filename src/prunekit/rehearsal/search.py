@@ -28,7 +28,11 @@ def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Path]) -> None:
     # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on the width.
     search.settle([int(generator.integers(max(1, size // 4), max(2, size))) for size in sizes], at_floor=False)
     search.settle([size - 1 for size in sizes], at_floor=False)
-    search.settle([1] * len(sizes), at_floor=True)
+    if search.fails([1] * len(sizes)):
+        # Single channels trouble `squeeze()` and batch statistics, often in every block: too many to find one by one.
+        for group in graph.groups:
+            group.fewest = min(group.size, 2 if group.unit_width == 1 else 1)
+        search.settle([group.fewest for group in graph.groups], at_floor=True)
 
 
 def _enliven(model: nn.Module) -> None:
@@ -49,8 +53,15 @@ class _Search:
         self.model, self.graph, self.paths = model, graph, list(paths)
         self._repeatable: list[Path] = []
 
+    def _for_prunable(self, wanted: list[int]) -> Counts:
+        return {place: wanted[place] for place, group in enumerate(self.graph.groups) if not group.frozen_because}
+
+    def fails(self, wanted: list[int]) -> bool:
+        counts = self._for_prunable(wanted)
+        return bool(counts and self._try(counts, self.paths))
+
     def settle(self, wanted: list[int], *, at_floor: bool) -> None:
-        counts = {place: wanted[place] for place, group in enumerate(self.graph.groups) if not group.frozen_because}
+        counts = self._for_prunable(wanted)
         while counts and self.paths and (failure := self._try(counts, self.paths)):
             if self._drop_if_unrepeatable(failure.path):
                 continue
@@ -99,7 +110,7 @@ class _Search:
         return order[fails - 1], failure
 
     def _higher_floor(self, place: int, failed: int) -> int | None:
-        """A width that works, and so does the next: `squeeze()`, say, breaks only a single channel."""
+        """A width that works, and so does the next."""
         for floor in _RAISED_FLOORS:
             fits = failed < floor < self.graph.groups[place].size
             if fits and not any(self._try({place: count}, self.paths) for count in (floor, floor + 1)):

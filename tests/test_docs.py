@@ -1,0 +1,56 @@
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import prunekit
+from prunekit.graph.op import RULES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>> " in path.read_text(encoding="utf-8")]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run_and_their_assertions_hold(page):
+    namespace, rules = {"__name__": "__main__"}, dict(RULES)
+    try:
+        for example in examples(page):
+            exec(compile(example, page.name, "exec"), namespace)
+    finally:
+        for name in RULES.keys() - rules.keys():
+            del RULES[name]
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT / "src")))
+def test_docstring_examples_hold(path):
+    name = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
+    results = doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch, "nn": torch.nn})
+    assert not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_reference_names_everything_public():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in prunekit.__all__ if f"`{name}" not in reference] == []
+
+
+def test_public_names_import_without_the_optional_packages():
+    blocked = ["pycocotools", "jsonargparse", "timm", "matplotlib", "onnx", "onnxruntime", "lightning", "transformers"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from prunekit import *"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
