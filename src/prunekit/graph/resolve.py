@@ -98,11 +98,15 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[s
                 freeze(labels, EXCLUDED)
     for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1] not in (OUTPUT, EXCLUDED)):
         freeze(labels, reason)
-    is_read = np.zeros(len(root), bool)
+    is_read, producers = np.zeros(len(root), bool), np.zeros(len(root), int)
     for layer in tracer.layers.values():
         is_read[root[layer.inputs]] |= layer.groups == 1
+        producers[root[layer.outputs]] += layer.groups == 1
+    for layer in tracer.layers.values():
+        # A projection into attention, unlike an MLP that writes to a residual stream, is its outputs' only source.
+        is_projection = layer.kind == "linear" and producers[root[layer.outputs]].max() == 1
         why = [reasons[number] for number in np.unique(reason_of[root[layer.outputs]]) if number >= 0]
-        if layer.kind == "linear" and why and why[0].startswith(ATTENTION):
+        if is_projection and why and why[0].startswith(ATTENTION):
             freeze(layer.inputs, why[0].replace(ATTENTION, EMBEDDING))
     freeze(np.flatnonzero(~is_read[root]), "is read by no layer, so it is taken for an output")
     return reasons, reason_of

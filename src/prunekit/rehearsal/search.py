@@ -42,7 +42,7 @@ def _enliven(model: nn.Module) -> None:
             if not parameter.is_floating_point() or not parameter.numel():
                 continue
             if parameter.numel() == max(parameter.shape, default=1):
-                parameter += torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter)
+                parameter.add_(torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter))
             else:
                 zeros = (parameter == 0).nonzero(as_tuple=True)
                 parameter[zeros] = parameter.new_empty(len(zeros[0])).uniform_(0.01, 0.02)
