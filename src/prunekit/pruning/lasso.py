@@ -24,6 +24,7 @@ from prunekit.pruning.options import check_whole
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.reconstruction import WIDEST, Reconstruction, Repair
 from prunekit.pruning.solver import select
+from prunekit.pruning.statistics import Regression
 from prunekit.pruning.survey import Reader
 from prunekit.scratch import forked_rng
 
@@ -92,7 +93,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
         places = undecided & set().union(*(reads[reader.name] for reader in turn))
         return [reader for reader in work.readers if reader in turn or reads[reader.name] & places]
 
-    def decide(place: int, alive: np.ndarray, readers: list[Reader], regressions: dict[str, Any]) -> None:
+    def decide(place: int, alive: np.ndarray, readers: list[Reader], regressions: dict[str, Regression]) -> None:
         group = analysis.groups[place]
         units = group.first + np.flatnonzero(alive[group.units])
         its_readers = [reader for reader in readers if place in reads[reader.name]]
@@ -137,7 +138,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
         if unmeasured := [name for name in work.consumers if name not in measured]:
             warn(
                 f"These layers lose inputs and are not refitted: {listing(unmeasured)}. They did not run on the "
-                f"calibration data, or have over {WIDEST:,} weights an output. Fine-tune the model, or exclude them."
+                f"calibration data, or have over {WIDEST:,} inputs. Fine-tune the model, or exclude them."
             )
     return work.result()
 

@@ -13,6 +13,7 @@ from prunekit.errors import TrainingError
 from prunekit.graph.groups import Units
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.calibration import Batch, Calibration
+from prunekit.pruning.folding import FoldedRegression, column_table, folded
 from prunekit.pruning.passes import LayerPass, Seen, choose_path
 from prunekit.pruning.patches import Spots, as_matrix, inputs_first
 from prunekit.pruning.statistics import Moments, Regression
@@ -62,6 +63,7 @@ class Reconstruction:
         self.model, self.analysis = scratch_copy(calibration.dense), replace(analysis)
         self._alive_at_first, self._changed = analysis.alive, set[str]()
         self.left_out = 0
+        self._last_seen: dict[str, tuple[Tensor, Tensor | None]] = {}  # each layer's weight and bias in the last pass
         graph = analysis.graph
         # A grouped convolution loses whole groups, and what it keeps is not touched by that.
         self.consumers = [
@@ -69,14 +71,25 @@ class Reconstruction:
             for name, layer in graph.layers.items()
             if layer.groups == 1 and places & {*graph.groups_in(layer.inputs)}
         ]
-        self.readers = [reader for reader in survey(calibration, self.consumers) if len(self.units(reader)) <= WIDEST]
+        self.readers = [reader for reader in survey(calibration, self.consumers) if self._columns(reader) <= WIDEST]
 
     def units(self, reader: Reader) -> Units:
         """The unit of each column of the reader's patches, today."""
         return np.repeat(self.analysis.left(self.analysis.graph.layers[reader.name].inputs), reader.taps)
 
+    def _folding(self, reader: Reader) -> np.ndarray | None:
+        units = self.units(reader)
+        return column_table(units) if len(units) > WIDEST else None
+
+    def _columns(self, reader: Reader) -> int:
+        table = self._folding(reader)
+        return len(self.units(reader) if table is None else table)
+
+    def _widths(self, reader: Reader) -> list[int]:
+        return [len(self.analysis.left(self.analysis.graph.layers[name].outputs)) for name in reader.layers]
+
     def fits_one_pass(self, readers: Sequence[Reader]) -> bool:
-        return sum(8 * len(self.units(reader)) ** 2 for reader in readers) <= _PASS_BYTES
+        return sum(8 * self._columns(reader) ** 2 for reader in readers) <= _PASS_BYTES
 
     def remember_dense_outputs(self) -> None:
         """One pass, so that the later ones run the pruned copy alone."""
@@ -97,7 +110,7 @@ class Reconstruction:
             calls[seen.name].append(_Rows(patches, spots.outputs(seen.output)))
             self._last_seen[seen.name] = seen.call.weight, seen.call.bias
 
-        self._last_seen: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self._last_seen.clear()
         for training in sorted({reader.training for reader in readers}):
             choose_path(model, training=training)
             wanted = {name: r.calls for r in readers if r.training == training for name in r.layers}
@@ -109,18 +122,22 @@ class Reconstruction:
 
     def measure(self, readers: Sequence[Reader], *, against_dense: bool) -> dict[str, Regression]:
         """By reader: its patches in the copy, against the dense model's outputs or else the copy's own."""
-        layers, device = self.analysis.graph.layers, self.calibration.device
-        widths = {name: len(self.analysis.left(layers[name].outputs)) for r in readers for name in r.layers}
-        sums = {r.name: Moments(len(self.units(r)), sum(widths[name] for name in r.layers), device) for r in readers}
+        tables, sums = {reader.name: self._folding(reader) for reader in readers}, {}
+        for reader in readers:
+            columns = self._columns(reader)
+            outputs = sum(self._widths(reader)) if tables[reader.name] is None else columns
+            sums[reader.name] = Moments(columns, outputs, self.calibration.device)
         for batch, calls in self._passes(self.model, readers, sums.__contains__):
             for reader in readers:
-                targets = [
-                    self._targets(batch, n, calls[n], against_dense and reader.follows_dense) for n in reader.layers
-                ]
-                for rows, *outputs in zip(calls[reader.name], *targets, strict=False):
+                from_dense, table = against_dense and reader.follows_dense, tables[reader.name]
+                targets = [self._targets(batch, name, calls[name], from_dense) for name in reader.layers]
+                for rows, *parts in zip(calls[reader.name], *targets, strict=False):
                     assert rows.patches is not None
-                    if all(len(part) == len(rows.patches) for part in outputs):
-                        sums[reader.name].add(rows.patches, torch.cat(outputs, 1))
+                    if table is not None:
+                        channels = folded(rows.patches, table)
+                        sums[reader.name].add(channels, channels)
+                    elif all(len(part) == len(rows.patches) for part in parts):
+                        sums[reader.name].add(rows.patches, torch.cat(parts, 1))
         found = {}
         for reader in readers:
             moments = sums[reader.name].finish(self.calibration.ranks)
@@ -131,7 +148,7 @@ class Reconstruction:
                     "Check the weights, the learning rate and the data. Nothing was changed."
                 )
             if moments.rows:
-                found[reader.name] = self._regression(reader, moments, [widths[name] for name in reader.layers])
+                found[reader.name] = self._regression(reader, moments)
         return found
 
     def _targets(self, batch: Batch, name: str, calls: list[_Rows], from_dense: bool) -> list[Tensor]:
@@ -143,9 +160,10 @@ class Reconstruction:
             dense[:, stays].to(self.calibration.device) for dense in self.calibration.spool.get((batch.index, name))
         ]
 
-    def _regression(self, reader: Reader, moments: Moments, widths: list[int]) -> Regression:
+    def _regression(self, reader: Reader, moments: Moments) -> Regression:
+        units, widths = self.units(reader), self._widths(reader)
         # From the calls, since a weight may be computed; and from any rank that made one.
-        weight, bias = torch.zeros_like(moments.xy), torch.zeros_like(moments.y)
+        weight, bias = moments.x.new_zeros(len(units), sum(widths)), moments.x.new_zeros(sum(widths))
         witnesses = torch.zeros_like(bias)
         for name, end, width in zip(reader.layers, np.cumsum(widths), widths, strict=True):
             if name in self._last_seen:
@@ -154,9 +172,12 @@ class Reconstruction:
                 bias[own], witnesses[own] = 0 if its_bias is None else its_bias.detach().to(bias.device), 1
         self.calibration.ranks.add_up(weight, bias, witnesses)
         bias /= witnesses
+        weight /= witnesses
+        if (table := self._folding(reader)) is not None:
+            return FoldedRegression.of(moments, weight, units, table, has_bias=bool(reader.biases))
         moments.xy.addr_(moments.x, bias, alpha=-1)
         moments.y -= moments.rows * bias
-        return Regression(moments, weight / witnesses, self.units(reader), has_bias=bool(reader.biases))
+        return Regression(moments, weight, units, has_bias=bool(reader.biases))
 
     @torch.no_grad()
     def refit(self, reader: Reader, regression: Regression, alive: np.ndarray) -> None:

@@ -1,0 +1,141 @@
+"""LASSO against magnitude pruning to the same widths, on the small SSD that recipes/bccd_ssd.yaml trains.
+
+    python benchmarks/lasso_ssd.py --data path/to/bccd [--checkpoint runs/bccd_ssd/dense.ckpt]
+
+Every model starts from the same checkpoint and is fine-tuned on the same batches. Each method's learning rate is
+chosen on the validation images, at the hardest setting; the test split is read once for each finished model.
+Results are written as they come, and a second run goes on where the first stopped.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import logging
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+
+import prunekit
+from prunekit.data import VOCDataModule
+from prunekit.files import write_text
+from prunekit.program import Program
+from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.magnitude import magnitudes
+from prunekit.pruning.repair import repair
+from prunekit.tasks import DetectionTask
+
+RATIOS = (0.5, 0.4, 0.3, 0.2)
+SCOPES = {"all": [], "backbone": ["net.head.*"]}
+LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+SETTINGS = {"epochs": 3, "positions": 100, "round_to": 1, "repair_batches": 8, "seed": 0}
+
+
+def trainer(**options: Any) -> pl.Trainer:
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    return pl.Trainer(accelerator="cpu", logger=False, **quiet, **options)
+
+
+class Experiment:
+    def __init__(self, root: Path, checkpoint: Path) -> None:
+        self.data = VOCDataModule(root, train_split="trainval", val_fraction=0.1, augment=["hflip", "vflip"])
+        self.dense = DetectionTask("small_ssd", self.data.num_classes, checkpoint=str(checkpoint), weight_decay=0.05)
+        self.example = next(iter(self.data.val_dataloader()))[0][:1]
+
+    def images(self) -> Any:
+        torch.manual_seed(SETTINGS["seed"])
+        return (images for images, _ in self.data.train_dataloader())
+
+    def by_lasso(self, ratio: float, exclude: list[str]) -> tuple[DetectionTask, np.ndarray]:
+        task = copy.deepcopy(self.dense)
+        options = {name: SETTINGS[name] for name in ("positions", "round_to")}
+        pruner = prunekit.LassoPruner(task, self.example, prune_ratio=ratio, exclude=exclude, **options)
+        pruner.prune(self.images(), progress=False)
+        return task, pruner.analysis.counts()
+
+    def by_magnitude(self, counts: np.ndarray, exclude: list[str], *, repaired: bool) -> DetectionTask:
+        task = copy.deepcopy(self.dense).train()
+        analysis = prunekit.trace(task, self.example, exclude=exclude)
+        scores = magnitudes(task, analysis)
+        weakest = [
+            group.first + scores[group.units].argsort()[: group.size - count]
+            for group, count in zip(analysis.groups, counts, strict=True)
+        ]
+        units = np.concatenate(weakest)
+        if not repaired:
+            analysis.remove(task, units)
+            return task
+        programs = map(Program.of, itertools.islice(self.images(), SETTINGS["repair_batches"]))
+        with Calibration(task, programs) as calibration:
+            result = repair(task, analysis, units, calibration)
+        analysis.remove(task, units)
+        result.write(task)
+        return task
+
+    def fine_tuned(self, task: DetectionTask, lr: float) -> DetectionTask:
+        task = copy.deepcopy(task).train()
+        task.remember(lr=lr)
+        torch.manual_seed(SETTINGS["seed"])
+        trainer(max_epochs=SETTINGS["epochs"], limit_val_batches=0).fit(task, self.data)
+        return task
+
+    def score(self, task: DetectionTask, split: str) -> dict[str, float]:
+        run = trainer().test if split == "test" else trainer().validate
+        [metrics] = run(copy.deepcopy(task), self.data, verbose=False)
+        return {name: round(metrics[f"{split}_{name}"], 4) for name in ("map", "ap50")}
+
+    def macs(self, task: DetectionTask) -> int:
+        return prunekit.count(task.net, self.example).macs
+
+
+def one_row(experiment: Experiment, ratio: float, exclude: list[str], search: dict[str, Any]) -> dict[str, Any]:
+    start = time.process_time()
+    lasso, counts = experiment.by_lasso(ratio, exclude)
+    row: dict[str, Any] = {"lasso_cpu_seconds": round(time.process_time() - start, 1)}
+    row["flops_kept"] = round(experiment.macs(lasso) / experiment.macs(experiment.dense), 4)
+    magnitude = experiment.by_magnitude(counts, exclude, repaired=False)
+    assert experiment.macs(magnitude) == experiment.macs(lasso)
+    for method, task in (("lasso", lasso), ("magnitude", magnitude)):
+        if method in search:
+            tuned = experiment.fine_tuned(task, search[method]["chosen"])
+        else:
+            tried = {lr: experiment.fine_tuned(task, lr) for lr in LEARNING_RATES}
+            val_map = {lr: experiment.score(model, "val")["map"] for lr, model in tried.items()}
+            search[method] = {"val_map": val_map, "chosen": max(val_map, key=val_map.__getitem__)}
+            tuned = tried[search[method]["chosen"]]
+        row[method] = {"cut": experiment.score(task, "test"), "fine_tuned": experiment.score(tuned, "test")}
+    repaired = experiment.by_magnitude(counts, exclude, repaired=True)
+    return {**row, "magnitude_repaired": {"cut": experiment.score(repaired, "test")}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--checkpoint", type=Path, default=Path("runs/bccd_ssd/dense.ckpt"))
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / "lasso_ssd.json")
+    options = parser.parse_args()
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    experiment = Experiment(options.data, options.checkpoint)
+    results: dict[str, Any] = {"settings": SETTINGS, "torch": torch.__version__, "learning_rates": {}, "rows": {}}
+    if options.output.exists():
+        results = json.loads(options.output.read_text())
+        if results["settings"] != SETTINGS:
+            parser.error(f"{options.output} was made with other settings. Remove it, or give another --output.")
+    if "dense" not in results:
+        results["dense"] = {"macs": experiment.macs(experiment.dense), **experiment.score(experiment.dense, "test")}
+    for ratio, (scope, exclude) in itertools.product(RATIOS, SCOPES.items()):
+        name = f"{scope} {ratio}"
+        if name not in results["rows"]:
+            results["rows"][name] = one_row(experiment, ratio, exclude, results["learning_rates"])
+            write_text(options.output, json.dumps(results, indent=1) + "\n")
+        print(name, json.dumps(results["rows"][name]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
