@@ -1,6 +1,6 @@
 """The time and the peak memory of LASSO pruning, on one wide layer and on all of SSD300.
 
-    python benchmarks/lasso_solver.py [CASE ...]
+    python -m benchmarks.lasso_solver [CASE ...]
 
 Each case runs `LassoPruner.prune` in a process of its own, on random weights and inputs. Memory is that process's
 peak resident size, torch and the model included. Times are given as the process's CPU time, over all its threads,
@@ -25,6 +25,7 @@ import torchvision
 from torch import nn
 
 import prunekit
+from benchmarks.pages import put
 from prunekit.files import write_text
 from prunekit.pruning import solver, statistics
 
@@ -91,6 +92,22 @@ CASES = {
 }
 
 
+TITLES = {
+    "layer_5000": "512-to-512 3x3, 5,000 patches",
+    "layer_50000": "The same, 50,000 patches",
+    "copies_5000": "The same, 5,000 patches, half its inputs copies",
+    "ssd300": "All of SSD300, ratio 0.2, one image",
+}
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = ["| Case | X'X and X'Y | LASSO | Swaps | Refit | All, with passes | Peak memory |", "| --- " * 7 + "|"]
+    for case in filter(results.__contains__, CASES):
+        seconds = " | ".join(f"{results[case]['cpu_seconds'][stage]:.1f} s" for stage in (*STAGES, "all"))
+        lines.append(f"| {TITLES[case]} | {seconds} | {results[case]['peak_megabytes']:,} MB |")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)} (default: all)")
@@ -103,10 +120,14 @@ def main() -> None:
         return
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     for case in options.cases or CASES:
-        child = subprocess.run([sys.executable, __file__, "--child", case], check=True, stdout=subprocess.PIPE)
+        child = subprocess.run(
+            [sys.executable, "-m", "benchmarks.lasso_solver", "--child", case], check=True, stdout=subprocess.PIPE
+        )
         results[case] = {**json.loads(child.stdout), "torch": torch.__version__}
         write_text(options.output, json.dumps(results, indent=1) + "\n")
         print(case, json.dumps(results[case]), flush=True)
+    if options.output == parser.get_default("output"):
+        put("lasso.md", "solver", table(results))
 
 
 if __name__ == "__main__":

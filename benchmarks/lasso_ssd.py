@@ -1,6 +1,6 @@
 """LASSO against magnitude pruning to the same widths, on the small SSD that recipes/bccd_ssd.yaml trains.
 
-    python benchmarks/lasso_ssd.py --data path/to/bccd [--checkpoint runs/bccd_ssd/dense.ckpt]
+    python -m benchmarks.lasso_ssd --data path/to/bccd [--checkpoint runs/bccd_ssd/dense.ckpt]
 
 Every model starts from the same checkpoint and is fine-tuned on the same batches. Each method's learning rate is
 chosen on the validation images, at the hardest setting; the test split is read once for each finished model.
@@ -22,6 +22,7 @@ import pytorch_lightning as pl
 import torch
 
 import prunekit
+from benchmarks.pages import put
 from prunekit.data import VOCDataModule
 from prunekit.files import write_text
 from prunekit.program import Program
@@ -100,6 +101,8 @@ def one_row(experiment: Experiment, ratio: float, exclude: list[str], search: di
     row["flops_kept"] = round(experiment.macs(lasso) / experiment.macs(experiment.dense), 4)
     magnitude = experiment.by_magnitude(counts, exclude, repaired=False)
     assert experiment.macs(magnitude) == experiment.macs(lasso)
+    repaired = experiment.by_magnitude(counts, exclude, repaired=True)
+    row["magnitude_repaired"] = {"cut": experiment.score(repaired, "test")}
     for method, task in (("lasso", lasso), ("magnitude", magnitude)):
         if method in search:
             tuned = experiment.fine_tuned(task, search[method]["chosen"])
@@ -109,8 +112,23 @@ def one_row(experiment: Experiment, ratio: float, exclude: list[str], search: di
             search[method] = {"val_map": val_map, "chosen": max(val_map, key=val_map.__getitem__)}
             tuned = tried[search[method]["chosen"]]
         row[method] = {"cut": experiment.score(task, "test"), "fine_tuned": experiment.score(tuned, "test")}
-    repaired = experiment.by_magnitude(counts, exclude, repaired=True)
-    return {**row, "magnitude_repaired": {"cut": experiment.score(repaired, "test")}}
+    return row
+
+
+def table(results: dict[str, Any]) -> str:
+    lines = [
+        "| Layers | Ratio | FLOPs kept | Cut: LASSO | Cut: magnitude | Cut: magnitude, repaired "
+        "| Fine-tuned: LASSO | Fine-tuned: magnitude |",
+        "| --- " * 8 + "|",
+        f"| Dense | 0 | 100% | {100 * results['dense']['map']:.1f} | | | | |",
+    ]
+    columns = [(method, "cut") for method in ("lasso", "magnitude", "magnitude_repaired")]
+    columns += [(method, "fine_tuned") for method in ("lasso", "magnitude")]
+    for scope, ratio in itertools.product(reversed(SCOPES), sorted(RATIOS)):
+        row = results["rows"][f"{scope} {ratio}"]
+        scores = " | ".join(f"{100 * row[method][stage]['map']:.1f}" for method, stage in columns)
+        lines.append(f"| {scope.capitalize()} | {ratio} | {row['flops_kept']:.1%} | {scores} |")
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -135,6 +153,8 @@ def main() -> None:
             results["rows"][name] = one_row(experiment, ratio, exclude, results["learning_rates"])
             write_text(options.output, json.dumps(results, indent=1) + "\n")
         print(name, json.dumps(results["rows"][name]), flush=True)
+    if options.output == parser.get_default("output"):
+        put("lasso.md", "bccd", table(results))
 
 
 if __name__ == "__main__":

@@ -119,6 +119,23 @@ class Drained(IterableDataset):
         return self.source
 
 
+class Cursor(IterableDataset):
+    def __iter__(self):
+        self.source = iter(dataset())
+        return self
+
+    def __next__(self):
+        return next(self.source)
+
+
+class Prefetcher:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
 def test_an_endless_stream_is_read_up_to_samples():
     assert_calibrated_on(IMAGES[:24], callback=lasso(samples=24), data=DataLoader(Stream(), batch_size=8))
 
@@ -138,13 +155,21 @@ class Diary(pl.Callback):
         self.entries.append((float(batch[0].sum()), float(torch.rand(())), random.random()))
 
 
-@pytest.mark.parametrize("options", [{}, {"generator": True}, {"num_workers": 1, "persistent_workers": True}])
-def test_training_gets_the_batches_and_random_numbers_it_would_have(options):
+LOADERS = {
+    "shuffled": lambda: DataLoader(dataset(), 8, shuffle=True),
+    "generator": lambda: DataLoader(dataset(), 8, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "persistent": lambda: Prefetcher(DataLoader(dataset(), 8, shuffle=True, num_workers=1, persistent_workers=True)),
+    "cursor": lambda: DataLoader(Cursor(), 8),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_training_gets_the_batches_and_random_numbers_it_would_have(kind):
     def entries(*callbacks):
-        pl.seed_everything(0, verbose=False)
-        own = {"generator": torch.Generator().manual_seed(1)} if "generator" in options else options
+        torch.manual_seed(0)
+        random.seed(0)
         diary = Diary()
-        fit(Classifier(), diary, *callbacks, data=DataLoader(dataset(), 8, shuffle=True, **own), max_epochs=2)
+        fit(Classifier(), diary, *callbacks, data=LOADERS[kind](), max_epochs=2)
         return diary.entries
 
     assert entries(lasso()) == entries()

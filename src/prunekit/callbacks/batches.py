@@ -3,15 +3,16 @@
 import copy
 import itertools
 import math
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from prunekit.callbacks.base import is_lightning
 from prunekit.errors import UnsupportedError
 from prunekit.scratch import forked_rng
 
@@ -19,14 +20,34 @@ from prunekit.scratch import forked_rng
 def check_rereadable(trainer: pl.Trainer, remedy: str) -> None:
     combined = trainer.fit_loop._combined_loader
     for loader in combined.flattened if combined is not None else ():
-        source = loader.dataset if isinstance(loader, DataLoader) else loader
-        is_stream = source is loader or isinstance(source, IterableDataset)
-        holds_iterator = any(isinstance(value, Iterator) for value in getattr(source, "__dict__", {}).values())
-        if isinstance(loader, Iterator) or (is_stream and holds_iterator):
+        if (source := _one_shot_part(loader)) is not None:
             raise UnsupportedError(
                 f"Calibration reads the training data a second time, but {type(source).__name__} is or holds an "
                 f"iterator, so training would lose those batches. Make the iterator inside `__iter__`, or {remedy}."
             )
+
+
+def _one_shot_part(loader: Any) -> Any:
+    if isinstance(loader, Iterator):
+        return loader
+    if isinstance(loader, DataLoader):
+        if not isinstance(loader.dataset, IterableDataset):
+            return next((part for part in (loader.sampler, loader.batch_sampler) if isinstance(part, Iterator)), None)
+        if loader.num_workers:  # each has a copy of its own
+            return None
+        loader = loader.dataset
+    held = {name: value for name, value in _attributes(loader).items() if isinstance(value, Iterator)}
+    if not held:
+        return None
+    with forked_rng():
+        clone = _detached(loader, 0)
+        if clone is not loader:
+            iter(clone)  # which may replace what it holds
+    return loader if any(vars(clone).get(name) is value for name, value in held.items()) else None
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return getattr(owner, "__dict__", {})
 
 
 @contextmanager
@@ -38,11 +59,11 @@ def training_batches(trainer: pl.Trainer, data: Iterable[Any] | None = None) -> 
     seed = trainer.global_step * trainer.world_size + trainer.global_rank
     with forked_rng(seed), ExitStack() as stack:
         if data is not None:
-            batches = iter(_detached(data, trainer.global_step, stack))
+            batches = iter(data if isinstance(data, Iterator) else _detached(data, trainer.global_step))
         else:
             original: Any = trainer.fit_loop._combined_loader
             combined = copy.copy(original)
-            combined.flattened = [_detached(loader, trainer.global_step, stack) for loader in original.flattened]
+            combined.flattened = [_detached(loader, trainer.global_step) for loader in original.flattened]
             combined._iterator = None
             stack.callback(setattr, combined, "_iterator", None)  # which ends the workers
             limit = trainer.num_training_batches
@@ -50,37 +71,33 @@ def training_batches(trainer: pl.Trainer, data: Iterable[Any] | None = None) -> 
         yield (_transferred(trainer, batch) for batch in batches if batch is not None)
 
 
-def _detached(loader: Any, seed: int, stack: ExitStack) -> Any:
-    """A loader of the same data whose position, workers and generators are not the original's."""
-    if isinstance(loader, Iterator) or is_lightning(loader, "CombinedLoader"):
-        return loader
-    clone = copy.copy(loader)
-    owners = [clone]
-    if isinstance(loader, DataLoader):
-        # Past `__setattr__`, which refuses these. A persistent iterator would be reset under the Trainer's feet.
-        vars(clone).update(_iterator=None, persistent_workers=False)
-        if isinstance(loader.dataset, IterableDataset):
-            vars(clone)["dataset"] = copy.copy(loader.dataset)
-        else:
-            vars(clone).update({name: _own_sampler(vars(loader)[name]) for name in ("sampler", "batch_sampler")})
-        owners += [clone.dataset, *_nested_samplers(clone.sampler), *_nested_samplers(clone.batch_sampler)]
-    values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-    for generator in {value for value in values if isinstance(value, torch.Generator)}:
-        stack.callback(generator.set_state, generator.get_state())
-        generator.manual_seed(seed)
+def _detached(source: Any, seed: int, copies: dict[int, Any] | None = None) -> Any:
+    """A shallow copy of a loader, a sampler or a stream, whose position, workers and generators are its own."""
+    copies = {} if copies is None else copies
+    if id(source) in copies:
+        return copies[id(source)]
+    if hasattr(type(source), "__del__"):  # the copy's end would close the original's files
+        return source
+    try:
+        clone = copies[id(source)] = copy.copy(source)
+    except Exception:  # it refuses to be pickled, and so to be copied
+        return source
+    if _attributes(clone) is _attributes(source):  # its `__setstate__` has adopted the original's dict
+        return source
+    attributes = _attributes(clone)  # past DataLoader's `__setattr__`, which refuses these
+    if isinstance(source, DataLoader):
+        # A persistent iterator would be reset under the Trainer's feet.
+        attributes.update(_iterator=None, persistent_workers=False)
+    for name, value in attributes.items():
+        if isinstance(value, DataLoader | Sampler | Dataset) or name in ("sampler", "batch_sampler"):
+            attributes[name] = _detached(value, seed, copies)
+        elif isinstance(value, torch.Generator):
+            attributes[name] = torch.Generator(value.device).manual_seed(seed)
+        elif isinstance(value, np.random.Generator):
+            attributes[name] = np.random.default_rng(seed)
+        elif type(value) in (random.Random, np.random.RandomState):
+            attributes[name] = type(value)(seed)
     return clone
-
-
-def _own_sampler(sampler: Any) -> Any:
-    """A sampler may count its epochs, or keep its place, in its attributes."""
-    clone = copy.copy(sampler)
-    if "sampler" in getattr(clone, "__dict__", {}):
-        clone.sampler = _own_sampler(clone.sampler)
-    return clone
-
-
-def _nested_samplers(sampler: Any) -> list[Any]:
-    return [] if sampler is None else [sampler, *_nested_samplers(getattr(sampler, "sampler", None))]
 
 
 def _transferred(trainer: pl.Trainer, batch: Any) -> Any:

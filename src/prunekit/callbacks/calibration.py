@@ -53,7 +53,7 @@ class Calibrator:
         """`watcher` is the one that already follows this step on this rank, if any."""
         self.close()
         if self._program is None:
-            self._batch = map_nested(lambda tensor: tensor.detach().clone(), batch)  # the step may write into it
+            self._batch = _cloned(batch)
             self._watcher = watcher or StepWatcher(self.trainer.lightning_module)
             if watcher is None:
                 self._watching.enter_context(self._watcher.watching("training_step", batch))
@@ -82,7 +82,7 @@ class Calibrator:
             program = self._filled(batch)
             if program is None:
                 stand_in = stand_in or StandIn(self.trainer, self._program)
-                program = stand_in.record(batch, index)
+                program = stand_in.record(_cloned(batch), index)
             if program is not None:
                 yield program
 
@@ -102,6 +102,11 @@ class Calibrator:
             steps = self._template.steps
             return Program(tuple(Step(s.target, *map_nested(fetch, (s.args, s.kwargs), _FromBatch)) for s in steps))
         return None
+
+
+def _cloned(batch: Any) -> Any:
+    """A step may write into its batch."""
+    return map_nested(lambda tensor: tensor.detach().clone(), batch)
 
 
 def _parts(value: Any, at: Address = ()) -> Iterator[tuple[Address, Any]]:

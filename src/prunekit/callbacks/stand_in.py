@@ -55,7 +55,7 @@ class _RecorderUntil(Recorder):
 
     def __init__(self, known: Program | None) -> None:
         super().__init__()
-        targets = [step.target for step in known.steps] if known else [None]
+        targets: list[Any] = [step.target for step in known.steps] if known else [None]
         self._last, self._calls_left = targets[-1], targets.count(targets[-1])
 
     def begin(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> None:

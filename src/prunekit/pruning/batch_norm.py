@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from prunekit.hooks import HookSet
-from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.calibration import Batch, Calibration
 from prunekit.pruning.passes import choose_path
 from prunekit.scratch import quietly
 
@@ -53,16 +53,25 @@ def recalibrate(model: nn.Module, paths: Collection[str], calibration: Calibrati
         if calls == expected:
             raise _Enough
 
+    def run(batch: Batch) -> None:
+        calls.clear()
+        with quietly(batch.index), contextlib.suppress(_Enough):
+            batch.program.run(model)
+
     hooks = HookSet()
     for norm in norms:
         hooks.before(norm, use_batch_statistics)
     choose_path(model, training=True)
     try:
         for batch in calibration if norms else ():
-            with quietly(batch.index), contextlib.suppress(_Enough):
-                batch.program.run(model)
+            try:
+                run(batch)
+            except Exception:
+                if batch.index:
+                    raise
+                choose_path(model, training=False)  # a detector's training path needs targets
+                run(batch)
             expected = expected or calls.copy()
-            calls.clear()
     finally:
         hooks.remove()
     changed = []

@@ -70,7 +70,7 @@ class LayerPass(TorchFunctionMode):
         output = function(*args, **kwargs)
         call = LayerCall.of(op, args, kwargs)
         name = layer_name(path, self._modules[path], self.sources.key(call.weight) or "", call.kind) if call else None
-        if call and name in self.wanted:
+        if call and name is not None and name in self.wanted:
             self.visit(Seen(name, self._calls[name], call, Window.of(call, args, kwargs), output))
             self._calls[name] += 1
             if all(self._calls[layer] >= calls for layer, calls in self.wanted.items()):

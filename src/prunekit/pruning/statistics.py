@@ -19,7 +19,8 @@ class Moments:
 
     def __init__(self, columns: int, outputs: int, device: torch.device) -> None:
         self.device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
-        is_exact = self.device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        is_exact = self.device.type == "cpu" and precision in ("none", "ieee")
         self.dtype = torch.float32 if is_exact and columns > _WIDEST_IN_DOUBLE else torch.float64
         self.xx = torch.zeros(columns, columns, dtype=torch.float64, device=self.device)
         self.xy = self.xx.new_zeros(columns, outputs)
