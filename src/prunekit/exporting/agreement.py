@@ -44,6 +44,8 @@ def verify(subject: Subject, run: Runner, free: Free) -> Exported:
             raise ExportError(f"The file disagrees with the model on {which}: {error}.") from None
         result.checked += 1
         result.difference = max(result.difference, *differences)
+    if subject.is_detector:
+        run([torch.zeros_like(tensor) for tensor in subject.example])  # all its scores tie, but it must not fail
     if subject.is_detector and not found_objects:
         warn("The detector finds nothing in the example, so no box could be compared. Export with a real image.")
     return result

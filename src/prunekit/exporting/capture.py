@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prunekit.errors import ExportError
@@ -97,9 +98,12 @@ def exported_program(
 
 def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
     """torchvision's `batched_nms` without its branches on the number of boxes."""
-    coordinates = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
-    apart = boxes + (classes * (coordinates.max() - coordinates.min() + 1))[:, None]
-    return torch.ops.torchvision.nms(apart, scores, iou_threshold)
+    # torchvision tells torch.export that NMS keeps at least two boxes, so two empty ones go in, and come out again.
+    count = boxes.shape[0]
+    boxes, scores, classes = F.pad(boxes, (0, 0, 0, 2)), F.pad(scores, (0, 2)), F.pad(classes, (0, 2))
+    apart = boxes + (classes * (boxes.max() - boxes.min() + 1))[:, None]
+    kept = torch.ops.torchvision.nms(apart, scores, iou_threshold)
+    return kept[kept < count]
 
 
 def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError, warn
 from prunekit.exporting.agreement import Runner
 from prunekit.exporting.capture import Way, exported_program, first_that_agrees
-from prunekit.exporting.subject import Exported, Flat, Free, Subject, metadata
+from prunekit.exporting.subject import Exported, Flat, Free, Subject, has_torchscript, metadata
 
 OPSET = 18
 
@@ -88,9 +88,13 @@ def _from_trace(subject: Subject, free: Free, fixed_branches: set[str]) -> Any:
     file: Any = io.BytesIO()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
+        module: Any = Flat(subject)
+        example = tuple(tensor.clone() for tensor in subject.example)
+        if has_torchscript(module):  # the exporter's own tracer cannot enter it
+            module = torch.jit.trace(module, example, check_trace=False)
         torch.onnx.export(
-            Flat(subject),
-            tuple(tensor.clone() for tensor in subject.example),
+            module,
+            example,
             file,
             dynamo=False,
             opset_version=OPSET,

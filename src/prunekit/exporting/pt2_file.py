@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint import ENTRY
+from prunekit.errors import ExportError
 from prunekit.exporting.agreement import Runner
 from prunekit.exporting.capture import exported_program, first_that_agrees
-from prunekit.exporting.subject import Exported, Free, Subject, metadata
+from prunekit.exporting.subject import Exported, Free, Subject, has_torchscript, metadata
 from prunekit.nested import tensors_in
 from prunekit.scratch import scratch_copy
 
 
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
     subject = Subject(model, example_input)
+    if has_torchscript(model):
+        raise ExportError("torch.export cannot follow this model's TorchScript. Export it unscripted, or as .onnx.")
     entry = metadata(model, example_input, classes)
 
     def save(free: Free) -> Runner:

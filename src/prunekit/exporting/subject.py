@@ -43,6 +43,10 @@ def has_forward(model: nn.Module) -> bool:
     )
 
 
+def has_torchscript(model: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+
+
 def metadata(model: nn.Module, example_input: Any, classes: Sequence[str] | None) -> str:
     """The format version and the plan, as every export stores them under `ENTRY`."""
     with quietly():

@@ -1,0 +1,107 @@
+"""Measures what pruning and distillation cost, and how fast the pruned model runs, and rewrites docs/speed.md.
+
+    python -m benchmarks.speed [--device cuda] [--only NAME ...]
+
+Run it on an idle machine. An interrupted run continues where it stopped; a finished one replaces the last results.
+"""
+
+import argparse
+import gc
+import json
+import logging
+import platform
+import re
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.speed import inference, memory, training
+from benchmarks.speed.setting import SETTINGS, Setting
+from benchmarks.speed.table import table, update_page
+from benchmarks.speed.turns import Result
+from prunekit.cost.timing import describe
+from prunekit.files import write_text
+
+RESULTS = Path(__file__).parents[1] / "results"
+MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
+    "scoring_resnet50": partial(training.scoring, model="resnet50", seconds=30),
+    "scoring_mobilenet_v2": partial(training.scoring, model="mobilenet_v2", seconds=14),
+    "scoring_retinanet": partial(training.scoring, model="retinanet", seconds=18),
+    "phase": training.pruning_phase,
+    "after_pruning": training.after_pruning,
+    "after_distillation": training.after_distillation,
+    "memory": memory.peak_memory,
+    "distillation": training.distillation,
+    "inference": inference.inference,
+}
+
+
+def conditions(setting: Setting) -> dict[str, Any]:
+    machine = describe(torch.device(setting.device))
+    if setting.device == "cpu":
+        info = Path("/proc/cpuinfo")
+        named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        machine = f"{named[1] if named else platform.machine()} ({machine})"
+    packages = ("torch", "pytorch-lightning", "torch-pruning")
+    software = [f"{name} {version(name)}" for name in packages] + [f"onnxruntime {inference.onnxruntime.__version__}"]
+    return {"version": 1, "setting": asdict(setting), "machine": machine, "software": ", ".join(software)}
+
+
+def _same_run(path: Path, wanted: dict[str, Any]) -> dict[str, Any] | None:
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    return stored if wanted.items() <= stored.items() else None
+
+
+def measure(setting: Setting, names: Sequence[str], work: Path, results: Path) -> dict[str, Any]:
+    """Results under other conditions are neither continued nor merged."""
+    wanted, progress, final = conditions(setting), work / f"unfinished-{setting.name}.json", f"{setting.name}.json"
+    run = _same_run(progress, wanted) or {**wanted, "took": {}, "results": {}}
+    for name in names:
+        if name not in run["took"]:
+            start = time.perf_counter()
+            run["results"] |= (found := MEASUREMENTS[name](setting))
+            run["took"][name] = round(time.perf_counter() - start, 1)
+            write_text(progress, json.dumps(run))
+            ratios = ", ".join(f"{key} {value['ratio']:.3f}x" for key, value in found.items())
+            print(f"{run['took'][name]:6.1f} s  {ratios}", flush=True)
+            gc.collect()
+    if earlier := _same_run(results / final, wanted):
+        run |= {part: earlier[part] | run[part] for part in ("took", "results")}
+    write_text(results / final, json.dumps(run, indent=1) + "\n")
+    progress.unlink()
+    return run
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", choices=SETTINGS, default="cpu", help="cuda measures in fp32 and in bf16")
+    parser.add_argument("--only", nargs="+", choices=MEASUREMENTS, metavar="NAME", help=", ".join(MEASUREMENTS))
+    parser.add_argument(
+        "--tiny", action="store_true", help="try the benchmark on toy models; the docs stay as they are"
+    )
+    parser.add_argument("--table", action="store_true", help="only rewrite the docs from the stored results")
+    parser.add_argument("--work", type=Path, default=Path("runs/speed"), help="for unfinished and tiny runs")
+    options = parser.parse_args(argv)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a CUDA device, and torch sees none")
+    for setting in () if options.table else SETTINGS[options.device]:
+        setting, work = (setting.shrunk(), options.work / "tiny") if options.tiny else (setting, options.work)
+        print(
+            "\n" + table(measure(setting, options.only or list(MEASUREMENTS), work, work if options.tiny else RESULTS))
+        )
+    if not options.tiny:
+        update_page(RESULTS)
+
+
+if __name__ == "__main__":
+    for package in ("pytorch_lightning", "lightning.pytorch"):
+        logging.getLogger(package).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r".*lightning.*")
+    main()

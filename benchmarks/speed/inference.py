@@ -1,0 +1,77 @@
+"""ResNet-50 at half its FLOPs, from prunekit and from Torch-Pruning, in torch and in onnxruntime."""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+import torch
+import torch_pruning as tp
+from torch import nn
+
+import prunekit
+from benchmarks.speed.setting import Setting
+from benchmarks.speed.turns import Result, compared, times
+
+_KEEP = 0.5
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def _by_peer(dense: nn.Module, example: torch.Tensor, round_to: int | None) -> nn.Module:
+    """By magnitude, at the mildest ratio of channels, in hundredths, that meets the budget."""
+    budget = _KEEP * prunekit.count(dense, example).flops
+
+    @functools.cache
+    def pruned(percent: int) -> tuple[nn.Module, bool]:
+        net = copy.deepcopy(dense)
+        importance = tp.importance.GroupMagnitudeImportance()
+        options = {"pruning_ratio": percent / 100, "round_to": round_to, "ignored_layers": [net.fc]}
+        tp.pruner.BasePruner(net, example, importance=importance, **options).step()
+        return net.eval(), prunekit.count(net, example).flops <= budget
+
+    percent = round(100 * (1 - _KEEP**0.5))  # cost goes with the square of the width
+    while not pruned(percent)[1]:
+        percent += 1
+    while pruned(percent - 1)[1]:
+        percent -= 1
+    return pruned(percent)[0]
+
+
+def _in_onnxruntime(setting: Setting, net: nn.Module, example: torch.Tensor) -> Callable[[], object]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # An idle session's threads would spin through the next one's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        prunekit.export(net, example, path := Path(folder, "net.onnx"))
+        session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=[_PROVIDERS[setting.device]])
+    return functools.partial(session.run, None, {"input": setting.images().cpu().numpy()})
+
+
+def inference(setting: Setting, model: str = "resnet50", seconds: float = 12) -> dict[str, Result]:
+    dense, images = setting.network(model).eval(), setting.images()
+    example = images[:1].cpu()
+    nets = {"dense": dense, "prunekit": copy.deepcopy(dense)}
+    prunekit.prune(nets["prunekit"], example, keep=_KEEP)
+    nets |= {"peer": _by_peer(dense, example, None), "peer_rounded": _by_peer(dense, example, 8)}
+    flops = {name: prunekit.count(net, example).flops for name, net in nets.items()}
+
+    found = {}
+    if setting.precision == "fp32" and _PROVIDERS[setting.device] in onnxruntime.get_available_providers():
+        sessions = {name: _in_onnxruntime(setting, net, example) for name, net in nets.items()}
+        found["onnxruntime"] = times(setting, sessions, seconds)
+    runs = {name: functools.partial(net.to(setting.device), images) for name, net in nets.items()}
+    with torch.no_grad(), torch.autocast(setting.device, torch.bfloat16, enabled=setting.precision == "bf16"):
+        found["torch"] = times(setting, runs, seconds)
+    return {
+        f"inference/{runtime}/{name}": compared(
+            measured[name],
+            measured["prunekit"],
+            note=f"FLOPs {flops['prunekit'] / flops['dense']:.1%}"
+            + f" against {flops[name] / flops['dense']:.1%}" * (name != "dense"),
+        )
+        for runtime, measured in found.items()
+        for name in ("dense", "peer", "peer_rounded")
+    }
