@@ -7,7 +7,8 @@ model:
   init_args:
     model: small_retinanet
     checkpoint: runs/bccd_retinanet/dense.ckpt
-    lr: 5.0e-4
+    lr: 1.0e-3
+    warmup_steps: 26
 data:
   class_path: prunekit.data.VOCDataModule
   init_args:
@@ -17,14 +18,14 @@ data:
     augment: [hflip, vflip]
     batch_size: 4
 trainer:
-  max_epochs: 6
+  max_epochs: 4
   devices: 1
   num_sanity_val_steps: 0
   log_every_n_steps: 10
   default_root_dir: runs/bccd_retinanet_fisher
   callbacks:
     - class_path: prunekit.GroupFisherPruningCallback
-      init_args: {keep: 0.5}
+      init_args: {keep: 0.5, normalize: flops, interval: 5}
     - class_path: prunekit.FLOPsReportCallback
       init_args: {dirpath: runs/bccd_retinanet_fisher}
     - class_path: ModelCheckpoint

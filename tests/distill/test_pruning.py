@@ -15,6 +15,7 @@ from tests.distill.test_callback import Manual
 from tests.distill.test_ddp import fit_on_two_ranks
 from tests.distill.test_detectors import detection_batch, detector
 from tests.distill.test_resume import adamw
+from tests.modules import StopAt
 
 
 def fisher(end_step=6, **options):
@@ -81,18 +82,22 @@ def test_delivered_features_keep_their_width_and_the_rest_is_pruned():
     assert module.net.stem.out_channels == module.net.body.in_channels == 8 > module.net.body.out_channels
 
 
-def test_fisher_scores_come_from_the_total_loss():
-    class Written(Plain):
-        def training_step(self, batch, batch_idx):
-            logits = self.net(batch[0])
-            return F.cross_entropy(logits, batch[1]) + 20 * KLDivergence()(logits, teacher(batch[0]))
+@pytest.mark.filterwarnings("ignore:.*before the budget")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_fisher_scores_come_from_the_task_loss_and_the_update_from_the_total(accumulate):
+    def one_step(*callbacks):
+        module = Plain()
+        fit(module, *callbacks, StopAt(1), accumulate_grad_batches=accumulate, max_epochs=6)
+        return module
 
-    teacher = Plain(seed=9).net.eval()
-    module, written, pruners = Plain(), Written(), [fisher(), fisher()]
-    fit(module, pruners[0], DistillationCallback([Term("net.fc", "fc", KLDivergence(), 20)], teacher=teacher))
-    fit(written, pruners[1])
-    assert pruners[0].plan.kept == pruners[1].plan.kept
-    assert_same(module, written)
+    def terms():
+        return DistillationCallback([Term("net.fc", "fc", KLDivergence(), 20)], teacher=Plain(seed=9).net)
+
+    alone, beside = fisher(), fisher()
+    one_step(alone)
+    assert_same(one_step(beside, terms()), one_step(terms()))
+    assert alone.selection.scores.sums.any()
+    torch.testing.assert_close(beside.selection.scores.sums, alone.selection.scores.sums, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("make_pruner", [fisher, lasso])

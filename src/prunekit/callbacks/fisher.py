@@ -14,12 +14,13 @@ from torch import Tensor
 from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.pruning import PruningCallback
+from prunekit.callbacks.task_loss import TaskLoss
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.graph.groups import Units
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.fisher import NORMALIZERS, FisherSelection
-from prunekit.pruning.gradient_taps import gradient_taps, likely_layer_owners
+from prunekit.pruning.gradient_taps import Taps, gradient_taps, likely_layer_owners
 from prunekit.pruning.options import check_choice, check_fraction
 from prunekit.pruning.repair import repair
 from prunekit.pruning.schedule import Schedule
@@ -41,7 +42,7 @@ class GroupFisherPruningCallback(PruningCallback):
         interval: Optimizer steps between pruning events.
         start_step: The step from which channels are scored.
         end_step: The step by which the budget is met; by default a third of the run. `channels_per_event` overrides it.
-        channels_per_event: Channels to remove at each event: 1 is the paper's schedule. By default, as many as it takes.
+        channels_per_event: Channels to remove at each event; the paper takes 1. By default, as many as it takes.
         round_to: Pruned widths are multiples of this, which hardware runs faster.
         exclude: Globs on module paths. These modules keep their input and output widths.
         repair: After each event, refit the layers that lost inputs by least squares, and recalibrate BatchNorm.
@@ -81,6 +82,7 @@ class GroupFisherPruningCallback(PruningCallback):
         self._calibrator: Calibrator | None = None
         self._taps = ExitStack()
         self._tapped: set[str] | None = None
+        self._probes: tuple[Taps, TaskLoss] | None = None
         self._backwards = 0
         self._trainer: pl.Trainer | None = None
         super().__init__(resource=resource, start_step=start_step, exclude=exclude, example_input=example_input)
@@ -138,7 +140,8 @@ class GroupFisherPruningCallback(PruningCallback):
             if wanted != self._tapped:
                 self._untap()
                 self._taps.enter_context(eager())
-                self._taps.enter_context(gradient_taps(pl_module, wanted, self._receive))
+                taps = self._taps.enter_context(gradient_taps(pl_module, wanted, self._receive))
+                self._probes = taps, TaskLoss(pl_module, self._taps)
                 self._tapped = wanted
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if self._calibrator:
@@ -147,7 +150,7 @@ class GroupFisherPruningCallback(PruningCallback):
     def _untap(self) -> None:
         self._this_batch.close()
         self._taps.close()
-        self._tapped = None
+        self._tapped = self._probes = None
 
     def _receive(self, name: str, x: Tensor, gradient: Tensor) -> None:
         if self.selection:
@@ -161,8 +164,14 @@ class GroupFisherPruningCallback(PruningCallback):
                 "Add the losses up and run one backward, or use LassoPruningCallback, which needs no gradients."
             )
         super().on_before_backward(trainer, pl_module, loss)
-        if self.selection:
+        if self.selection and self._probes:
             self.selection.scores.discard_pending()  # from `autograd.grad` inside the step
+            taps, task_loss = self._probes
+            taps.next_step()
+            # A term on a feature reaches only the layers before it, so those after it would look worthless.
+            if (own := task_loss.take()) is not None:
+                own, scaler = own / trainer.accumulate_grad_batches, _scaler(trainer)
+                taps.differentiate(scaler.scale(own) if scaler else own)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.selection and self._tapped:

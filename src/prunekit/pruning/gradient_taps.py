@@ -42,29 +42,42 @@ def likely_layer_owners(model: nn.Module) -> list[str]:
 
 
 @contextmanager
-def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> Iterator[None]:
+def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> Iterator["Taps"]:
     """In each backward, call `receive(layer name, input, gradient)` for the layers that these modules run."""
-    taps = _Taps(model, receive)
+    taps = Taps(model, receive)
     with ExitStack() as stack:
         for path in paths:
             module = model.get_submodule(path)
             around = taps.around_stock if isinstance(module, STOCK_LAYERS) else taps.around_other
             stack.callback(wrap_method(module, "forward", functools.partial(around, path, module)))
-        yield
+        yield taps
 
 
-class _Taps(TorchFunctionMode):
+class Taps(TorchFunctionMode):
     """A stock layer is tapped at its input. Other modules run under this mode, which finds their functional layers."""
 
     def __init__(self, model: nn.Module, receive: Receiver) -> None:
         super().__init__()
         self.model, self.receive = model, receive
         self._anchor = torch.zeros((), requires_grad=True)  # gives a frozen input a gradient
+        self._is_answered = False
         self._running: list[tuple[str, nn.Module]] = []
 
     @functools.cached_property
     def _sources(self) -> WeightSources:
         return WeightSources(self.model)
+
+    def differentiate(self, loss: Tensor) -> None:
+        """Report the gradients of `loss` in place of those of this step's backward. No weight gets a gradient."""
+        torch.autograd.grad(loss, self._anchor, retain_graph=True, allow_unused=True)
+        self._is_answered = True
+
+    def _pass_on(self, name: str, x: Tensor, gradient: Tensor) -> None:
+        if not self._is_answered:
+            self.receive(name, x, gradient)
+
+    def next_step(self) -> None:
+        self._is_answered = False
 
     def _tap(self, name: str, x: Tensor, weight_learns: bool) -> Tensor:
         if not (torch.is_grad_enabled() and x.is_floating_point()):
@@ -73,7 +86,7 @@ class _Taps(TorchFunctionMode):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         elif not weight_learns:
             x = x.clone()  # a frozen layer lets the model overwrite its input afterwards
-        return _Identity.apply(x, self._anchor, functools.partial(self.receive, name))
+        return _Identity.apply(x, self._anchor, functools.partial(self._pass_on, name))
 
     def around_stock(self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         weight = module._parameters.get("weight")
