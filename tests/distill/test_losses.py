@@ -150,7 +150,7 @@ def test_conv_connector_keeps_the_size_and_resize_sets_it():
     ("mistake", "message"),
     [
         (lambda: KLDivergence(tau=0), "tau must be positive"),
-        (lambda: KLDivergence(reduction="average"), "reduction must be"),
+        (lambda: KLDivergence(reduction="average"), "reduction='average' is not known"),
         (lambda: KLDivergence()(*logits(), avg_factor=2), "avg_factor needs"),
         (lambda: KLDivergence()(*logits(), weight=COLUMN[:, 0]), "column"),
         (lambda: FeatureMSE()(torch.ones(4, 1), torch.ones(4, 3)), "equal shapes"),
@@ -160,8 +160,9 @@ def test_conv_connector_keeps_the_size_and_resize_sets_it():
         (lambda: FGDLoss(8)(*maps(), BOXES, [SIZE, SIZE]), "whole padded batch"),
         (lambda: DKDLoss()(*logits(), LABELS.float()), "integer labels"),
         (lambda: MGDLoss(8, mask_ratio=1), "mask_ratio"),
-        (lambda: NormConnector(8, "weight"), "kind must be"),
+        (lambda: NormConnector(8, "weight"), "kind='weight' is not known"),
         (lambda: NormConnector(8, "group", 3), "must divide"),
+        (lambda: ConvConnector(8, 16 / 2), "whole number"),
         (lambda: ResizeConnector(0), "size must be"),
     ],
 )

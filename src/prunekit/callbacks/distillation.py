@@ -17,6 +17,7 @@ from prunekit.distill.terms import term_names
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.hooks import wrap_method
 from prunekit.plan import check_version
+from prunekit.pruning.options import check_whole
 from prunekit.scratch import scratch_copy
 
 _BEFORE_ANY_RESIZE = 100  # among the wrappers of `on_load_checkpoint`
@@ -62,8 +63,7 @@ class DistillationCallback(PrunekitCallback):
             "detach_step": detach_step,
         }
         for option, value in moments.items():
-            if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
-                raise ConfigError(f"{option} must be a whole number, 0 or more, not {value!r}.")
+            check_whole(option, value, least=0, optional=True)
         if teacher is not None and not isinstance(teacher, nn.Module):
             raise ConfigError(f"teacher must be an nn.Module, not {teacher!r}. A file goes in teacher_checkpoint.")
         if teacher_forward is not None and not callable(teacher_forward):

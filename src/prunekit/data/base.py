@@ -18,6 +18,7 @@ from prunekit.data.records import Catalog, Sample, some
 from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, nearest, warn
 from prunekit.files import PathLike
+from prunekit.pruning.options import check_whole
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningDataModule = pl.LightningDataModule
@@ -60,8 +61,8 @@ class ReadyDataModule(_LightningDataModule):
         num_workers: int = 0,
     ) -> None:
         super().__init__()
-        if batch_size < 1 or num_workers < 0:
-            raise ConfigError(f"batch_size must be at least 1 and num_workers 0, not {batch_size} and {num_workers}.")
+        check_whole("batch_size", batch_size, least=1)
+        check_whole("num_workers", num_workers, least=0)
         self._log_hyperparams = False
         self._model_classes: list[str] | None = None
         self.remember(

@@ -15,6 +15,7 @@ from prunekit.data.images import load_image
 from prunekit.data.records import Sample
 from prunekit.errors import ConfigError
 from prunekit.files import PathLike
+from prunekit.pruning.options import check_fraction, check_whole
 
 FolderAugmentation = Literal["crop", "hflip", "vflip", "color"]
 IDXAugmentation = Literal["shift", "hflip"]
@@ -65,8 +66,8 @@ class ImageFolderDataModule(ReadyDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(root, batch_size=batch_size, **kwargs)
-        if image_size < 1 or not 0 < crop_fraction <= 1:
-            raise ConfigError("image_size must be at least 1, and crop_fraction above 0 and at most 1.")
+        check_whole("image_size", image_size, least=1)
+        check_fraction("crop_fraction", crop_fraction)
         if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
             raise ConfigError("mean and std need three numbers each, for red, green and blue, and std above 0.")
         self.remember(

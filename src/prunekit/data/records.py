@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from prunekit.keys import listing
+
 
 @dataclass(slots=True, eq=False)
 class Sample:
@@ -49,9 +51,7 @@ class Catalog:
 
 def some(names: Iterable[object], limit: int = 5) -> str:
     """The first few distinct names, for a message."""
-    distinct = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(distinct) - limit} more" if len(distinct) > limit else ""
-    return ", ".join(distinct[:limit]) + more
+    return listing(dict.fromkeys(map(str, names)), limit)
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from prunekit.distill.losses.base import positive
 from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_choice, check_whole
 
 _KINDS = ("batch", "group", "layer", "instance")
 _MODES = ("bilinear", "bicubic", "nearest", "area")
@@ -17,9 +17,9 @@ class ConvConnector(nn.Conv2d):
     """A convolution that changes the channels of (N, C, H, W) maps and keeps their size."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 1) -> None:
-        positive("in_channels", in_channels)
-        positive("out_channels", out_channels)
-        positive("kernel_size", kernel_size)
+        check_whole("in_channels", in_channels, least=1)
+        check_whole("out_channels", out_channels, least=1)
+        check_whole("kernel_size", kernel_size, least=1)
         padding = kernel_size // 2 if kernel_size % 2 else "same"
         super().__init__(in_channels, out_channels, kernel_size, padding=padding)
 
@@ -39,9 +39,8 @@ class NormConnector(nn.Module):
 
     def __init__(self, channels: int, kind: str = "batch", groups: int | None = None) -> None:
         super().__init__()
-        positive("channels", channels)
-        if kind not in _KINDS:
-            raise ConfigError(f"kind must be one of {', '.join(_KINDS)}, not {kind!r}.")
+        check_whole("channels", channels, least=1)
+        check_choice("kind", kind, _KINDS)
         if groups is not None and (kind != "group" or groups < 1 or channels % groups):
             raise ConfigError(f"groups={groups} needs kind='group', and must divide the {channels} channels.")
         self.kind, self.groups = kind, groups or math.gcd(32, channels)
@@ -75,8 +74,7 @@ class ResizeConnector(nn.Module):
         self.size = (size, size) if isinstance(size, int) else tuple(size)
         if len(self.size) != 2 or min(self.size) < 1:
             raise ConfigError(f"size must be a positive side or (height, width), not {size}.")
-        if mode not in _MODES:
-            raise ConfigError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}.")
+        check_choice("mode", mode, _MODES)
         self.mode = mode
 
     def forward(self, maps: Tensor) -> Tensor:

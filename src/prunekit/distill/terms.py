@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from prunekit.cut import Address
 from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_choice
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,7 @@ class Delivery:
     source: str = "teacher"
 
     def __post_init__(self) -> None:
-        if self.source not in ("teacher", "student"):
-            raise ConfigError(f"A delivery's source is 'teacher' or 'student', not {self.source!r}.")
+        check_choice("source", self.source, ("teacher", "student"))
         if any(tap.call is not None and tap.call < 0 for tap in map(as_tap, (self.teacher, self.student))):
             raise ConfigError("A delivery happens before the last call is known: count its calls from 0.")
 

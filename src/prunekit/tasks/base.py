@@ -12,6 +12,7 @@ from prunekit.data.base import ReadyDataModule
 from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
 from prunekit.plan import Plan
+from prunekit.pruning.options import check_choice
 from prunekit.tasks.networks import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule
@@ -65,8 +66,8 @@ class ReadyTask(EitherLightningModule):
         super().__init__()
         if num_classes is None or num_classes < 1:
             raise ConfigError(f"num_classes must be at least 1, not {num_classes}. Pass datamodule.num_classes.")
-        check_choice("optimizer", optimizer, OptimizerName)
-        check_choice("schedule", schedule, ScheduleName)
+        check_choice("optimizer", optimizer, get_args(OptimizerName))
+        check_choice("schedule", schedule, get_args(ScheduleName))
         if lr <= 0 or weight_decay < 0 or warmup_steps < 0 or not 0 <= momentum < 1:
             raise ConfigError("lr must be positive, weight_decay and warmup_steps at least 0, and momentum in [0, 1).")
         if not all(0 < share < 1 for share in milestones):
@@ -195,11 +196,6 @@ class ReadyTask(EitherLightningModule):
                 f"{data.num_classes} classes ({some(data.classes)}). Correct it; the background is not counted."
             )
         self.classes = data.classes
-
-
-def check_choice(option: str, value: str, choices: Any) -> None:
-    if value not in get_args(choices):
-        raise ConfigError(f"{option} must be one of {', '.join(get_args(choices))}, not {value!r}.")
 
 
 def _class_path(instance: object) -> str:

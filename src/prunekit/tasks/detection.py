@@ -1,14 +1,14 @@
 """A LightningModule for any of torchvision's detectors."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchvision import models
 
-from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_choice, check_whole
 from prunekit.tasks import sources, weights
-from prunekit.tasks.base import ReadyTask, check_choice
+from prunekit.tasks.base import ReadyTask
 from prunekit.tasks.mean_ap import Protocol, mean_average_precision
 from prunekit.tasks.networks import build_detector
 
@@ -38,9 +38,8 @@ class DetectionTask(ReadyTask):
         max_detections: int = 100,
         **kwargs: Any,
     ) -> None:
-        check_choice("metric", metric, Protocol)
-        if max_detections < 1:
-            raise ConfigError(f"max_detections must be at least 1, not {max_detections}.")
+        check_choice("metric", metric, get_args(Protocol))
+        check_whole("max_detections", max_detections, least=1)
         super().__init__(model, num_classes, **kwargs)
         self.remember(metric=metric, max_detections=max_detections)
         self._scored: list[tuple[Boxes, Boxes]] = []

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from prunekit.distill.losses.base import DistillationLoss, not_negative, positive
 from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_whole
 
 
 class FGDLoss(DistillationLoss):
@@ -32,7 +33,7 @@ class FGDLoss(DistillationLoss):
         lambda_: float = 5e-6,
     ) -> None:
         super().__init__()
-        positive("channels", channels)
+        check_whole("channels", channels, least=1)
         self.temperature = positive("temperature", temperature)
         self.alpha, self.beta = not_negative("alpha", alpha), not_negative("beta", beta)
         self.gamma, self.lambda_ = not_negative("gamma", gamma), not_negative("lambda_", lambda_)

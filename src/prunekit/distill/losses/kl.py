@@ -4,6 +4,7 @@ from torch import Tensor
 
 from prunekit.distill.losses.base import DistillationLoss, divergence, positive
 from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_choice
 
 _REDUCTIONS = ("none", "sum", "mean", "batchmean")
 
@@ -18,8 +19,7 @@ class KLDivergence(DistillationLoss):
 
     def __init__(self, tau: float = 1.0, reduction: str = "batchmean") -> None:
         super().__init__()
-        if reduction not in _REDUCTIONS:
-            raise ConfigError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}.")
+        check_choice("reduction", reduction, _REDUCTIONS)
         self.tau, self.reduction = positive("tau", tau), reduction
 
     def forward(

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from prunekit.distill.losses.base import DistillationLoss, not_negative, positive
+from prunekit.distill.losses.base import DistillationLoss, not_negative
 from prunekit.errors import ConfigError
+from prunekit.pruning.options import check_whole
 
 
 class MGDLoss(DistillationLoss):
@@ -19,7 +20,7 @@ class MGDLoss(DistillationLoss):
 
     def __init__(self, channels: int, mask_ratio: float = 0.65, alpha: float = 2e-5) -> None:
         super().__init__()
-        positive("channels", channels)
+        check_whole("channels", channels, least=1)
         if not 0 <= mask_ratio < 1:
             raise ConfigError(f"mask_ratio must be at least 0 and below 1, not {mask_ratio}.")
         self.mask_ratio, self.alpha = mask_ratio, not_negative("alpha", alpha)
