@@ -8,6 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from prunekit.data import COCODataModule, read, write_shapes
+from prunekit.errors import ConfigError
 from prunekit.tasks import mean_average_precision
 from tests.data.files import objects
 
@@ -18,6 +19,11 @@ def boxes(*rows, **more):
     columns = {name: torch.tensor(values) for name, values in more.items()}
     labels = torch.ones(len(rows), dtype=torch.long)
     return {"boxes": torch.tensor(rows).reshape(-1, 4), "labels": labels, "scores": 1 / labels.cumsum(0), **columns}
+
+
+def test_unknown_protocol_is_not_taken_for_coco():
+    with pytest.raises(ConfigError, match="'voc07'"):
+        mean_average_precision([boxes(A)], [boxes(A)], protocol="voc")
 
 
 @pytest.mark.parametrize("protocol", ["coco", "voc07"])

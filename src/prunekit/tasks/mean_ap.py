@@ -1,12 +1,14 @@
 """Mean average precision: torchmetrics on pycocotools, read from the precision table."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics.detection import MeanAveragePrecision
+
+from prunekit.pruning.options import check_choice, check_whole
 
 Protocol = Literal["coco", "voc07"]
 
@@ -26,6 +28,8 @@ def mean_average_precision(
 
     `max_detections` counts for each image and class. With no object to find, every figure is 0.
     """
+    check_choice("protocol", protocol, get_args(Protocol))
+    check_whole("max_detections", max_detections, least=1)
     metric = MeanAveragePrecision(
         # torchmetrics' own thresholds are float32, which moves recalls such as 0.07 to the other side.
         iou_thresholds=np.linspace(0.5, 0.95, 10).tolist(),
