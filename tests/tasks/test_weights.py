@@ -107,3 +107,9 @@ def test_weights_of_a_similar_network_are_refused(arguments, cause):
 def test_wrong_option_is_named(options, cause):
     with pytest.raises(ConfigError, match=cause):
         small(**options)
+
+
+def test_batch_norm_that_cannot_be_frozen_is_named():
+    pytest.importorskip("timm")
+    with pytest.warns(PrunekitWarning, match="go on training: bn1"):
+        ClassificationTask("timm/lcnet_035", 2, frozen_batch_norm=True)

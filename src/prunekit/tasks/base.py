@@ -13,7 +13,7 @@ from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
 from prunekit.plan import Plan
 from prunekit.pruning.options import check_choice
-from prunekit.tasks.networks import freeze, freeze_batch_norm
+from prunekit.tasks.freezing import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule
 

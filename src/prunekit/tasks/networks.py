@@ -1,7 +1,6 @@
-"""Building networks by name, untrained and without any download, and freezing parts of them."""
+"""Building networks by name, untrained and without any download."""
 
-from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from inspect import signature
@@ -10,7 +9,6 @@ from typing import Any
 from torch import nn
 from torchvision import models
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
-from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.errors import ConfigError, PrunekitError, nearest
 from prunekit.tasks.small_models import small_resnet, small_retinanet, small_ssd
@@ -74,26 +72,3 @@ def _build(name: str, builder: Callable[..., nn.Module], num_classes: int, argum
         raise
     except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
         raise ConfigError(f"{name} cannot be built with model_args {dict(arguments)}: {error}") from error
-
-
-def freeze_batch_norm(net: nn.Module) -> None:
-    """Replace each BatchNorm2d with a FrozenBatchNorm2d of the same values."""
-    for parent in list(net.modules()):
-        for name, layer in parent.named_children():
-            # Not its subclasses: timm's hold an activation too.
-            if type(layer) is nn.BatchNorm2d:
-                frozen = FrozenBatchNorm2d(layer.num_features, layer.eps)
-                frozen.load_state_dict(layer.state_dict(), strict=False)
-                setattr(parent, name, frozen)
-
-
-def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
-    """Stop the parameters of the submodules that match from training."""
-    paths = dict(module.named_modules())
-    for pattern in patterns:
-        if not (matches := [path for path in paths if fnmatchcase(path, pattern)]):
-            raise ConfigError(f"The frozen pattern {pattern!r} matches no module. Nearest: {nearest(pattern, paths)}.")
-        for path in matches:
-            paths[path].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise ConfigError(f"frozen={list(patterns)} leaves nothing to train. Freeze less.")
