@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.data import layouts
+from prunekit.data.hyperparameters import Remembering
 from prunekit.data.listing import Listing
 from prunekit.data.names import folded
 from prunekit.data.records import Catalog, Sample, some
@@ -29,7 +30,7 @@ else:
         """Each package's Trainer and CLI accept only their own class."""
 
 
-class ReadyDataModule(_LightningDataModule):
+class ReadyDataModule(Remembering, _LightningDataModule):
     """Builds the four loaders from a folder. Nothing is read before it is asked for.
 
     Args:
@@ -76,11 +77,6 @@ class ReadyDataModule(_LightningDataModule):
             batch_size=batch_size,
             num_workers=num_workers,
         )
-
-    def remember(self, **options: Any) -> None:
-        """Add to the hyperparameters, from which a checkpoint builds this module again."""
-        self._set_hparams(options)
-        self._hparams_initial = dict(self.hparams)
 
     def build_dataset(self, samples: Sequence[Sample], labels: np.ndarray, training: bool) -> Dataset:
         """`labels` gives the model's label for each of the catalog's."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from prunekit.checkpoint import ENTRY, conform, load_pruned, plan_entry, read_checkpoint, stored_plan
 from prunekit.data.base import ReadyDataModule
+from prunekit.data.hyperparameters import Remembering
 from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
 from prunekit.plan import Plan
@@ -22,7 +23,7 @@ TASK_ENTRY = "prunekit_task"
 STARTING_POINTS = ("weights", "backbone_weights", "checkpoint")
 
 
-class ReadyTask(EitherLightningModule):
+class ReadyTask(Remembering, EitherLightningModule):
     """A network, `self.net`, built by name.
 
     Args:
@@ -115,14 +116,6 @@ class ReadyTask(EitherLightningModule):
         with torch.random.fork_rng(devices=[]):
             other = self.build(self.hparams["num_classes"] + 1).state_dict()
         return [key for key, value in self.net.state_dict().items() if value.shape != other[key].shape]
-
-    def remember(self, **options: Any) -> None:
-        """Add to the saved hyperparameters.
-
-        Not `save_hyperparameters()`: under LightningCLI that gives a teacher the student's arguments.
-        """
-        self._set_hparams(options)
-        self._hparams_initial = dict(self.hparams)
 
     def adopt(self, checkpoint: Mapping[str, Any], source: str) -> None:
         """Take a checkpoint's class names, unless it is another network's. A smaller head can pass for a pruned one."""

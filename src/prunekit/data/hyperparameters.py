@@ -1,0 +1,15 @@
+"""How the ready tasks and data modules record their options."""
+
+from typing import Any
+
+
+class Remembering:
+    """For a LightningModule or a LightningDataModule."""
+
+    def remember(self: Any, **options: Any) -> None:
+        """Add to the hyperparameters, from which a checkpoint builds this module again.
+
+        Not `save_hyperparameters()`: under LightningCLI that gives a teacher the student's arguments.
+        """
+        self._set_hparams(options)
+        self._hparams_initial = dict(self.hparams)
