@@ -7,7 +7,8 @@ import pytorch_lightning as pl
 import torch
 
 from prunekit.callbacks.added_loss import AddedLoss
-from prunekit.callbacks.guests import Guests, average_gradients, broadcast, unshare
+from prunekit.callbacks.distillation_ranks import average_gradients, broadcast, unshare
+from prunekit.callbacks.guests import Guests
 from prunekit.cut import Cut
 from prunekit.distill import Distiller
 from prunekit.distill.teacher import load_resized

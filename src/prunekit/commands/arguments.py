@@ -1,30 +1,21 @@
-"""What must be settled before LightningCLI parses: the recipes' text, the Lightning package, a checkpoint's options."""
+"""Reading the command line and its recipes ahead of LightningCLI, for what must be settled before it parses."""
 
 import argparse
-import json
-import pkgutil
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from prunekit.checkpoint import read_checkpoint
 from prunekit.commands import recipes
-from prunekit.data.base import ReadyDataModule
+from prunekit.commands.classes import PACKAGES, class_paths_in, package_of, search_working_folder
+from prunekit.commands.stored_options import options_from_checkpoint
 from prunekit.data.text import read_text
-from prunekit.errors import CheckpointError, ConfigError
-from prunekit.tasks.base import TASK_ENTRY, ReadyTask
+from prunekit.errors import ConfigError
 
 MAX_RECIPE_BYTES = 1 << 20
 MAX_RECIPE_VALUES = 100_000
-# `ckpt_path` values that Lightning resolves by itself.
-SYMBOLIC_PATHS = ("last", "hpc")
-_ARCHITECTURE = ("model", "num_classes", "model_args", "frozen_batch_norm")
-_PACKAGES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 
 
 @dataclass
@@ -37,9 +28,7 @@ class Arguments:
 
 def prepare(command: str, argv: Sequence[str]) -> Arguments:
     """A ready task's checkpoint supplies what the recipes and options leave open; they override it."""
-    # As `python -m` would, so that `class_path: my_module.MyModel` finds a file here.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_working_folder()
     configs, words = [], [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
     passed = list(argv)
     for place, word in enumerate(argv):
@@ -56,10 +45,14 @@ def prepare(command: str, argv: Sequence[str]) -> Arguments:
                 "To start a new run from these weights, pass them as --model.checkpoint."
             )
         # Last, so that the `ckpt_path: null` of a saved configuration does not undo it.
-        passed = [*_from_checkpoint(named), *passed, *([f"--ckpt_path={named.ckpt_path}"] if named.ckpt_path else [])]
-    paths = [named.model, named.data, *(path for config in configs for path in _class_paths(config))]
-    paths += [word for word in words if word.startswith(tuple(f"{package}." for package in _PACKAGES))]
-    return Arguments(passed, _package(paths))
+        passed = [
+            *options_from_checkpoint(named),
+            *passed,
+            *([f"--ckpt_path={named.ckpt_path}"] if named.ckpt_path else []),
+        ]
+    paths = [named.model, named.data, *(path for config in configs for path in class_paths_in(config))]
+    paths += [word for word in words if word.startswith(tuple(f"{package}." for package in PACKAGES))]
+    return Arguments(passed, package_of(paths))
 
 
 def _recipe(name: str) -> tuple[dict[str, Any], str]:
@@ -130,69 +123,3 @@ def _at(config: Any, key: str) -> Any:
         return config[key] if isinstance(config, Mapping) else None
     first, _, rest = key.partition(".")
     return _at(config.get(first), rest) if rest else None
-
-
-def _from_checkpoint(named: argparse.Namespace) -> list[str]:
-    path = named.checkpoint if named.ckpt_path in (None, *SYMBOLIC_PATHS) else named.ckpt_path
-    is_ready = not named.model or "." not in named.model or is_subclass(named.model, ReadyTask)
-    if not path or not is_ready or "://" in path:
-        if not named.model:
-            raise ConfigError(
-                "No model is named. Give a recipe with -c (`prunekit recipes` lists some), or --ckpt_path FILE."
-            )
-        return []
-    checkpoint = read_checkpoint(path)
-    entry, argv = checkpoint.get(TASK_ENTRY) or {}, []
-    options = dict(checkpoint.get("hyper_parameters") or {})
-    if path != named.ckpt_path:
-        options = {key: options[key] for key in _ARCHITECTURE if key in options}
-    if task := _stored(entry.get("model"), ReadyTask, options, path):
-        if not named.model or named.model.rpartition(".")[2] == task["class_path"].rpartition(".")[2]:
-            argv += ["--model", json.dumps(task)]
-    elif not named.model:
-        raise CheckpointError(
-            f"{path} does not say how to build its model. Add its recipe: -c config.yaml, from the log folder."
-        )
-    options = checkpoint.get("datamodule_hyper_parameters") or {}
-    if not named.data and (data := _stored(entry.get("data"), ReadyDataModule, options, path)):
-        argv += ["--data", json.dumps(data)]
-    return argv
-
-
-def _stored(class_path: object, base: type, options: Mapping[str, Any], source: str) -> dict[str, Any] | None:
-    """A checkpoint is data, not code: it may name prunekit's own tasks and data modules, and no other class."""
-    if not isinstance(class_path, str) or not class_path.startswith("prunekit.") or not is_subclass(class_path, base):
-        return None
-    if "class_path" in repr(options):
-        raise CheckpointError(f"The options in {source} name a class to build, which only a recipe may do.")
-    return {"class_path": class_path, "init_args": dict(options)}
-
-
-def _class_paths(config: Any) -> Iterator[Any]:
-    if isinstance(config, Mapping):
-        yield config.get("class_path")
-        config = list(config.values())
-    if isinstance(config, list):
-        for item in config:
-            yield from _class_paths(item)
-
-
-def _class(path: object) -> type | None:
-    # LightningCLI reports a class that cannot be imported, with its place in the recipe.
-    with suppress(ImportError, AttributeError, ValueError):
-        if isinstance(path, str) and "." in path and isinstance(found := pkgutil.resolve_name(path), type):
-            return found
-    return None
-
-
-def is_subclass(class_path: object, base: type) -> bool:
-    return issubclass(_class(class_path) or object, base)
-
-
-def _package(class_paths: Sequence[object]) -> str:
-    """The package of the first class that belongs to only one."""
-    for path in class_paths:
-        homes = {base.__module__.partition(".")[0] for base in (_class(path) or object).__mro__} & set(_PACKAGES)
-        if len(homes) == 1:
-            return _PACKAGES[homes.pop()]
-    return "pytorch_lightning"

@@ -1,9 +1,7 @@
 """The LightningCLI behind fit, validate, test and predict, for either Lightning package."""
 
-import argparse
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,10 +13,13 @@ from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
-from prunekit.commands.arguments import SYMBOLIC_PATHS, is_subclass, prepare
+from prunekit.commands.arguments import prepare
+from prunekit.commands.classes import is_subclass
+from prunekit.commands.parser_errors import as_config_errors
+from prunekit.commands.stored_options import SYMBOLIC_PATHS
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
 from prunekit.data.detection import DetectionDataModule
-from prunekit.errors import CheckpointError, ConfigError, PrunekitError
+from prunekit.errors import CheckpointError, ConfigError
 from prunekit.files import write_text
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.base import STARTING_POINTS, ReadyTask
@@ -169,39 +170,5 @@ def build_cli(command: str, argv: Sequence[str], add_options: Callable[[Any], No
     """`add_options(parser)` adds a command's own options, which are then found in the result's `config`."""
     arguments = prepare(command, argv)
     base = import_module(f"{arguments.package}.cli").LightningCLI
-    with _as_config_errors():
+    with as_config_errors():
         return type("PrunekitCLI", (PrunekitCLI, base), {})(command, arguments.argv, add_options)
-
-
-@contextmanager
-def _as_config_errors() -> Iterator[None]:
-    """jsonargparse wraps whatever goes wrong in a report on every type that the value might have had."""
-    try:
-        yield
-    except (argparse.ArgumentError, ValueError, TypeError) as error:
-        cause: BaseException | None = error
-        while cause is not None:
-            if isinstance(cause, PrunekitError):
-                raise cause from None
-            cause = cause.__cause__ or cause.__context__
-        report = str(error)
-        advice = " `--model.help CLASS`, `--data.help CLASS` and `--help` list the options." * ("not accept" in report)
-        raise ConfigError(_shortened(report) + advice) from error
-
-
-def _shortened(report: str) -> str:
-    noise = re.compile(
-        r"Does not validate against|Subtypes:|Errors:|Given value type:|Given value: (Namespace|NestedArg|[\[{])"
-        r"|Expected a <class '(NoneType|list)'>|Expected a path but|Problem with given class_path '[\w.]+\.Callback'"
-        r"|Not a valid subclass of \w+($|\. Got value: \[)|Subclass types expect|a class path \(str\)|a dict with"
-    )
-    lines = (line.strip().removeprefix("- ") for line in report.splitlines())
-    text = " ".join(dict.fromkeys(line for line in lines if line and not noise.match(line)))
-    for pattern, plain in (
-        (r'Parser key "(.+?)":', r"\1:"),
-        (r"Problem with given class_path '(.+?)':", r"\1:"),
-        (r"<class '(.+?)'>|typing\.", r"\1"),
-        (r"Expected a dot import path string: (\S+)", r"No class is named \1; give its full path, as in package.\1."),
-    ):
-        text = re.sub(pattern, plain, text)
-    return f"{text.rstrip('.')}."
