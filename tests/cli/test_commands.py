@@ -4,6 +4,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,14 @@ def test_checkpoint_validates_in_a_new_process(run):
     subprocess.run(
         [sys.executable, "-m", "prunekit.cli", "validate", "--ckpt_path", run / "out/model.ckpt"], check=True
     )
+    assert logged("val_map") == logged("val_map", run)
+
+
+def test_checkpoint_with_an_object_in_it_loads_only_when_trusted(run, capsys):
+    torch.save({**torch.load(run / "out/model.ckpt"), "note": Fraction(1, 3)}, "noted.ckpt")
+    assert main(["validate", "--ckpt_path=noted.ckpt"]) == 2
+    assert "holds a Python object" in capsys.readouterr().err
+    assert main(["validate", "--ckpt_path=noted.ckpt", "--weights_only", "false"]) == 0
     assert logged("val_map") == logged("val_map", run)
 
 

@@ -98,7 +98,7 @@ def _check_keys(top: yaml.Node | None, name: str) -> None:
 
 
 def _named(configs: Sequence[Mapping[str, Any]], argv: Sequence[str]) -> argparse.Namespace:
-    """The last model class, data class, `ckpt_path` and starting checkpoint that the user gave."""
+    """The last model class, data class, `ckpt_path`, starting checkpoint and `weights_only` that the user gave."""
     spellings = {
         "model": ("model", "model.class_path"),
         "data": ("data", "data.class_path"),
@@ -109,7 +109,10 @@ def _named(configs: Sequence[Mapping[str, Any]], argv: Sequence[str]) -> argpars
     for name, keys in spellings.items():
         given = [value for config in configs for key in keys if isinstance(value := _at(config, key), str)]
         parser.add_argument(*(f"--{key}" for key in keys), dest=name, nargs="?", default=given[-1] if given else None)
+    stated = [config["weights_only"] for config in configs if "weights_only" in config]
+    parser.add_argument("--weights_only", nargs="?", default=stated[-1] if stated else True)
     named = parser.parse_known_args(argv)[0]
+    named.is_trusted = str(named.weights_only).lower() == "false"
     for name, value in vars(named).items():
         if value == "null":
             setattr(named, name, None)

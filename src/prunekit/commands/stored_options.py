@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import pickle
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from prunekit.checkpoint import read_checkpoint
 from prunekit.commands.classes import is_subclass
@@ -25,7 +28,7 @@ def options_from_checkpoint(named: argparse.Namespace) -> list[str]:
                 "No model is named. Give a recipe with -c (`prunekit recipes` lists some), or --ckpt_path FILE."
             )
         return []
-    checkpoint = read_checkpoint(path)
+    checkpoint = _read(path, is_trusted=named.is_trusted and path == named.ckpt_path)
     entry, argv = checkpoint.get(TASK_ENTRY) or {}, []
     options = dict(checkpoint.get("hyper_parameters") or {})
     if path != named.ckpt_path:
@@ -41,6 +44,16 @@ def options_from_checkpoint(named: argparse.Namespace) -> list[str]:
     if not named.data and (data := _stored(entry.get("data"), ReadyDataModule, options, path)):
         argv += ["--data", json.dumps(data)]
     return argv
+
+
+def _read(path: str, *, is_trusted: bool) -> Mapping[str, Any]:
+    try:
+        return read_checkpoint(path)
+    except CheckpointError as error:
+        holds_objects = isinstance(error.__cause__, pickle.UnpicklingError) and "GLOBAL" in str(error.__cause__)
+        if not (is_trusted and holds_objects):
+            raise
+    return torch.load(path, "cpu", weights_only=False)
 
 
 def _stored(class_path: object, base: type, options: Mapping[str, Any], source: str) -> dict[str, Any] | None:
