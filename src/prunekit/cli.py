@@ -54,7 +54,7 @@ def _usage() -> str:
 def _mistake(error: Exception) -> str | None:
     """What to tell the user; None for a bug, in prunekit or in their module, which needs its traceback."""
     # Loader workers and spawned ranks pass an error on as the text of its traceback.
-    if relayed := re.search(r"(?s).*\nprunekit\.errors\.\w+: (.*)", str(error)):
+    if relayed := re.match(r"(?s).*\nprunekit\.errors\.\w+: (.*)", str(error)):
         return relayed[1].strip()
     if isinstance(error, PrunekitError) or type(error).__name__ == "MisconfigurationException":
         return str(error)

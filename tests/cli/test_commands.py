@@ -185,11 +185,11 @@ def import_recipe(name):
     return runpy.run_path(str(recipes.bundled()[name]))
 
 
-def test_pruned_ready_task_loads_pruned_or_dense_and_fine_tunes(run):
+def test_pruned_ready_task_loads_and_fine_tunes(run):
     pruner = ["--trainer.callbacks+=prunekit.GroupFisherPruningCallback", "--trainer.callbacks.interval=1"]
     start = [f"--model.checkpoint={run}/out/model.ckpt", "--trainer.max_epochs=3"]
     assert main(["fit", "-c", str(run / "recipe.yaml"), *start, *pruner]) == 0
-    pruned, dense = load(checkpoint="out/model.ckpt"), load(checkpoint="out/model.ckpt", dense=True)
+    pruned, dense = load(checkpoint="out/model.ckpt"), load(checkpoint=run / "out/model.ckpt")
     assert pruned.evaluate()["val_map"] == pytest.approx(logged("val_map"))
     for key in pruned.plan.kept:
         assert list(pruned.module.state_dict()[key].shape) == pruned.plan.pruned_shape(key)

@@ -27,9 +27,10 @@ def fit(recipe, *options):
 
 
 def kept_flops(path):
-    pruned, dense = load(checkpoint=path), load(checkpoint=path, dense=True)
+    pruned = load(checkpoint=path)
+    dense = pruned.module.build(pruned.module.hparams["num_classes"])
     example = pruned.example_input()
-    return prunekit.count(pruned.network, example).macs / prunekit.count(dense.network, example).macs
+    return prunekit.count(pruned.network, example).macs / prunekit.count(dense, example).macs
 
 
 def sooner(recipe):

@@ -1,11 +1,4 @@
-"""A model, its data and an example input, from a recipe, a checkpoint or both: for inspect, export and report.
-
-parser = Parser("export", "...")
-add_model_options(parser)
-options, overrides = parser.parse_known_args(argv)
-loaded = load(options.config, options.ckpt_path, overrides)
-export(loaded.network, loaded.example_input(), ...)
-"""
+"""A model, its data and an example input, from a recipe, a checkpoint or both: for inspect, export and report."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -34,7 +27,7 @@ class Loaded:
         module: The LightningModule, on the CPU and in eval mode.
         data: The data module, if one was named. It has read nothing yet.
         trainer: The recipe's Trainer on one device, without callbacks, logger or progress bar.
-        plan: The checkpoint's plan, if it holds one (also with `dense=True`).
+        plan: The checkpoint's plan, if it holds one.
     """
 
     module: pl.LightningModule
@@ -104,13 +97,10 @@ def load(
     recipes: Sequence[PathLike] = (),
     checkpoint: PathLike | None = None,
     overrides: Sequence[str] = (),
-    *,
-    dense: bool = False,
 ) -> Loaded:
     """Build what the recipes, the checkpoint and the overrides (`["--data.root", "bccd"]`) describe.
 
-    With a checkpoint, nothing is downloaded, and the module has the checkpoint's sizes and weights. With `dense=True`
-    it is left as the recipe builds it: the architecture before pruning, without the checkpoint's weights.
+    With a checkpoint, nothing is downloaded, and the module has the checkpoint's sizes and weights.
     """
     argv = [word for recipe in recipes for word in ("-c", str(recipe))]
     argv += [*overrides, *(["--ckpt_path", str(checkpoint)] if checkpoint else [])]
@@ -124,6 +114,5 @@ def load(
             module.adopt(content, path)
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
-        if not dense:
-            load_pruned(module, path)
+        load_pruned(module, path)
     return Loaded(module.eval(), cli.datamodule, cli.trainer, plan)
