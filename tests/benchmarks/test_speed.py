@@ -35,6 +35,7 @@ def test_peak_memory_sees_what_a_callback_holds():
     assert memory._peaks(TINY, "any", Hoard())[1] - memory._peaks(TINY, "any")[1] == pytest.approx(4e6, rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_continues_and_fills_the_page(monkeypatch):
     pytest.importorskip("torch_pruning")
     from benchmarks.speed import __main__ as speed

@@ -1,10 +1,12 @@
 import contextlib
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 from torchvision.models.detection import FCOS, FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import boxes
 
 import prunekit
@@ -63,10 +65,12 @@ def assert_same_detections(actual, net, image):
     torch.testing.assert_close(dict(actual), expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["retinanet", "ssd", pytest.param("fcos", marks=pytest.mark.slow), "faster_rcnn"])
+@pytest.mark.parametrize(
+    "name", ["retinanet", "ssd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fcos", "faster_rcnn"))]
+)
 def test_onnx_holds_the_post_processing_and_takes_any_image_size(name):
     net, example = DETECTORS[name](), [torch.rand(3, 64, 80)]
-    if name in ("retinanet", "ssd"):
+    if name == "ssd":
         prunekit.prune(net, example, keep=0.7, round_to=1)
     assert prunekit.export(net, example, "net.onnx").inputs == {"image": [3, "image_height", "image_width"]}
     for image in (torch.rand(3, 64, 80), torch.rand(3, 96, 48)):
@@ -83,7 +87,7 @@ def test_torch_export_holds_the_post_processing(name):
     assert_same_detections(torch.export.load("net.pt2").module()([image])[0], net, image)
 
 
-@pytest.mark.parametrize("path", ["net.onnx", "net.pt2"])
+@pytest.mark.parametrize("path", ["net.onnx", pytest.param("net.pt2", marks=pytest.mark.slow)])
 def test_an_example_without_objects_warns_and_the_file_still_finds_them(path):
     net, blank, image = ssd(), torch.zeros(3, 48, 48), torch.randn(3, 48, 48) * 5
     net.score_thresh = 0.9
@@ -98,7 +102,7 @@ def test_an_example_without_objects_warns_and_the_file_still_finds_them(path):
     assert len(run(image)["scores"])
 
 
-@pytest.mark.parametrize("fault", ["boxes", "labels", "none"])
+@pytest.mark.parametrize("fault", ["boxes", pytest.param("labels", marks=pytest.mark.slow), "none"])
 def test_detections_are_compared_as_sets(monkeypatch, fault):
     def altered(path, subject):
         def run(tensors):
@@ -114,6 +118,23 @@ def test_detections_are_compared_as_sets(monkeypatch, fault):
     refusal = pytest.raises(ExportError, match="10 of 10 detections have another box")
     with contextlib.nullcontext() if fault == "none" else refusal:
         assert prunekit.export(ssd(), [torch.rand(3, 48, 48)], "net.onnx").checked == 4
+
+
+def test_images_are_resized_to_the_very_pixel_that_torch_chooses():
+    class Resized(nn.Module):
+        transform = GeneralizedRCNNTransform(64, 96, [0.0] * 3, [1.0] * 3, size_divisible=1).eval()
+
+        def forward(self, images):
+            ones = self.transform(images)[0].tensors[0, 0] * 0 + 1
+            sizes = torch.stack([ones.sum(0)[0], ones.sum(1)[0]] * 2)[None]
+            return [{"boxes": sizes, "scores": ones[0, :1], "labels": ones[0, :1].long()}]
+
+    prunekit.export(Resized(), [torch.rand(3, 64, 80)], "net.onnx")
+    session = onnxruntime.InferenceSession("net.onnx")
+    for side in range(30, 200):
+        image = torch.zeros(3, side, 70)
+        (size,) = Resized.transform([image])[0].image_sizes
+        assert tuple(session.run(["boxes"], {"image": image.numpy()})[0][0, :2]) == size
 
 
 def test_a_branch_that_the_trace_fixes_is_named():

@@ -12,6 +12,8 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
+from prunekit.callbacks.base import on_rank_zero
+from prunekit.callbacks.dry_step import disarmed
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.callbacks.watching import StepWatcher
@@ -131,7 +133,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
         if self._steps_to_watch:
             self._steps_to_watch -= 1
-            if _on_rank_zero(trainer, lambda: self._measure_first(trainer, pl_module)):
+            if on_rank_zero(trainer, lambda: self._measure_first(trainer, pl_module)):
                 self._steps_to_watch = 0
             if not self._steps_to_watch:
                 self._watch.close()
@@ -150,8 +152,8 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._watch.close()
         # The first batch of a resumed run may have another size than the one that the budget was set on.
         shapes = (pruner and pruner.plan.input_shapes) or self._input_shapes or self.plan.input_shapes
-        self._program = one_sample(pl_module, programs, shapes if example is None else ())
-        self._running = report = compare(pl_module, self._program)
+        self._program = one_sample(disarmed(pl_module), programs, shapes if example is None else ())
+        self._running = report = compare(disarmed(pl_module), self._program)
         self._input_shapes = report.input_shapes
         if trainer.state.fn == "fit":
             cut_since = _pruners_share(trainer) / self._pruned_before  # the first step may have ended with a cut
@@ -170,7 +172,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
             costs, counts = pruner.analysis.costs, pruner.analysis.counts()  # priced from the widths, with no run
             flops, params, activations = (round(costs[name](counts)) for name in ("flops", "params", "activations"))
         else:
-            cost = measure(working_copy(pl_module), [self._program])[0]
+            cost = measure(working_copy(disarmed(pl_module)), [self._program])[0]
             flops, params, activations = cost.flops, cost.params, cost.activations
         figures.macs, figures.flops, figures.params, figures.activations = flops // 2, flops, params, activations
         self._mark(trainer.global_step, self._running.kept())
@@ -211,7 +213,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._measure_first(trainer, pl_module)
         if not self._program:
             raise ConfigError("no step ran a convolution or linear layer of this module. Give an example_input.")
-        report = compare(pl_module, self._program, latency=self.latency)
+        report = compare(disarmed(pl_module), self._program, latency=self.latency)
         self._mark(trainer.global_step, report.kept(), metrics)
         report.timeline = [Point(**asdict(point)) for point in self._timeline]
         report.pruned.metrics = dict(self._timeline[-1].metrics)
@@ -256,20 +258,6 @@ def _pruner(trainer: Any) -> PruningCallback | None:
 def _pruners_share(trainer: pl.Trainer) -> float:
     pruner = _pruner(trainer)
     return pruner.analysis.share("flops") if pruner and pruner.analysis else 1.0
-
-
-def _on_rank_zero(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
-    """Every rank gets the result, or the error, so that none is left waiting."""
-    result = None
-    if trainer.is_global_zero:
-        try:
-            result = work()
-        except PrunekitError as error:
-            result = error
-    result = trainer.strategy.broadcast(result)
-    if isinstance(result, PrunekitError):
-        raise result
-    return result
 
 
 def _log(trainer: pl.Trainer, report: Report) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 from torch import nn
 
+from prunekit.commands.classes import search_working_folder
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.arguments import MAX_RECIPE_BYTES
@@ -22,7 +23,7 @@ from prunekit.commands.running import add_shape_option, noise_for, watch_first_s
 from prunekit.cost.widths import RESOURCES
 from prunekit.data.text import read_text
 from prunekit.errors import ConfigError
-from prunekit.exporting.subject import has_forward
+from prunekit.forwards import has_forward
 from prunekit.keys import plain
 from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import NOUNS, Budget
@@ -73,7 +74,7 @@ def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> Analy
     loaded = load(options.config, options.ckpt_path, overrides)
     _settle(options, _pruner_options(options.config))
     if not has_forward(loaded.module):
-        return watch_first_step(loaded, options.exclude).analyse()
+        return watch_first_step(loaded, options.exclude, options.input_shape).analyse()
     example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
     return trace(loaded.module, example, exclude=options.exclude)
 
@@ -105,8 +106,7 @@ def _build(path: str, arguments: str | None) -> nn.Module:
         keywords = None
     if not isinstance(keywords, dict):
         raise ConfigError(f"--args {arguments!r} is not a mapping. Write it as '{{num_classes: 10}}'.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_working_folder()
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

@@ -11,7 +11,7 @@ from prunekit.commands import Parser
 from prunekit.commands.loading import Loaded, add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
 from prunekit.errors import CheckpointError, ConfigError, DataError, warn
-from prunekit.exporting.subject import has_forward
+from prunekit.forwards import has_forward
 from prunekit.graph import Tracer
 from prunekit.plan import Plan, check_version
 from prunekit.program import Program
@@ -21,7 +21,7 @@ from prunekit.report import compare, save
 from prunekit.report.measuring import one_sample
 from prunekit.report.record import VERSION, Frozen, Point, frozen_among, scalar_metrics
 from prunekit.report.table import totals
-from prunekit.scratch import scratch_copy
+from prunekit.scratch import scratch_copy, working_copy
 from prunekit.tasks.base import ReadyTask
 
 
@@ -46,13 +46,12 @@ def main(argv: Sequence[str]) -> None:
         example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
         programs = [Program.of(example)]
     else:
-        watcher = watch_first_step(loaded, [])
-        programs = watcher.cost_programs()
+        programs = watch_first_step(loaded, [], options.input_shape).cost_programs()
     budget_shapes = loaded.plan.input_shapes if loaded.plan and not options.input_shape else []
     program = one_sample(loaded.module, programs, budget_shapes)
     report = compare(loaded.module, program, latency=True)
     report.timeline, frozen = _recorded(options.ckpt_path, report.kept())
-    report.frozen = frozen_among(analyse(loaded.module, Tracer(), [program]).groups) if frozen is None else frozen
+    report.frozen = frozen_among(analyse(working_copy(loaded.module), Tracer(), [program]).groups) if frozen is None else frozen
     if options.split != "none":
         report.pruned.metrics = _metrics(loaded, options.split)
         if dense and report.pruned.metrics:
@@ -98,7 +97,7 @@ def _recorded(path: str, flops_kept: float) -> tuple[list[Point], list[Frozen] |
         for state in states.values():
             if "analysis" in state and "history" in state:
                 frozen = frozen_among(from_state(state["analysis"]).groups)
-                if state["history"] and (state.get("budget") or {}).get("resource") == "flops":
+                if state["history"] and state.get("resource") == "flops":
                     start = flops_kept / state["history"][-1][1]  # below 1 if the run began with a pruned model
                     timeline = [Point(step, start * share) for step, share in [(0, 1.0), *state["history"]]]
         if state := states.get("FLOPsReportCallback"):

@@ -34,9 +34,9 @@ def noise_for(model: nn.Module, words: list[str]) -> Any:
     if torch.tensor(list(map(float, sizes)), dtype=torch.float64).prod() > _MOST_ELEMENTS:
         raise ConfigError(f"--input_shape {text} has more than {_MOST_ELEMENTS:,} elements. Give that of one sample.")
     noise = torch.rand(list(map(int, sizes)), generator=torch.Generator().manual_seed(0))
-    candidates = {3: [[noise], noise[None]], 4: [list(noise)]}.get(noise.ndim, [])
+    by_rank: dict[int, list[Any]] = {3: [[noise], noise[None]], 4: [list(noise)]}
     copy = working_copy(model)
-    for candidate in candidates:
+    for candidate in by_rank.get(noise.ndim, []):
         with quietly(), contextlib.suppress(Exception):
             Program.of(candidate).run(copy)
             return candidate

@@ -1,20 +1,19 @@
-"""Turning a model into a graph: the ways to try, and what torch.export needs to follow a detector."""
+"""Turning a model into a graph: each way is tried until one agrees with the model."""
 
 import io
 import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prunekit.errors import ExportError
+from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner, verify
 from prunekit.exporting.subject import Exported, Free, Subject
 from prunekit.scratch import quietly
@@ -86,28 +85,8 @@ def exported_program(
     shapes = torch.export.ShapesCollection()
     for tensor, axes in zip(tensors, subject.free_axes(free), strict=True):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    with ExitStack() as stack:
-        if "torchvision" in sys.modules:
-            stack.enter_context(mock.patch("torchvision.ops.boxes.batched_nms", _nms_by_class))
-            stack.enter_context(mock.patch("torchvision.models.detection._utils.BoxCoder.decode", _decode))
+    with detectors.for_export():
         program = torch.export.export(module, *arguments(tensors), dynamic_shapes=shapes, strict=False)
     for tensor in tensors:
         tensor.zero_()  # the program keeps its example, which is the user's data
     return program
-
-
-def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
-    """torchvision's `batched_nms` without its branches on the number of boxes."""
-    # torchvision tells torch.export that NMS keeps at least two boxes, so two empty ones go in, and come out again.
-    count = boxes.shape[0]
-    boxes, scores, classes = F.pad(boxes, (0, 0, 0, 2)), F.pad(scores, (0, 2)), F.pad(classes, (0, 2))
-    apart = boxes + (classes * (boxes.max() - boxes.min() + 1))[:, None]
-    kept = torch.ops.torchvision.nms(apart, scores, iou_threshold)
-    return kept[kept < count]
-
-
-def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
-    """torchvision's `BoxCoder.decode` without its branches on the number of boxes."""
-    joined = torch.cat(list(boxes))
-    torch._check(codes.shape[0] == joined.shape[0])
-    return coder.decode_single(codes.flatten(1), joined).unflatten(1, (-1, 4))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError, warn
+from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner
 from prunekit.exporting.capture import Way, exported_program, first_that_agrees
 from prunekit.exporting.subject import Exported, Flat, Free, Subject, has_torchscript, metadata
@@ -86,7 +87,7 @@ def _from_trace(subject: Subject, free: Free, fixed_branches: set[str]) -> Any:
     if subject.is_detector:
         axes |= {name: {0: "detections"} for name in subject.output_names}
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, detectors.for_tracing():
         warnings.simplefilter("always", torch.jit.TracerWarning)
         module: Any = Flat(subject)
         example = tuple(tensor.clone() for tensor in subject.example)

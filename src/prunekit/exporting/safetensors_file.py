@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from prunekit.checkpoint import ENTRY, load_pruned
 from prunekit.errors import ExportError
 from prunekit.exporting.agreement import verify
-from prunekit.exporting.subject import Exported, Subject, has_forward, metadata
+from prunekit.exporting.subject import Exported, Subject, metadata
+from prunekit.forwards import has_forward
 from prunekit.keys import listing, plain
 from prunekit.nested import tensors_in
 from prunekit.scratch import scratch_copy

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from prunekit.forwards import has_forward
 from prunekit.checkpoint import plan_entry
 from prunekit.errors import ExportError
 from prunekit.nested import addressed, map_nested, tensors_in
@@ -35,12 +36,6 @@ class Exported:
     outputs: list[str] = field(default_factory=list)
     checked: int = 0
     difference: float = 0.0
-
-
-def has_forward(model: nn.Module) -> bool:
-    return not type(model).forward.__module__.startswith(
-        ("lightning.", "pytorch_lightning.", "torch.nn.modules.module")
-    )
 
 
 def has_torchscript(model: nn.Module) -> bool:

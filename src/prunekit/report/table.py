@@ -67,13 +67,13 @@ def short(number: float, unit: str = "") -> str:
     return f"{number:,.0f} {unit}".rstrip()
 
 
-def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """Columns under a ruled heading; those in `left` are flush left."""
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Columns under a ruled heading; the first is flush left."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(
-        "  ".join((str.ljust if at in left else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)).rstrip()
+        "  ".join((str.ljust if at == 0 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)).rstrip()
         for row in cells
     )
 
