@@ -43,7 +43,10 @@ class FixedView(nn.Module):
 def own(tmp_path_factory):
     """A user's module without `forward`: its recipe, and its dense and pruned checkpoints."""
     root, module = tmp_path_factory.mktemp("own"), NoForward()
-    pruner = {"class_path": "prunekit.GroupFisherPruningCallback", "init_args": {"exclude": ["net.top"], "round_to": 4}}
+    pruner = {
+        "class_path": "prunekit.GroupFisherPruningCallback",
+        "init_args": {"exclude": ["net.top"], "round_to": "4"},
+    }
     recipe = {"model": {"class_path": f"{HERE}.NoForward"}, "trainer": {"accelerator": "cpu", "callbacks": [pruner]}}
     (root / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     torch.save(module.state_dict(), root / "dense.pt")

@@ -82,7 +82,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         super().setup(trainer, pl_module, stage)
         self._cleanup.callback(self._end_run)
         if stage in _STEPS:
-            _on_rank_zero(trainer, self._check_folder)
+            on_rank_zero(trainer, self._check_folder)
 
     def _check_folder(self) -> None:
         if self.dirpath is not None:

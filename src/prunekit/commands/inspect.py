@@ -5,7 +5,6 @@ import inspect
 import json
 import math
 import pkgutil
-import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +13,10 @@ from typing import Any
 import yaml
 from torch import nn
 
-from prunekit.commands.classes import search_working_folder
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.arguments import MAX_RECIPE_BYTES
+from prunekit.commands.classes import search_working_folder
 from prunekit.commands.loading import add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
 from prunekit.cost.widths import RESOURCES
@@ -96,6 +95,8 @@ def _pruner_options(recipes: Sequence[str]) -> dict[str, Any]:
             for callback in listed if isinstance(listed, list) else [listed]:
                 if isinstance(callback, dict) and str(callback.get("class_path")).endswith("PruningCallback"):
                     found = callback.get("init_args") or {}
+    if str(found.get("round_to")).isdecimal():  # `fit` takes a quoted number too
+        found["round_to"] = int(found["round_to"])
     return found
 
 

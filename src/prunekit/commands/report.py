@@ -51,7 +51,9 @@ def main(argv: Sequence[str]) -> None:
     program = one_sample(loaded.module, programs, budget_shapes)
     report = compare(loaded.module, program, latency=True)
     report.timeline, frozen = _recorded(options.ckpt_path, report.kept())
-    report.frozen = frozen_among(analyse(working_copy(loaded.module), Tracer(), [program]).groups) if frozen is None else frozen
+    report.frozen = (
+        frozen_among(analyse(working_copy(loaded.module), Tracer(), [program]).groups) if frozen is None else frozen
+    )
     if options.split != "none":
         report.pruned.metrics = _metrics(loaded, options.split)
         if dense and report.pruned.metrics:

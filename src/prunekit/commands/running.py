@@ -43,8 +43,10 @@ def noise_for(model: nn.Module, words: list[str]) -> Any:
     return noise
 
 
-def watch_first_step(loaded: Loaded, exclude: list[str]) -> StepWatcher:
+def watch_first_step(loaded: Loaded, exclude: list[str], input_shape: list[str] | None) -> StepWatcher:
     """For a module without `forward`: follow one training step of a copy, as a pruner would."""
+    if input_shape:
+        raise ConfigError(f"{type(loaded.module).__name__} has no forward method for --input_shape. Leave it out.")
     module = scratch_copy(loaded.module).train()
     callback = _FirstStep(StepWatcher(module, exclude=exclude))
     trainer: Any = loaded.trainer

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from prunekit.forwards import has_forward
 from prunekit.checkpoint import plan_entry
 from prunekit.errors import ExportError
+from prunekit.forwards import has_forward
 from prunekit.nested import addressed, map_nested, tensors_in
 from prunekit.plan import Plan
 from prunekit.program import Program, Step
