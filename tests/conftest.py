@@ -1,9 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
-BCCD = Path(__file__).parents[2] / "shared" / "data" / "bccd"
+BCCD = Path(os.environ.get("PRUNEKIT_BCCD", Path(__file__).parents[2] / "shared" / "data" / "bccd"))
 
 
 def pytest_collection_modifyitems(items):
@@ -24,5 +25,5 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def bccd():
     if not BCCD.is_dir():
-        pytest.skip("needs the BCCD data set in ../shared/data/bccd")
+        pytest.skip("needs the BCCD data set: set PRUNEKIT_BCCD to its folder")
     return BCCD

@@ -23,6 +23,7 @@ M = TypeVar("M", bound=nn.Module)
 
 ENTRY = "prunekit"  # the key in a Lightning checkpoint, and in the metadata of a safetensors file
 VERSION = 1
+_MOST_IMAGE_CHANNELS = 4
 
 
 def plan_entry(plan: Plan) -> dict[str, Any]:
@@ -179,9 +180,12 @@ def _changed_end(places: Mapping[str, Slot], dense: Mapping[str, list[int]], new
     every_layer_is_named_weight = all(key in lost_in or new[key] == dense[key] or len(new[key]) < 2 for key in places)
     if not lost_in or not every_layer_is_named_weight:
         return ""
-    if set(lost_in.values()) == {1}:
-        return next((key for key, share in lost_out.items() if share != 1), "")
+    for one_side, other_side in ((lost_in, lost_out), (lost_out, lost_in)):
+        if set(one_side.values()) == {1}:
+            return next((key for key, share in other_side.items() if share != 1), "")
+    # A layer that reads a concatenation loses a share that no single layer did, and may be defined anywhere.
+    unmatched = [key for key, share in lost_in.items() if share != 1 and share not in lost_out.values()]
     first, last = next(iter(lost_in)), next(reversed(lost_in))
-    if lost_out[last] != 1 and lost_out[last] not in lost_in.values():
-        return last
-    return first if lost_in[first] != 1 and lost_in[first] not in lost_out.values() else ""
+    if first in unmatched and dense[first][1] <= _MOST_IMAGE_CHANNELS:
+        return first
+    return last if lost_out[last] not in (1, *lost_in.values()) and not unmatched else ""

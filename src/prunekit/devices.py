@@ -5,6 +5,7 @@ import subprocess
 import torch
 
 from prunekit.errors import ConfigError
+from prunekit.options import check_whole
 
 
 def least_busy_gpus(k: int = 1) -> list[int]:
@@ -13,8 +14,7 @@ def least_busy_gpus(k: int = 1) -> list[int]:
     Indices count the GPUs that `CUDA_VISIBLE_DEVICES` leaves, as torch does. Call it once, before the ranks start:
     under `strategy="ddp"` each rank runs the script again, and would see its siblings' memory.
     """
-    if type(k) is not int or k < 1:
-        raise ConfigError(f"k must be a whole number of at least 1, not {k!r}.")
+    check_whole("k", k, least=1)
     visible = torch.cuda.device_count()
     if visible < k:
         raise ConfigError(

@@ -2,11 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -91,13 +89,3 @@ def wrap_method(owner: object, name: str, around: Around, *, order: int = 0) -> 
                 attributes[name] = wrapped.shadowed
 
     return undo
-
-
-@contextmanager
-def around_every_forward(model: nn.Module, around: Around) -> Iterator[None]:
-    """Route each forward through `around(path, inner, *args, **kwargs)`. Hooks would miss `self.forward(x)`."""
-    with ExitStack() as stack:
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(wrap_method(module, "forward", functools.partial(around, path), order=1))
-        yield

@@ -1,6 +1,7 @@
 """The versioned record of what pruning kept."""
 
 import json
+import operator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,9 @@ class Plan:
     def of(cls, model: nn.Module, input_shapes: list[list[int]] | None = None) -> "Plan":
         """Everything that has been cut from `model` so far; empty for a dense one."""
         plan = cls(input_shapes=input_shapes or [])
-        for key, (module, name, _) in slots(model).items():
+        for key, (module, name, tensor) in slots(model).items():
+            if nn.parameter.is_lazy(tensor):
+                continue
             origin = origin_of(module, name)
             plan.from_dense &= origin["base"] == origin["dense"]
             if origin["kept"]:
@@ -125,7 +128,10 @@ class Plan:
             raise CheckpointError(f"{source} is not a prunekit plan. Give a file written by `plan.save`.")
         check_version(data.get("version"), VERSION, source)
         try:
-            plan = cls(input_shapes=list(data["input_shapes"]), from_dense=bool(data["from_dense"]))
+            plan = cls(
+                input_shapes=[list(map(operator.index, shape)) for shape in data["input_shapes"]],
+                from_dense=bool(data["from_dense"]),
+            )
             for key, tensor in data["tensors"].items():
                 plan.shapes[key] = list(tensor["shape"])
                 plan.kept[key] = {int(axis): list(kept) for axis, kept in tensor["kept"].items()}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from prunekit.cut import Address
+from prunekit.forwards import StopForward
 from prunekit.hooks import HookSet
 from prunekit.nested import addressed, map_nested, tensors_in
 
@@ -33,6 +34,8 @@ class Step:
     target: str | Callable[..., Any]  # a module's path, or a torch function
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    weights: frozenset[str] = frozenset()  # of the layers that it ran when it was recorded
+    learns: bool = False  # whether any of those got a gradient
 
     @classmethod
     def calling(cls, path: str, example_input: Any) -> "Step":
@@ -75,6 +78,11 @@ class Program:
             results.append(dict(addressed(output)))
         return output
 
+    def mapped(self, function: Callable[[Any], Any], kind: Any = Tensor) -> "Program":
+        """With `function` applied to every tensor (or other `kind`) among the steps' arguments."""
+        steps = [Step(step.target, *map_nested(function, (step.args, step.kwargs), kind)) for step in self.steps]
+        return Program(tuple(steps))
+
     def input_shapes(self) -> list[list[int]]:
         """The shapes of the first call's tensors, leaving out those in dicts after the first (a detector's targets)."""
         first = self.steps[0]
@@ -83,14 +91,16 @@ class Program:
 
     def per_sample(self, model: nn.Module) -> list["Program"]:
         """Ways to run one sample, best first. The last is the whole batch, with `samples` set to its size."""
-        arguments = [value for step in self.steps for value in (*step.args, *step.kwargs.values())]
-        first = next((value for value in arguments if tensors_in(value)), None)
-        if first is None:
+        step = next((step for step in self.steps if tensors_in((step.args, step.kwargs))), None)
+        if step is None:
             return [self]
-        example = tensors_in(first)[0]
+        example = max(tensors_in((step.args, step.kwargs)), key=lambda tensor: tensor.ndim)
+        holders = [value for value in (*step.args, *step.kwargs.values()) if isinstance(value, list | tuple)]
+        first = next((value for value in holders if any(item is example for item in value)), ())
         size, leads = _batch_size(self, model, example)
         by_rows = [self._first_of(size, Tensor)] if leads and size > 1 else []
-        if isinstance(first, list | tuple) and all(isinstance(item, Tensor) and item.ndim == 3 for item in first):
+        takes_images = any(isinstance(module, nn.Conv2d) for module in model.modules())
+        if first and takes_images and all(isinstance(item, Tensor) and item.ndim == 3 for item in first):
             return [self._first_of(len(first), list | tuple), *by_rows, replace(self, samples=len(first))]
         return [*by_rows, replace(self, samples=size)]
 
@@ -106,17 +116,13 @@ class Program:
         return Program(tuple(steps))
 
 
-class _Reached(BaseException):
-    """Ends a run at the first layer that shows which axis is the batch."""
-
-
 def _batch_size(program: Program, model: nn.Module, example: Tensor) -> tuple[int, bool]:
     """How many samples `example` holds, and whether they lie along its first axis."""
     if example.ndim < 2 or not len(example):
         return 1, False
 
     def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise _Reached(module, tensors_in((args, kwargs))[0].shape)
+        raise StopForward(module, tensors_in((args, kwargs))[0].shape)
 
     hooks = HookSet()
     for module in model.modules():
@@ -125,7 +131,7 @@ def _batch_size(program: Program, model: nn.Module, example: Tensor) -> tuple[in
     try:
         with torch.no_grad():
             program.run(model)
-    except _Reached as reached:
+    except StopForward as reached:
         layer, shape = reached.args
         if isinstance(layer, _ConvNd):
             rows = shape[0] if len(shape) == len(layer.kernel_size) + 2 else 1

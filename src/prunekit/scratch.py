@@ -14,12 +14,20 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.data import DataLoader, Dataset
 
+from prunekit.closures import Rebinding
 from prunekit.hooks import Hook, WrappedMethod
 
 M = TypeVar("M", bound=nn.Module)
 
+_PLAIN = (bool, int, float, str, type(None))
 _COPY_THEMSELVES = (torch.jit.ScriptModule, torch.fx.GraphModule)
-_SHARED = (Dataset, DataLoader, torch.optim.Optimizer)
+
+
+class Harmless:
+    """Base of stand-ins for the Trainer and its like, which copies share."""
+
+
+_SHARED = (Dataset, DataLoader, torch.optim.Optimizer, Harmless)
 # Lightning's handles on the run, and what `torch.compile` binds to the original module.
 _DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
@@ -35,8 +43,14 @@ def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
     with torch.inference_mode(False):
         for module in ordinary:
             memo[id(module)] = object.__new__(_Uncompiled if "_orig_mod" in module._modules else type(module))
-        for module in ordinary:
-            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in _attributes(module).items()})
+        attributes = [_attributes(module) for module in ordinary]
+        values = [value for own in attributes for value in own.values()]
+        owned = [*model.modules(), *model.parameters(), *(value for value in values if isinstance(value, list | dict))]
+        functions = Rebinding(set(map(id, owned)), memo)
+        functions.prepare(values)
+        for module, own in zip(ordinary, attributes, strict=True):
+            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own.items()})
+        functions.finish(lambda value: _copy(value, memo))
         clone: M = copy.deepcopy(model, memo)
     for module in clone.modules():
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -67,7 +81,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
             if value.shadowed is None:
                 continue
             value = value.shadowed
-        attributes[name] = None if name in _DETACHED else value
+        attributes[name] = None if name in _DETACHED and not isinstance(value, Harmless) else value
     return attributes
 
 
@@ -76,6 +90,8 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return value
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         return value.detach().clone()
+    if type(value) in _PLAIN:
+        return value
     try:
         return copy.deepcopy(value, memo)
     except Exception:
@@ -83,9 +99,9 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
             raise
         memo.pop(id(value), None)
         if type(value) in (list, tuple):
-            return type(value)(_copy(item, memo) for item in value)
+            return memo.setdefault(id(value), type(value)(_copy(item, memo) for item in value))
         if isinstance(value, dict):
-            clone = copy.copy(value)
+            clone = memo[id(value)] = copy.copy(value)
             clone.update({key: _copy(item, memo) for key, item in value.items()})
             return clone
         return value

@@ -1,5 +1,6 @@
 """What prunekit's callbacks share: both Lightning packages, refusals, and clean-up."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 
 from prunekit.cut import Cut
-from prunekit.errors import UnsupportedError
+from prunekit.errors import PrunekitError, UnsupportedError
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningCallback = pl.Callback
@@ -31,6 +32,20 @@ def is_lightning(value: object, *class_names: str) -> bool:
         base.__name__ in class_names and base.__module__.startswith(("lightning.", "pytorch_lightning."))
         for base in type(value).__mro__
     )
+
+
+def on_rank_zero(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
+    """Every rank gets the result, or the error, so that none is left waiting."""
+    result = None
+    if trainer.is_global_zero:
+        try:
+            result = work()
+        except PrunekitError as error:
+            result = error
+    result = trainer.strategy.broadcast(result)
+    if isinstance(result, PrunekitError):
+        raise result
+    return result
 
 
 class PrunekitCallback(_LightningCallback):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from prunekit.callbacks.batches import check_rereadable, training_batches
-from prunekit.callbacks.stand_in import StandIn
+from prunekit.callbacks.dry_step import StandIn
 from prunekit.callbacks.watching import StepWatcher
 from prunekit.cut import Address
 from prunekit.errors import UnsupportedError
@@ -99,8 +99,7 @@ class Calibrator:
             return source.kind(part) if source.kind in (list, tuple) else part
 
         with contextlib.suppress(KeyError):
-            steps = self._template.steps
-            return Program(tuple(Step(s.target, *map_nested(fetch, (s.args, s.kwargs), _FromBatch)) for s in steps))
+            return self._template.mapped(fetch, _FromBatch)
         return None
 
 

@@ -16,8 +16,8 @@ from prunekit.distill.distiller import VERSION
 from prunekit.distill.terms import term_names
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.hooks import wrap_method
+from prunekit.options import check_whole
 from prunekit.plan import check_version
-from prunekit.pruning.options import check_whole
 from prunekit.scratch import scratch_copy
 
 _BEFORE_ANY_RESIZE = 100  # among the wrappers of `on_load_checkpoint`

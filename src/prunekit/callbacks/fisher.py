@@ -17,11 +17,11 @@ from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.task_loss import TaskLoss
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.graph.groups import Units
+from prunekit.options import check_choice, check_fraction
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.fisher import NORMALIZERS, FisherSelection
 from prunekit.pruning.gradient_taps import Taps, gradient_taps, likely_layer_owners
-from prunekit.pruning.options import check_choice, check_fraction
 from prunekit.pruning.repair import repair
 from prunekit.pruning.schedule import Schedule
 from prunekit.scratch import eager
@@ -71,6 +71,8 @@ class GroupFisherPruningCallback(PruningCallback):
         self.budget = Budget(keep, resource, round_to)
         self.schedule = Schedule(interval, start_step, end_step, channels_per_event)
         check_choice("normalize", normalize, NORMALIZERS)
+        if not isinstance(snapshots, Sequence):
+            raise ConfigError(f"snapshots takes a list of shares, such as (0.75, 0.5), not {snapshots!r}.")
         for share in snapshots:
             check_fraction("snapshots", share)
             if not keep <= share < 1:
@@ -79,7 +81,6 @@ class GroupFisherPruningCallback(PruningCallback):
                 )
         self.normalize, self.snapshots, self.stop_at_target = normalize, tuple(snapshots), stop_at_target
         self.repair = repair
-        self._calibrator: Calibrator | None = None
         self._taps = ExitStack()
         self._tapped: set[str] | None = None
         self._probes: tuple[Taps, TaskLoss] | None = None
@@ -87,24 +88,17 @@ class GroupFisherPruningCallback(PruningCallback):
         self._trainer: pl.Trainer | None = None
         super().__init__(resource=resource, start_step=start_step, exclude=exclude, example_input=example_input)
 
-    @property
-    def done(self) -> bool:
-        return self._is_done
-
     def _reset(self) -> None:
         super()._reset()
         self.selection: FisherSelection | None = None
         self._run_schedule = self.schedule
-        self._is_done = False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._cleanup.callback(self._untap)
         self._cleanup.callback(setattr, self, "_trainer", None)
         self._trainer = trainer
         if self.repair and not self.done:
-            self._calibrator = Calibrator(trainer, "set repair=False")
-            self._cleanup.callback(setattr, self, "_calibrator", None)
-            self._cleanup.callback(self._calibrator.close)
+            self._calibrate_with(Calibrator(trainer, "set repair=False"))
         if self.selection is not None:
             scores = self.selection.scores
             # Rank 0 holds the sum over all ranks, so a run resumes at any world size.
@@ -122,7 +116,7 @@ class GroupFisherPruningCallback(PruningCallback):
         self._run_schedule.check_pace(analysis, self.budget, _total_steps(trainer))
         self.selection = FisherSelection(analysis, self.budget, self._run_schedule, self.normalize, pl_module.device)
         self._allow_for_scaler(trainer, self.selection)
-        self._is_done = self.budget.is_met(analysis)
+        self.done = self.budget.is_met(analysis)
 
     @staticmethod
     def _allow_for_scaler(trainer: pl.Trainer, selection: FisherSelection) -> None:
@@ -144,8 +138,6 @@ class GroupFisherPruningCallback(PruningCallback):
                 self._probes = taps, TaskLoss(pl_module, self._taps)
                 self._tapped = wanted
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._calibrator:
-            self._calibrator.before_step(batch, self._watcher if self._is_watched and trainer.is_global_zero else None)
 
     def _untap(self) -> None:
         self._this_batch.close()
@@ -183,8 +175,6 @@ class GroupFisherPruningCallback(PruningCallback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._calibrator:
-            self._calibrator.after_step()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self.done or self.selection is None:
             self._untap()
@@ -196,7 +186,7 @@ class GroupFisherPruningCallback(PruningCallback):
         before = analysis.share(self.resource)
         self._untap()
         self._cut_and_repair(trainer, pl_module, analysis, units)
-        self._is_done = self.budget.is_met(analysis)
+        self.done = self.budget.is_met(analysis)
         for share in self.snapshots:
             if analysis.share(self.resource) <= share + 1e-12 < before:
                 folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
@@ -242,7 +232,7 @@ class GroupFisherPruningCallback(PruningCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         assert self.analysis is not None
-        self._is_done, self.selection = self.budget.is_met(self.analysis), None
+        self.done, self.selection = self.budget.is_met(self.analysis), None
         if state_dict.get("budget") == asdict(self.budget):  # another budget gets a schedule of its own
             saved, own = Schedule(**state_dict["schedule"]), self.schedule
             end = None if own.channels_per_event else own.end_step or saved.end_step

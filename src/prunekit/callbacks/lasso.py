@@ -9,9 +9,9 @@ from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.errors import ConfigError
+from prunekit.options import check_whole
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.lasso import LassoOptions, lasso
-from prunekit.pruning.options import check_whole
 
 
 class LassoPruningCallback(PruningCallback):
@@ -51,24 +51,18 @@ class LassoPruningCallback(PruningCallback):
         self.options = LassoOptions(prune_ratio, keep, resource, round_to, samples, positions, refine)
         check_whole("start_step", start_step, least=0)
         self.calibration_data = calibration_data
-        self._calibrator: Calibrator | None = None
-        self._step_before = 0
         super().__init__(resource=resource, start_step=start_step, exclude=exclude, example_input=example_input)
-
-    @property
-    def done(self) -> bool:
-        return self._is_done
 
     def _reset(self) -> None:
         super()._reset()
-        self._is_done = self._is_due = False
+        self._is_due = False
 
     def _is_met(self, analysis: Analysis) -> bool:
         return bool((self.options.counts(analysis) == analysis.counts()).all())
 
     def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
         self.options.check(analysis)
-        self._is_done = self._is_met(analysis)
+        self.done = self._is_met(analysis)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.analysis is not None:
@@ -81,27 +75,15 @@ class LassoPruningCallback(PruningCallback):
                 f"The run has {trainer.estimated_stepping_batches} optimizer steps, and with "
                 f"start_step={self.start_step} the cut needs {self.start_step + 1}. Train for longer, or lower it."
             )
-        self._calibrator = Calibrator(trainer, "give calibration_data", self.calibration_data)
-        self._cleanup.callback(setattr, self, "_calibrator", None)
-        self._cleanup.callback(self._calibrator.close)
+        self._calibrate_with(Calibrator(trainer, "give calibration_data", self.calibration_data))
         if self.analysis is not None:
             self.options.check(self.analysis)
             if self._is_due:  # the checkpoint was written as a calibration failed
                 self._prune(trainer, pl_module)
 
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        self._step_before = trainer.global_step
-        if self._calibrator and not self.done:
-            self._calibrator.before_step(batch, self._watcher if self._is_watched and trainer.is_global_zero else None)
-
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._calibrator:
-            self._calibrator.after_step()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self.analysis and not self.done and trainer.global_step > max(self._step_before, self.start_step):
             self._prune(trainer, pl_module)
@@ -115,7 +97,7 @@ class LassoPruningCallback(PruningCallback):
             result = lasso(self.analysis, self.options, calibration, progress=progress)
         self._cut(trainer, pl_module, result.units)
         result.write(pl_module, averaged_copies(trainer))
-        self._is_done, self._is_due = True, False
+        self.done, self._is_due = True, False
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -124,4 +106,4 @@ class LassoPruningCallback(PruningCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         assert self.analysis is not None
-        self._is_done, self._is_due = self._is_met(self.analysis), state_dict["is_due"]
+        self.done, self._is_due = self._is_met(self.analysis), state_dict["is_due"]

@@ -8,18 +8,19 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.base import PrunekitCallback, on_rank_zero
+from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies, early_stopping_waits, forget_best_scores, outside_ddp
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.callbacks.watching import StepWatcher
-from prunekit.cut import Cut
 from prunekit.errors import PrunekitError, UnsupportedError, warn
 from prunekit.graph.groups import Units
+from prunekit.options import as_patterns
 from prunekit.plan import Plan, check_version
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import NOUNS
-from prunekit.pruning.options import as_patterns, excluded_paths
 from prunekit.pruning.saving import from_state, to_state
 from prunekit.surgery import shrink
 
@@ -28,11 +29,12 @@ _MOST_WATCHED_STEPS = 20
 
 
 class PruningCallback(RestorePrunedCallback):
-    """Base of the pruners. A subclass says when it is `done`, checks the analysis, and calls `_cut` between steps.
+    """Base of the pruners. A subclass checks the analysis, calls `_cut` between steps, and sets `done`.
 
     Attributes:
         plan: What the module has kept so far.
         analysis: The groups and their costs, from the first training step on.
+        done: Whether pruning is over.
         history: `(optimizer step, share of the cost left)` after each cut.
     """
 
@@ -45,11 +47,8 @@ class PruningCallback(RestorePrunedCallback):
         self._this_batch = ExitStack()
         self._buffers_before: list[tuple[Tensor, Tensor]] = []
         self._is_watched, self._step_before = False, 0
+        self._calibrator: Calibrator | None = None
         self._reset()
-
-    @property
-    def done(self) -> bool:
-        raise NotImplementedError
 
     @property
     def watcher(self) -> StepWatcher | None:
@@ -63,6 +62,7 @@ class PruningCallback(RestorePrunedCallback):
     def _reset(self) -> None:
         self.analysis: Analysis | None = None
         self.history: list[tuple[int, float]] = []
+        self.done = False
         self._watched_steps = 0
 
     def _on_weights_replaced(self) -> None:
@@ -73,7 +73,6 @@ class PruningCallback(RestorePrunedCallback):
         if stage == "fit":
             if sum(isinstance(callback, PruningCallback) for callback in self._callbacks(trainer)) > 1:
                 raise UnsupportedError("A fit takes one pruning callback. Prune with each in a fit of its own.")
-            excluded_paths(pl_module, self.exclude)
             if not (goes_on and trainer.global_step):
                 self._reset()
             self._last_module = weakref.ref(pl_module)
@@ -86,6 +85,12 @@ class PruningCallback(RestorePrunedCallback):
         self._cleanup.callback(self._stop_watching)
         if self.analysis is None:
             self._watcher = StepWatcher(pl_module, self.example_input, self.exclude)
+
+    def _calibrate_with(self, calibrator: Calibrator) -> None:
+        """Show it each step until the run ends."""
+        self._calibrator = calibrator
+        self._cleanup.callback(setattr, self, "_calibrator", None)
+        self._cleanup.callback(calibrator.close)
 
     def _stop_watching(self) -> None:
         self._this_batch.close()
@@ -105,19 +110,24 @@ class PruningCallback(RestorePrunedCallback):
     ) -> None:
         self._this_batch.close()
         self._is_watched = bool(self._watcher) and (self.analysis is None or trainer.global_step >= self.start_step)
+        self._step_before = trainer.global_step
         if self.analysis is None:
-            self._step_before = trainer.global_step
-            self._buffers_before = [(buffer, buffer.clone()) for buffer in pl_module.buffers()]
-        if self._watcher and self._is_watched and trainer.is_global_zero:
-            self._this_batch.enter_context(self._watcher.watching("training_step", batch))
+            self._buffers_before = [(buffer, buffer.clone()) for buffer in pl_module.buffers() if not is_lazy(buffer)]
+        watcher = self._watcher if self._is_watched and trainer.is_global_zero else None
+        if watcher:
+            self._this_batch.enter_context(watcher.watching("training_step", batch))
+        if self._calibrator and not self.done:
+            self._calibrator.before_step(batch, watcher)
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if not (self._watcher and self._is_watched):
             return
         self._is_watched = False
         self._watched_steps += 1
+        watcher = self._watcher
+        is_due = watcher.has_news or self.analysis is None
         try:
-            if analysis := self._analysis_from_rank_zero(trainer, self._watcher):
+            if analysis := on_rank_zero(trainer, watcher.analyse if is_due else lambda: None):
                 self._on_analysis(trainer, pl_module, analysis)
                 self.analysis = analysis
                 self.plan = Plan.of(pl_module, analysis.input_shapes)
@@ -130,21 +140,11 @@ class PruningCallback(RestorePrunedCallback):
         finally:
             self._buffers_before = []
 
-    def _analysis_from_rank_zero(self, trainer: pl.Trainer, watcher: StepWatcher) -> Analysis | None:
-        result: Analysis | PrunekitError | None = None
-        if trainer.is_global_zero and (watcher.has_news or self.analysis is None):
-            try:
-                result = watcher.analyse()
-            except PrunekitError as error:
-                result = error
-        result = trainer.strategy.broadcast(result)
-        if isinstance(result, PrunekitError):
-            raise result
-        return result
-
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._calibrator:
+            self._calibrator.after_step()
         self._this_batch.close()
         if self.analysis is None:
             if not pl_module.automatic_optimization and trainer.global_step > self._step_before:
@@ -152,7 +152,7 @@ class PruningCallback(RestorePrunedCallback):
         elif not self.analysis.graph.unseen or self._watched_steps >= _MOST_WATCHED_STEPS:
             self._stop_watching()
 
-    def _cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, units: Units) -> Cut:
+    def _cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, units: Units) -> None:
         """Remove units from the module and everything that mirrors it. Call it on every rank, between two steps."""
         assert self.analysis is not None
         self._stop_watching()
@@ -167,7 +167,6 @@ class PruningCallback(RestorePrunedCallback):
         for callback in self._callbacks(trainer):
             if isinstance(callback, PrunekitCallback):
                 callback.on_cut(trainer, pl_module, cut)
-        return cut
 
     def _show_progress(self, trainer: pl.Trainer) -> None:
         assert self.analysis is not None
@@ -187,7 +186,8 @@ class PruningCallback(RestorePrunedCallback):
     def state_dict(self) -> dict[str, Any]:
         if self.analysis is None:
             return {}
-        return {"version": STATE_VERSION, "analysis": to_state(self.analysis), "history": list(self.history)}
+        progress = {"resource": self.resource, "history": list(self.history)}
+        return {"version": STATE_VERSION, "analysis": to_state(self.analysis), **progress}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict.get("version"), STATE_VERSION, f"The checkpoint's state of {type(self).__name__}")

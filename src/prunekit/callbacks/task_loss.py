@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from prunekit.callbacks.base import LOSS_ORDER
+from prunekit.forwards import autograd_nodes
 from prunekit.hooks import wrap_method
 
 
@@ -39,17 +40,5 @@ class TaskLoss:
         task, total = self._losses.pop("task", None), self._losses.pop("total", None)
         if task is total or not isinstance(task, Tensor) or task.grad_fn is None:
             return None
-        return None if _has_reentrant_checkpoint(task) else task
-
-
-def _has_reentrant_checkpoint(loss: Tensor) -> bool:
-    """`autograd.grad` cannot enter one."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
+        # `autograd.grad` cannot enter a reentrant checkpoint.
+        return None if any(node.name() == "CheckpointFunctionBackward" for node in autograd_nodes(task)) else task

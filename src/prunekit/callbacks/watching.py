@@ -6,18 +6,22 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.data import extract_batch_size
+from torch import Tensor
 
 from prunekit.callbacks.base import LOSS_ORDER, WATCH_ORDER
-from prunekit.errors import BudgetError
+from prunekit.callbacks.dry_step import disarmed
+from prunekit.errors import BudgetError, ConfigError
+from prunekit.forwards import has_forward
 from prunekit.graph import Tracer
+from prunekit.graph.network import network_of
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import OUTPUT, Watch
 from prunekit.hooks import wrap_method
+from prunekit.options import excluded_paths
 from prunekit.program import Program, Step
 from prunekit.pruning.analysis import Analysis, analyse
-from prunekit.pruning.options import excluded_paths
-from prunekit.rehearsal import Path
-from prunekit.scratch import eager
+from prunekit.rehearsal import Route
+from prunekit.scratch import eager, working_copy
 
 
 class StepWatcher:
@@ -29,7 +33,7 @@ class StepWatcher:
     def __init__(self, module: pl.LightningModule, example_input: Any = None, exclude: Iterable[str] = ()) -> None:
         self.module, self.example_input = module, example_input
         self.tracer = Tracer(excluded_paths(module, exclude))
-        self.paths: list[Path] = []
+        self.paths: list[Route] = []
         self.has_news = False
         self._finish: Callable[[Any], None] | None = None
 
@@ -71,32 +75,48 @@ class StepWatcher:
         program = recorder.program()
         is_first = not any(path.training == training for path in self.paths)
         if program and (is_first or len(self.tracer.layers) > known_layers):
-            self.paths.append(Path(program, training))
+            self.paths.append(Route(program, training))
             self.has_news = True
             if training:
                 self.tracer.keep_boundaries(watch)
 
     def cost_programs(self) -> list[Program]:
-        """What inference runs, best guess first: the module's own `forward`, or else what its step calls."""
-        ordered = sorted(self.paths, key=lambda path: not path.training)
-        steps = ordered[0].program.steps if ordered else ()
-        has_forward = not type(self.module).forward.__module__.startswith(("lightning.", "pytorch_lightning."))
+        """What inference runs, best guess first: the module's own `forward`, or else the network in its step."""
+        steps = self._network()[0]
+        first = steps[0] if steps and isinstance(steps[0].target, str) else None
         if self.example_input is not None:
-            programs = [Program.of(self.example_input)] * has_forward
-            if steps and isinstance(steps[0].target, str):
-                programs.append(Program((Step.calling(steps[0].target, self.example_input), *steps[1:])))
-            return programs
-        if not steps:
-            return []
-        calls_a_part = steps[0].target != "" and isinstance(steps[0].target, str) and bool(steps[0].args)
-        return [Program((Step("", steps[0].args[:1]),))] * (has_forward and calls_a_part) + [Program(steps)]
+            programs = [Program.of(self.example_input)] * has_forward(self.module)
+            inputs = _like_the_batch(self.example_input, first) if first else []
+            return programs + [Program((Step.calling(str(steps[0].target), given), *steps[1:])) for given in inputs]
+        by_forward = (
+            [Program((Step("", first.args[:1]),))] if has_forward(self.module) and first and first.target else []
+        )
+        return by_forward + [Program(steps)] * bool(steps)
+
+    def _network(self) -> tuple[tuple[Step, ...], set[str]]:
+        if not self.paths:
+            return (), set()
+        program, other_weights = network_of(max(self.paths, key=lambda path: path.training).program)
+        return program.steps, other_weights
 
     def analyse(self) -> Analysis:
         self.has_news = False
         programs = self.cost_programs()
-        if not programs:
+        if not programs and not self.paths:
             raise BudgetError(
                 "Nothing is prunable: training_step ran no convolution or linear layer of this module, so the smallest "
                 "model has 100% of the cost. Check that the network is an attribute of the LightningModule."
             )
-        return analyse(self.module, self.tracer, programs, self.paths)
+        if not programs:
+            raise ConfigError("No module call can take example_input. Leave it out, or give the module a `forward`.")
+        # The module's own teacher or loss network stays whole.
+        self.tracer.excluded |= {key.rpartition(".")[0] for key in self._network()[1]} - {""}
+        return analyse(working_copy(disarmed(self.module)), self.tracer, programs, self.paths)
+
+
+def _like_the_batch(example_input: Any, call: Step) -> list[Any]:
+    """The example, and then as many copies as the recorded batch had, a number that later steps may repeat."""
+    batch = call.args[0] if call.args else None
+    if not (isinstance(example_input, Tensor) and isinstance(batch, Tensor) and batch.ndim == example_input.ndim):
+        return [example_input]
+    return [example_input, example_input[:1].expand(len(batch), *example_input.shape[1:])]

@@ -1,7 +1,7 @@
 """Counting multiply-adds, parameters and activations."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prunekit.cost.formulas import MACS
 from prunekit.errors import TraceError
+from prunekit.forwards import CallStack, around_every_forward
 from prunekit.graph.layers import op_name
-from prunekit.hooks import around_every_forward
 from prunekit.keys import plain
 from prunekit.program import Program
 from prunekit.scratch import quietly, set_path, working_copy
@@ -72,7 +72,7 @@ def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program
 
 def _count_run(model: nn.Module, program: Program) -> Cost:
     counter = _Counter()
-    with around_every_forward(model, counter.around_forward), counter, _PythonOps(counter):
+    with around_every_forward(model, counter.stack.run), counter, _PythonOps(counter):
         program.run(model)
     params: Counter[str] = Counter()
     for key, parameter in model.named_parameters():
@@ -92,23 +92,16 @@ class _Counter(TorchDispatchMode):
         self.macs: Counter[str] = Counter()
         self.activations: Counter[str] = Counter()
         self.python_op = ""
-        self._paths = [""]
-
-    def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._paths.append(path)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            self._paths.pop()
+        self.stack = CallStack()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         inside, name = self.python_op, op_name(function).lstrip("_")
         output = function(*args, **(kwargs or {}))
         if name in MACS:
-            self.macs[self._paths[-1]] += MACS[name](args, output)
+            self.macs[self.stack.innermost] += MACS[name](args, output)
             is_linear = inside == "linear" or (name in ("mm", "addmm") and not inside.startswith(_RECURRENT))
             if isinstance(output, Tensor) and (is_linear or "conv" in name):
-                self.activations[self._paths[-1]] += output.numel()
+                self.activations[self.stack.innermost] += output.numel()
         return output
 
 

@@ -45,7 +45,9 @@ def cost_models(
         sides = [layer.outputs] if layer.groups > 1 or call.is_attention else [layer.outputs, layer.inputs]
         flops.append((2 * call.macs / samples, sides))
         activations.append((call.activations / samples, [layer.outputs]))
-    params = [(tensor.numel(), list(graph.tensors.get(key, {}).values())) for key, tensor in model.named_parameters()]
+    params = [
+        (p.numel(), list(graph.tensors[key].values())) for key, p in model.named_parameters() if key in graph.tensors
+    ]
     return {
         "flops": _expand(graph, flops, dense.flops),
         "params": _expand(graph, params, dense.params),

@@ -19,7 +19,7 @@ from prunekit.data.records import Catalog, Sample, some
 from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, nearest, warn
 from prunekit.files import PathLike
-from prunekit.pruning.options import check_whole
+from prunekit.options import check_whole
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningDataModule = pl.LightningDataModule

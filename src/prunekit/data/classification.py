@@ -15,7 +15,7 @@ from prunekit.data.images import load_image
 from prunekit.data.records import Sample
 from prunekit.errors import ConfigError
 from prunekit.files import PathLike
-from prunekit.pruning.options import check_fraction, check_whole
+from prunekit.options import check_fraction, check_whole
 
 FolderAugmentation = Literal["crop", "hflip", "vflip", "color"]
 IDXAugmentation = Literal["shift", "hflip"]

@@ -14,6 +14,7 @@ from prunekit.distill.intercept import in_backward, intercept, modules_by_path
 from prunekit.distill.taps import Taps
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
+from prunekit.forwards import autograd_nodes, has_forward
 from prunekit.nested import addressed, map_nested
 
 
@@ -45,17 +46,17 @@ class CallWatcher:
     """Collects a step's outermost calls, while `active`."""
 
     def __init__(self, student: nn.Module, tapped: Collection[nn.Module]) -> None:
-        self.student, self.tapped = student, set(tapped)
+        self.student, self.tapped = student, list(tapped)
         self.active = False
         self.calls: list[Call] = []
         self._depth = 0
-        self._hooks: dict[nn.Module, ExitStack] = {}
+        self._hooks: dict[int, ExitStack] = {}  # by id, since a torchmetric's hash changes with its state
 
     def attach(self, undo: ExitStack) -> None:
         for path, module in modules_by_path(self.student).items():
-            if module not in self._hooks and not _is_unhookable(module, path):
+            if id(module) not in self._hooks and not _is_unhookable(module, path):
                 before = partial(self._enter, path, next(module.parameters(), None) is not None)
-                self._hooks[module] = intercept(self.student, module, before, self._leave, order=1)
+                self._hooks[id(module)] = intercept(self.student, module, before, self._leave, order=1)
         undo.callback(lambda: self._unhook(list(self._hooks)))
 
     def narrow(self) -> None:
@@ -63,12 +64,11 @@ class CallWatcher:
         modules = modules_by_path(self.student)
         called = {modules[call.path] for call in self.calls}
         needed = {self.student, *self.student.children(), *called, *self.tapped}
-        self._unhook({inner for module in called for inner in module.modules()} - needed)
+        self._unhook({id(inner) for module in called for inner in module.modules()} - set(map(id, needed)))
 
-    def _unhook(self, modules: Collection[nn.Module]) -> None:
-        for module in modules:
-            if module in self._hooks:
-                self._hooks.pop(module).close()
+    def _unhook(self, ids: Collection[int]) -> None:
+        for key in self._hooks.keys() & set(ids):
+            self._hooks.pop(key).close()
 
     def clear(self) -> None:
         self.calls, self._depth = [], 0
@@ -210,15 +210,8 @@ def _same(output: Tensor, argument: Tensor) -> bool:
 
 
 def _depends_on_parameter(tensor: Tensor) -> bool:
-    nodes, seen = [tensor.grad_fn], set()
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                return True
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]
-    return isinstance(tensor, nn.Parameter)
+    leaves = (getattr(node, "variable", None) for node in autograd_nodes(tensor))
+    return isinstance(tensor, nn.Parameter) or any(isinstance(leaf, nn.Parameter) for leaf in leaves)
 
 
 def _version(tensor: Tensor) -> int:
@@ -237,8 +230,7 @@ def _is_entered_like(teacher: nn.Module, student: nn.Module) -> bool:
     teacher, student = (getattr(network, "_orig_mod", network) for network in (teacher, student))
     if isinstance(teacher, torch.jit.ScriptModule):
         return False
-    has_forward = type(teacher).forward.__qualname__ not in ("_forward_unimplemented", "LightningModule.forward")
-    return type(teacher) is type(student) or not has_forward
+    return type(teacher) is type(student) or not has_forward(teacher)
 
 
 def _doubt(reason: str) -> ConfigError:

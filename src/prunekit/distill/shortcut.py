@@ -9,11 +9,8 @@ from torch import nn
 
 from prunekit.distill.intercept import is_compiled
 from prunekit.distill.taps import Taps
+from prunekit.forwards import StopForward
 from prunekit.hooks import Hook, HookSet
-
-
-class _Enough(BaseException):
-    """Not an Exception, so that it passes the `except` clauses of the teacher's own code."""
 
 
 class Shortcut:
@@ -35,7 +32,7 @@ class Shortcut:
         elif kind in self._goals:
             self._goal = self._goals[kind]
             try:
-                with suppress(_Enough):
+                with suppress(StopForward):
                     teacher_pass()
             finally:
                 self._goal = None
@@ -64,7 +61,7 @@ class Shortcut:
 
     def _leave_if_done(self, *_: Any) -> None:
         if self._goal is not None and self._taps.counts() == self._goal:
-            raise _Enough
+            raise StopForward
 
 
 def _can_be_cut_short(taps: Taps) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from prunekit.cut import Address
 from prunekit.errors import ConfigError
-from prunekit.pruning.options import check_choice
+from prunekit.options import check_choice
 
 
 @dataclass(frozen=True)

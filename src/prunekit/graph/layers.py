@@ -10,8 +10,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.surgery.tensors import slots
 
-STOCK_LAYERS = (_ConvNd, nn.Linear)
-
 KINDS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), "conv_transpose"),
@@ -64,9 +62,14 @@ class LayerCall(NamedTuple):
         return (self.input if self.weight_axes[0] == 0 else output).numel() * self.weight.shape[1:].numel()
 
 
+def is_stock_layer(module: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may change its input first."""
+    return isinstance(module, _ConvNd | nn.Linear) and type(module).forward.__module__.startswith("torch.nn.")
+
+
 def layer_name(path: str, module: nn.Module, weight_key: str, kind: str) -> str:
-    """A stock layer goes by its path; a functional one by its caller, its weight and its op."""
-    return path if isinstance(module, STOCK_LAYERS) else f"{path}:{weight_key}:{kind}"
+    """A module's own layer goes by its path; another by its caller, its weight and its op."""
+    return path if is_stock_layer(module) or weight_key == f"{path}.weight" else f"{path}:{weight_key}:{kind}"
 
 
 class WeightSources:

@@ -1,13 +1,14 @@
 """Writing down a real step as a Program, so that it can be repeated without the step's side effects."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunekit.graph.layers import WeightSources
+from prunekit.graph.layers import WeightSources, op_name
 from prunekit.nested import addressed, map_nested, tensors_in
 from prunekit.program import Program, Result, Step, Weight
 
@@ -26,6 +27,12 @@ class Recorder:
 
     def mark_needed(self) -> None:
         self._needed = len(self._steps)
+
+    def saw_layer(self, key: str, learns: bool) -> None:
+        if self._steps:
+            step = self._steps[-1]
+            self._steps[-1] = replace(step, weights=step.weights | {key}, learns=step.learns or learns)
+        self.mark_needed()
 
     def begin(
         self, target: str | Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], sources: WeightSources
@@ -51,6 +58,8 @@ class Recorder:
         output: Any,
         sources: WeightSources,
     ) -> None:
+        if op_name(function) == "grad":
+            return  # a repeat has no gradients, so whatever follows takes this one as a constant
         if any(tensor in self._results or sources.key(tensor) for tensor in tensors_in((args, kwargs))):
             self.begin(function, args, kwargs, sources)
             self.end(output)

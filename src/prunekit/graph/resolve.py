@@ -70,13 +70,18 @@ def _tie_attention_to_its_embedding(tracer: Tracer) -> None:
 
 
 def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
-    used = {id(slot.tensor) for key, slot in slots(model).items() if key in tracer.used}
+    """The modules that never ran, and the parameters that no op touched in those that did."""
+    places = slots(model)
+    used, touched = ({id(places[key].tensor) for key in keys} for keys in (tracer.used, tracer.tensors))
     unseen = {}
     for path, module in model.named_modules():
-        own = list(module.parameters(recurse=False))
-        if path and own and path not in tracer.called and not any(id(parameter) in used for parameter in own):
-            widths = {size for parameter in own for size in parameter.shape[:2]}
+        own = {name: p for name, p in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(p)}
+        if path and own and path not in tracer.called and used.isdisjoint(map(id, own.values())):
+            widths = {size for parameter in own.values() for size in parameter.shape[:2]}
             unseen[path] = sorted(widths | {vars(module).get("in_channels", 1)})
+        else:
+            idle = {name: p for name, p in own.items() if id(p) not in used and id(p) not in touched}
+            unseen |= {f"{path}.{name}".lstrip("."): list(parameter.shape) for name, parameter in idle.items()}
     return unseen
 
 

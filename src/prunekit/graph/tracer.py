@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.cut import Address
+from prunekit.forwards import CallStack, around_every_forward
 from prunekit.graph.groups import Layer
 from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
 from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
 from prunekit.graph.op import Op
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.rules import apply_rule
-from prunekit.hooks import around_every_forward
 from prunekit.nested import addressed, tensors_in
 
 OUTPUT = "reaches an output of the model"
@@ -41,7 +41,7 @@ class Tracer:
     """Gathers what any number of passes show. Each may run on the model, or on a copy of it."""
 
     def __init__(self, excluded: Collection[str] = ()) -> None:
-        self.excluded = excluded
+        self.excluded = set(excluded)
         self.ledger = Ledger()
         self.tensors: dict[str, Axes] = {}
         self.layers: dict[str, Layer] = {}
@@ -75,11 +75,11 @@ class Watch(TorchFunctionMode):
         self.calls: list[Call] = []
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
         self._labels = WeakIdKeyDictionary()
-        self._paths: list[str] = []
+        self._stack = CallStack()
 
     @property
     def path(self) -> str:
-        return self._paths[-1] if self._paths else ""
+        return self._stack.innermost
 
     def axes(self, tensor: Tensor) -> Axes:
         known = self._labels.get(tensor)
@@ -119,7 +119,7 @@ class Watch(TorchFunctionMode):
                 op.freeze(before, now, because="meets a weight that is used in parts")
         self.calls.append(Call(name, call.macs(op.output), op.output.numel()))
         if self.recorder:
-            self.recorder.mark_needed()
+            self.recorder.saw_layer(key, torch.is_grad_enabled() and self.sources.own[key].requires_grad)
 
     def saw_attention(self, labels: Labels, macs: int) -> None:
         self.tracer.in_attention.append(labels)
@@ -130,17 +130,13 @@ class Watch(TorchFunctionMode):
     def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.paused:
             return forward(*args, **kwargs)
-        is_recorded = self.recorder is not None and not self._paths
+        is_recorded = self.recorder is not None and not self._stack.paths
         with self._pause():
             self._at_boundary(path, True, {**dict(enumerate(args)), **kwargs})
             if self.recorder and is_recorded:
                 self.recorder.begin(path, args, kwargs, self.sources)
         self.tracer.called.add(path)
-        self._paths.append(path)
-        try:
-            output = forward(*args, **kwargs)
-        finally:
-            self._paths.pop()
+        output = self._stack.run(path, forward, *args, **kwargs)
         with self._pause():
             self._at_boundary(path, False, output)
             if self.recorder and is_recorded:
@@ -177,9 +173,10 @@ class Watch(TorchFunctionMode):
                 return function(*args, **kwargs)
             output = function(*args, **kwargs)
             outputs = tensors_in(output) if isinstance(output, Tensor | list | tuple) else []
-            if outputs or name in _EFFECTS:
-                op = Op(self, name, args, kwargs, tensors_in((args, kwargs)), outputs)
-                if self.recorder and not self._paths:
+            inputs = tensors_in((args, kwargs)) if outputs or name in _EFFECTS else None
+            if inputs is not None and not any(map(nn.parameter.is_lazy, inputs)):
+                op = Op(self, name, args, kwargs, inputs, outputs)
+                if self.recorder and not self._stack.paths:
                     self.recorder.glue(function, args, kwargs, output, self.sources)
                 apply_rule(op)
                 self.note_use(op)

@@ -54,13 +54,12 @@ class _Choice:
     """Blocks that bring the share of the cost down to `target`, and if they can no further than `lowest`."""
 
     def __init__(self, analysis: Analysis, resource: str, target: float, lowest: float) -> None:
-        self.cost, self.counts = analysis.costs[resource], analysis.counts()
-        self.dense = self.cost(analysis.graph.counts(analysis.graph.all_alive())) or 1.0
+        self.analysis, self.resource, self.counts = analysis, resource, analysis.counts()
         self.target, self.lowest = target + 1e-12, lowest
         self.taken: list[_Block] = []
 
     def share(self, place: int = 0, change: int = 0) -> float:
-        return self.cost(self.counts + change * (np.arange(len(self.counts)) == place)) / self.dense
+        return self.analysis.share(self.resource, self.counts + change * (np.arange(len(self.counts)) == place))
 
     def fill(self, blocks: list[_Block], *, skip_large: bool) -> "_Choice":
         skipped: dict[int, _Block] = {}

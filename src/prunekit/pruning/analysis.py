@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from torch.optim import Optimizer
 from prunekit.cost.counting import measure
 from prunekit.cost.widths import CostModel, cost_models
 from prunekit.cut import Cut
+from prunekit.errors import TraceError
 from prunekit.graph import Graph, Group, Tracer, resolve
 from prunekit.graph.groups import Units
 from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.tracer import OUTPUT, Watch
+from prunekit.options import excluded_paths
 from prunekit.program import Program
-from prunekit.pruning.options import excluded_paths
-from prunekit.rehearsal import Path, rehearse
+from prunekit.rehearsal import Route, rehearse
 from prunekit.scratch import quietly, set_path, working_copy
 from prunekit.surgery import shrink
 
@@ -42,9 +44,12 @@ class Analysis:
 
     def share(self, resource: str, counts: np.ndarray | None = None) -> float:
         """The cost at these counts, or today's, as a fraction of the cost when traced."""
-        cost = self.costs[resource]
-        dense = cost(self.graph.counts(self.graph.all_alive()))
-        return cost(self.counts() if counts is None else counts) / dense if dense else 1.0
+        dense = self._dense[resource]
+        return self.costs[resource](self.counts() if counts is None else counts) / dense if dense else 1.0
+
+    @cached_property
+    def _dense(self) -> dict[str, float]:
+        return {resource: cost(self.graph.counts(self.graph.all_alive())) for resource, cost in self.costs.items()}
 
     def left(self, units: Units) -> Units:
         """The unit of each position that an axis still has."""
@@ -67,18 +72,22 @@ def trace(model: nn.Module, example_input: Any, *, exclude: Iterable[str] = ()) 
     >>> [(group.name, group.width, group.frozen_because) for group in trace(net, torch.zeros(1, 4)).groups]
     [('0', 16, None), ('2', 2, 'reaches an output of the model')]
     """
-    return analyse(model, Tracer(excluded_paths(model, exclude)), [Program.of(example_input)])
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise TraceError("The model has lazy layers whose sizes are not set yet. Run one forward pass first.")
+    return analyse(working_copy(model), Tracer(excluded_paths(model, exclude)), [Program.of(example_input)])
 
 
-def analyse(model: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watched: Sequence[Path] = ()) -> Analysis:
-    """Measure on the first of `for_cost` that runs. `watched` are real steps that `tracer` has already followed."""
-    copy = working_copy(model)
+def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watched: Sequence[Route] = ()) -> Analysis:
+    """Analyse a working copy, and spoil its values. Cost is measured on the first of `for_cost` that runs.
+
+    `watched` are real steps that `tracer` has already followed.
+    """
     dense, program, training = measure(copy, for_cost)
-    paths = [Path(program, training)]
+    paths = [Route(program, training)]
     measured = _follow(tracer, copy, paths[0])
     seen = {(training, tuple(call.layer for call in measured.calls))}
 
-    def add(path: Path) -> None:
+    def add(path: Route) -> None:
         # A path may need what was not given, as a detector's training path needs targets.
         with contextlib.suppress(Exception):
             route = (path.training, tuple(call.layer for call in _follow(tracer, copy, path).calls))
@@ -89,21 +98,21 @@ def analyse(model: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watch
     for real in watched:
         for mode in dict.fromkeys((real.training, False)):
             if repeatable := _smallest_that_runs(copy, real.program, mode):
-                add(Path(repeatable, mode))
+                add(Route(repeatable, mode))
     if not watched:
-        add(Path(program, True))
+        add(Route(program, True))
     for trained in [path for path in paths if path.training][:1]:
         for seed in range(1, _RANDOM_PASSES):
-            if unseen_modules(tracer, model):  # they may sit on a branch that is taken at random
+            if unseen_modules(tracer, copy):  # they may sit on a branch that is taken at random
                 add(trained._replace(seed=seed))
 
-    graph = resolve(tracer, model)
+    graph = resolve(tracer, copy)
     rehearse(copy, graph, paths)
-    costs = cost_models(graph, model, measured.calls, program.samples, dense)
+    costs = cost_models(graph, copy, measured.calls, program.samples, dense)
     return Analysis(graph, costs, program.input_shapes(), graph.all_alive())
 
 
-def _follow(tracer: Tracer, copy: nn.Module, path: Path) -> Watch:
+def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
     set_path(copy, training=path.training)
     with quietly(path.seed), tracer.watch(copy, samples=path.program.samples) as watch:
         watch.freeze(path.program.run(copy), OUTPUT)

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from prunekit.forwards import StopForward
 from prunekit.hooks import HookSet
 from prunekit.pruning.calibration import Batch, Calibration
 from prunekit.pruning.passes import choose_path
 from prunekit.scratch import quietly
-
-
-class _Enough(BaseException):
-    """Ends a pass after the last norm."""
 
 
 def learning_norms(model: nn.Module) -> list[str]:
@@ -51,11 +48,11 @@ def recalibrate(model: nn.Module, paths: Collection[str], calibration: Calibrati
             sums[norm] += (count * found).where(found.isfinite().all(), 0)
         calls[norm] += 1
         if calls == expected:
-            raise _Enough
+            raise StopForward
 
     def run(batch: Batch) -> None:
         calls.clear()
-        with quietly(batch.index), contextlib.suppress(_Enough):
+        with quietly(batch.index), contextlib.suppress(StopForward):
             batch.program.run(model)
 
     hooks = HookSet()

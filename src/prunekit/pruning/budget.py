@@ -11,8 +11,8 @@ from prunekit.graph import Group
 from prunekit.graph.rules.mixing import EMBEDDING
 from prunekit.graph.tracer import OUTPUT
 from prunekit.keys import listing
+from prunekit.options import check_choice, check_fraction, check_whole
 from prunekit.pruning.analysis import Analysis
-from prunekit.pruning.options import check_choice, check_fraction, check_whole
 
 NOUNS = {"flops": "FLOPs", "params": "parameters", "activations": "activations"}
 
@@ -52,18 +52,20 @@ class Budget:
 
     def check(self, analysis: Analysis) -> None:
         """Raise unless the budget can be met. Where it allows, freeze the groups that are risky to cut."""
+        for group in analysis.groups:
+            group.release()
         if not self.is_met(analysis, floors(analysis, self.round_to)):
             raise BudgetError(self._explain(analysis))
         self._spare_attention(analysis)
         at_risk = _beside_unseen_layers(analysis)
         for place, path in at_risk.items():
-            analysis.groups[place].frozen_because = f"is as wide as '{path}', which never ran and may use it"
+            analysis.groups[place].spare(f"is as wide as '{path}', which was never used and may need it")
         if not self.is_met(analysis, floors(analysis, self.round_to)):
             for place in at_risk:
-                analysis.groups[place].frozen_because = None
+                analysis.groups[place].release()
             warn(
-                f"These layers never ran while the model was traced, and stay as they are: "
-                f"{listing(analysis.graph.unseen)}. If they run later on pruned channels, that step will fail. "
+                f"These layers or parameters were never used while the model was traced, and stay as they are: "
+                f"{listing(analysis.graph.unseen)}. If they later meet pruned channels, that step will fail. "
                 "To prevent it, exclude the layers that feed them."
             )
 
@@ -73,8 +75,7 @@ class Budget:
         narrows = np.array([group.narrows_attention for group in analysis.groups], bool)
         if self.is_met(analysis, np.where(narrows, sizes, np.maximum(floors(analysis, self.round_to), sizes // 5))):
             for place in np.flatnonzero(narrows & (analysis.counts() == sizes)):
-                group = analysis.groups[place]
-                group.frozen_because = group.frozen_because or f"{EMBEDDING}, which this budget does not need"
+                analysis.groups[place].spare(f"{EMBEDDING}, which this budget does not need")
 
     def _explain(self, analysis: Analysis) -> str:
         noun, smallest = NOUNS[self.resource], self.smallest(analysis)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.errors import DataError, warn
-from prunekit.nested import map_nested, tensors_in
-from prunekit.program import Program, Step
+from prunekit.nested import tensors_in
+from prunekit.program import Program
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.spool import Spool
 from prunekit.scratch import quietly, working_copy
@@ -85,20 +85,16 @@ class Calibration:
             tensors.append(tensor)
             return _Spooled(len(tensors) - 1)
 
-        steps = tuple(Step(step.target, *map_nested(take, (step.args, step.kwargs))) for step in program.steps)
+        spooled = program.mapped(take)
         self.spool.put(len(self._batches), tensors)
-        return Program(steps)
+        return spooled
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self._loaded, self._batches)
 
     def _loaded(self, batch: Batch) -> Batch:
         tensors = self.spool.get(batch.index)
-        steps = [
-            Step(step.target, *map_nested(lambda stored: tensors[stored.place], (step.args, step.kwargs), _Spooled))
-            for step in batch.program.steps
-        ]
-        return replace(batch, program=Program(tuple(steps)))
+        return replace(batch, program=batch.program.mapped(lambda stored: tensors[stored.place], _Spooled))
 
     def __enter__(self) -> "Calibration":
         return self

@@ -1,5 +1,6 @@
 """Group Fisher pruning (Liu et al., ICML 2021)."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -13,13 +14,13 @@ from prunekit.cost.widths import RESOURCES
 from prunekit.cut import Cut
 from prunekit.errors import ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
+from prunekit.options import check_choice
 from prunekit.plan import Plan
 from prunekit.pruning.allocation import lowest_few, lowest_until
 from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import Budget, floors, stride
 from prunekit.pruning.fisher_scores import FisherScores
 from prunekit.pruning.gradient_taps import gradient_taps
-from prunekit.pruning.options import check_choice
 from prunekit.pruning.schedule import Schedule
 from prunekit.scratch import eager
 
@@ -58,12 +59,12 @@ class FisherSelection:
         self.scores.restart()
         fisher = values[:-2]
         if not fisher[1:].any():
-            if not left_out_count and step >= (self.schedule.end_step or step):
-                raise TrainingError(
-                    f"By step {step} no gradient has reached a prunable layer, so channels cannot be scored. "
-                    "Check that the loss depends on the network, outside torch.no_grad()."
-                )
-            return np.zeros(0, int)
+            if left_out_count or step < (self.schedule.end_step or math.inf):
+                return np.zeros(0, int)
+            warn(
+                f"By end_step ({step}) every gradient was zero, so the budget is met by cutting all groups alike, "
+                "without scores. Check that the loss depends on the network."
+            )
         priority = self._priority(fisher)
         if self.schedule.channels_per_event:
             return lowest_few(self.analysis, self.budget, priority, self.schedule.channels_per_event)
@@ -83,7 +84,7 @@ class FisherSelection:
         for place in np.flatnonzero(~has_evidence):
             group = analysis.groups[place]
             is_unrounded = counts[place] < group.size and counts[place] % stride(group, self.budget.round_to)
-            typical = np.quantile(scored if len(scored) else [0.0], np.linspace(1, 0, group.size))
+            typical = np.quantile(scored if len(scored) else [0.0, 1.0], np.linspace(1, 0, group.size))
             priority[group.units] = typical if is_needed or is_unrounded else np.inf
         return priority
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunekit.graph.layers import STOCK_LAYERS, LayerCall, WeightSources, layer_name, op_name
+from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name, op_name
 from prunekit.hooks import wrap_method
 from prunekit.nested import tensors_in
 
@@ -36,7 +36,7 @@ def likely_layer_owners(model: nn.Module) -> list[str]:
     return [
         path
         for path, module in model.named_modules()
-        if isinstance(module, STOCK_LAYERS) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        if is_stock_layer(module) or any(weight.ndim > 1 for weight in module.parameters(recurse=False))
         if not isinstance(module, torch.jit.ScriptModule)
     ]
 
@@ -48,7 +48,7 @@ def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> 
     with ExitStack() as stack:
         for path in paths:
             module = model.get_submodule(path)
-            around = taps.around_stock if isinstance(module, STOCK_LAYERS) else taps.around_other
+            around = taps.around_stock if is_stock_layer(module) else taps.around_other
             stack.callback(wrap_method(module, "forward", functools.partial(around, path, module)))
         yield taps
 
@@ -111,7 +111,7 @@ class Taps(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, (path, module) = kwargs or {}, self._running[-1]
-        if isinstance(module, STOCK_LAYERS):
+        if is_stock_layer(module):
             return function(*args, **kwargs)
         call = LayerCall.of(op_name(function), args, kwargs)
         if call and args and (key := self._sources.key(call.weight)):

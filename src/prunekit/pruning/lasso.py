@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from prunekit.errors import BudgetError, ConfigError, warn
 from prunekit.keys import listing
+from prunekit.options import check_whole
 from prunekit.plan import Plan
 from prunekit.program import Program
 from prunekit.pruning.allocation import evenly
@@ -20,7 +21,6 @@ from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import Budget, floors, stride
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.magnitude import magnitudes
-from prunekit.pruning.options import check_whole
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.reconstruction import WIDEST, Reconstruction, Repair
 from prunekit.pruning.solver import select

@@ -16,6 +16,7 @@ from prunekit.pruning.budget import Budget
 def prune(
     model: nn.Module,
     example_input: Any,
+    *,
     keep: float = 0.5,
     resource: str = "flops",
     round_to: int = 8,

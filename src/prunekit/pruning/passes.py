@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
+from prunekit.forwards import CallStack, StopForward, around_every_forward
 from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
-from prunekit.hooks import around_every_forward
 from prunekit.nested import tensors_in
 from prunekit.pruning.calibration import Batch
 from prunekit.pruning.patches import Window
@@ -23,10 +23,6 @@ class Seen(NamedTuple):
     call: LayerCall
     window: Window
     output: Tensor
-
-
-class _Enough(BaseException):
-    """Ends a pass after the last layer that it needs."""
 
 
 def choose_path(model: nn.Module, *, training: bool) -> None:
@@ -46,27 +42,25 @@ class LayerPass(TorchFunctionMode):
         self.sources = WeightSources(model)
         self._modules = dict(model.named_modules())
         self._has_functional_layers = any(name not in self._modules for name in wanted)
-        self._paths = [""]
+        self._stack = CallStack()
         self._calls: Counter[str] = Counter()
 
     def run(self, batch: Batch) -> None:
         self._calls.clear()
-        with quietly(batch.index), around_every_forward(self.model, self._inside), self, contextlib.suppress(_Enough):
+        with (
+            quietly(batch.index),
+            around_every_forward(self.model, self._stack.run),
+            self,
+            contextlib.suppress(StopForward),
+        ):
             batch.program.run(self.model)
-
-    def _inside(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._paths.append(path)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            self._paths.pop()
 
     def after_op(self, op: str, layer: str | None, arguments: Any, output: Any) -> None:
         if self._has_functional_layers and isinstance(output, Tensor | list | tuple):
             self.sources.follow(tensors_in(arguments), tensors_in(output))
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, op, path = kwargs or {}, op_name(function), self._paths[-1]
+        kwargs, op, path = kwargs or {}, op_name(function), self._stack.innermost
         output = function(*args, **kwargs)
         call = LayerCall.of(op, args, kwargs)
         name = layer_name(path, self._modules[path], self.sources.key(call.weight) or "", call.kind) if call else None
@@ -74,6 +68,6 @@ class LayerPass(TorchFunctionMode):
             self.visit(Seen(name, self._calls[name], call, Window.of(call, args, kwargs), output))
             self._calls[name] += 1
             if all(self._calls[layer] >= calls for layer, calls in self.wanted.items()):
-                raise _Enough
+                raise StopForward
         self.after_op(op, name, (args, kwargs), output)
         return output

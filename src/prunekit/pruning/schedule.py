@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from prunekit.errors import ConfigError
+from prunekit.options import check_whole
 from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget, floors
-from prunekit.pruning.options import check_whole
 
 
 @dataclass

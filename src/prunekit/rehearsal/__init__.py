@@ -1,6 +1,6 @@
 """Proving on a scratch copy that the groups can be cut."""
 
 from prunekit.rehearsal.search import rehearse
-from prunekit.rehearsal.trial import Path
+from prunekit.rehearsal.trial import Route
 
-__all__ = ["Path", "rehearse"]
+__all__ = ["Route", "rehearse"]

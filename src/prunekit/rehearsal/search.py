@@ -8,7 +8,7 @@ from torch import nn
 
 from prunekit.graph import Graph
 from prunekit.graph.rules.mixing import EMBEDDING
-from prunekit.rehearsal.trial import Failure, Path, try_cut
+from prunekit.rehearsal.trial import Failure, Route, try_cut
 from prunekit.scratch import quietly
 
 _RAISED_FLOORS = (2, 8, 32)
@@ -16,7 +16,7 @@ _RAISED_FLOORS = (2, 8, 32)
 Counts = dict[int, int]  # how many units a group keeps, by its place in the graph
 
 
-def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Path]) -> None:
+def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
     """Freeze the groups of `graph` that cannot be cut, and raise the floor of those that cannot be cut far.
 
     The values of `copy` are changed.
@@ -49,9 +49,9 @@ def _enliven(model: nn.Module) -> None:
 
 
 class _Search:
-    def __init__(self, model: nn.Module, graph: Graph, paths: Sequence[Path]) -> None:
+    def __init__(self, model: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
         self.model, self.graph, self.paths = model, graph, list(paths)
-        self._repeatable: list[Path] = []
+        self._repeatable: list[Route] = []
 
     def _for_prunable(self, wanted: list[int]) -> Counts:
         return {place: wanted[place] for place, group in enumerate(self.graph.groups) if not group.frozen_because}
@@ -74,7 +74,7 @@ class _Search:
             else:
                 group.fewest = counts[place] = floor
 
-    def _drop_if_unrepeatable(self, path: Path) -> bool:
+    def _drop_if_unrepeatable(self, path: Route) -> bool:
         """A path that fails with nothing cut can prove nothing."""
         if any(path is known for known in self._repeatable) or not self._try({}, [path]):
             self._repeatable.append(path)
@@ -84,7 +84,7 @@ class _Search:
             group.frozen_because = group.frozen_because or "cannot be rehearsed: two runs of the model disagree"
         return True
 
-    def _try(self, counts: Counts, paths: Sequence[Path]) -> Failure | None:
+    def _try(self, counts: Counts, paths: Sequence[Route]) -> Failure | None:
         alive = self.graph.all_alive()
         for place, count in counts.items():
             group = self.graph.groups[place]

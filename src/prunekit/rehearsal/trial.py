@@ -19,13 +19,13 @@ from prunekit.graph.layers import LayerCall, op_name
 from prunekit.graph.op import users_line
 from prunekit.nested import tensors_in
 from prunekit.program import Program
-from prunekit.rehearsal.stand_ins import SKIPPED, STAND_INS
+from prunekit.rehearsal.neutral_ops import SKIPPED, STAND_INS
 from prunekit.scratch import quietly, scratch_copy, set_path
 from prunekit.surgery import shrink
 from prunekit.surgery.tensors import slots
 
 
-class Path(NamedTuple):
+class Route(NamedTuple):
     program: Program
     training: bool
     seed: int = 0
@@ -34,7 +34,7 @@ class Path(NamedTuple):
 @dataclass
 class Failure:
     reason: str
-    path: Path
+    path: Route
     weights: list[str]  # of the layers just before and after the fault
 
 
@@ -49,7 +49,7 @@ class _Mismatch(BaseException):
     """Not an Exception, so that no handler in the model can swallow it."""
 
 
-def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[Path]) -> Failure | None:
+def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[Route]) -> Failure | None:
     kept = graph.cut(graph.all_alive(), alive).kept
     twin, shrunk = (scratch_copy(model, share_parameters=True) for _ in range(2))
     _zero(twin, kept, {layer.weight for layer in graph.layers.values()})
@@ -67,7 +67,7 @@ def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[P
     return None
 
 
-def _run(model: nn.Module, path: Path, mode: TorchFunctionMode) -> list[Tensor]:
+def _run(model: nn.Module, path: Route, mode: TorchFunctionMode) -> list[Tensor]:
     set_path(model, training=path.training)
     with quietly(path.seed), mode:
         return tensors_in(path.program.run(model))

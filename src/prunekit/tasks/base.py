@@ -12,8 +12,8 @@ from prunekit.data.base import ReadyDataModule
 from prunekit.data.hyperparameters import Remembering
 from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
+from prunekit.options import check_choice
 from prunekit.plan import Plan
-from prunekit.pruning.options import check_choice
 from prunekit.tasks.freezing import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchvision import models
 
-from prunekit.pruning.options import check_choice, check_whole
+from prunekit.options import check_choice, check_whole
 from prunekit.tasks import sources, weights
 from prunekit.tasks.base import ReadyTask
 from prunekit.tasks.mean_ap import Protocol, mean_average_precision

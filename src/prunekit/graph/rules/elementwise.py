@@ -42,7 +42,7 @@ def broadcast(op: Op) -> None:
 @rule("to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "cpu", "cuda")
 @rule("clone", "contiguous", "detach", "data", "alias", "requires_grad", "as_tensor", "deepcopy", "invert", "negative")
 @rule("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
-@rule("zero", "fill", "bernoulli", "uniform", "normal", "isfinite")
+@rule("zero", "fill", "bernoulli", "uniform", "normal", "kaiming_uniform", "constant", "isfinite")
 def same_as_input(op: Op) -> None:
     op.label(op.axes(op.input))
 

@@ -1,4 +1,4 @@
-"""Checks of the options that the pruners share."""
+"""Checks of the options that several parts share."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase

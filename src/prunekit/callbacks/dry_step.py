@@ -9,19 +9,16 @@ import pytorch_lightning as pl
 import torch
 
 from prunekit.errors import UnsupportedError
+from prunekit.forwards import StopForward
 from prunekit.graph import Tracer
 from prunekit.graph.recorder import Recorder
 from prunekit.program import Program
-from prunekit.scratch import eager, scratch_copy, set_path
+from prunekit.scratch import Harmless, eager, scratch_copy, set_path
 
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")
 
 
-class _Recorded(BaseException):
-    """Ends the step."""
-
-
-class _Inert:
+class _Inert(Harmless):
     """Takes any use and does nothing: what the copy gets for an optimizer, a scheduler or a logger."""
 
     def __getattr__(self, name: str) -> "_Inert":
@@ -37,7 +34,7 @@ class _Inert:
         pass
 
 
-class _TrainerView:
+class _TrainerView(Harmless):
     """The Trainer's counters and data, without the parts through which a step could change the run."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -48,6 +45,24 @@ class _TrainerView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
+
+
+def disarmed(module: pl.LightningModule, *, share_parameters: bool = True) -> pl.LightningModule:
+    """A scratch copy that can read the Trainer, and logs and steps to no effect."""
+    copy, trainer = scratch_copy(module, share_parameters=share_parameters), module._trainer
+    if trainer is None:
+        return copy
+
+    def like_lightning(count: int) -> Any:
+        return lambda *args, **kwargs: [_Inert() for _ in range(count)] if count > 1 else _Inert() if count else None
+
+    vars(copy).update(
+        dict.fromkeys((*_SILENCED, "manual_backward", "clip_gradients"), _Inert()),
+        _trainer=_TrainerView(trainer),
+        optimizers=like_lightning(len(trainer.optimizers)),
+        lr_schedulers=like_lightning(len(trainer.lr_scheduler_configs)),
+    )
+    return copy
 
 
 class _RecorderUntil(Recorder):
@@ -63,7 +78,7 @@ class _RecorderUntil(Recorder):
         self._calls_left -= target == self._last
         if not self._calls_left:
             self.mark_needed()
-            raise _Recorded
+            raise StopForward
 
 
 class StandIn:
@@ -71,26 +86,14 @@ class StandIn:
 
     def __init__(self, trainer: pl.Trainer, known: Program | None) -> None:
         self.trainer, self.known = trainer, known
-        self.module = scratch_copy(trainer.lightning_module)
+        self.module = disarmed(trainer.lightning_module, share_parameters=False)
         set_path(self.module, training=True)
-        view = _TrainerView(trainer)
-
-        def like_lightning(count: int) -> Any:
-            return lambda *args, **kwargs: (
-                [_Inert() for _ in range(count)] if count > 1 else _Inert() if count else None
-            )
 
         def stop(*args: Any, **kwargs: Any) -> None:
-            raise _Recorded
+            raise StopForward
 
-        vars(self.module).update(
-            dict.fromkeys(_SILENCED, _Inert()),
-            _trainer=view,
-            optimizers=like_lightning(len(trainer.optimizers)),
-            lr_schedulers=like_lightning(len(trainer.lr_scheduler_configs)),
-            manual_backward=stop if known is None else _Inert(),
-            clip_gradients=_Inert(),
-        )
+        if known is None:
+            vars(self.module)["manual_backward"] = stop
 
     def record(self, batch: Any, index: int) -> Program | None:
         """None if the step skips this batch."""
@@ -101,7 +104,7 @@ class StandIn:
                 warnings.simplefilter("ignore")
                 with self.trainer.precision_plugin.train_step_context(), Tracer().watch(self.module, recorder=recorder):
                     step(*arguments)
-        except _Recorded:
+        except StopForward:
             pass
         except Exception as error:
             raise UnsupportedError(
