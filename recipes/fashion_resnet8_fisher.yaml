@@ -7,7 +7,7 @@ model:
   init_args:
     model: small_resnet
     checkpoint: runs/fashion_resnet8/dense.ckpt
-    lr: 3.0e-3
+    lr: 1.0e-2
     weight_decay: 0.01
 data:
   class_path: prunekit.data.IDXDataModule
@@ -21,7 +21,7 @@ trainer:
   default_root_dir: runs/fashion_resnet8_fisher
   callbacks:
     - class_path: prunekit.GroupFisherPruningCallback
-      init_args: {keep: 0.5, round_to: 4}
+      init_args: {keep: 0.5, normalize: flops, round_to: 4}
     - class_path: prunekit.FLOPsReportCallback
       init_args: {dirpath: runs/fashion_resnet8_fisher}
     - class_path: ModelCheckpoint

@@ -16,7 +16,7 @@ data:
     val_fraction: 0.1
     batch_size: 128
 trainer:
-  max_epochs: 3
+  max_epochs: 2
   devices: 1
   default_root_dir: runs/fashion_resnet8_narrow_distilled
   callbacks:
