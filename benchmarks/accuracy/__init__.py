@@ -1,0 +1,1 @@
+"""Accuracy after pruning: prunekit beside Torch-Pruning. Run it with `python -m benchmarks.accuracy`."""

@@ -1,0 +1,95 @@
+"""Torch-Pruning, driven to a FLOPs budget. It takes a share of channels, so that share is searched for."""
+
+import copy
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch_pruning as tp
+from torch import nn
+
+from benchmarks.accuracy.meters import flops
+from benchmarks.accuracy.problems import Problem
+from prunekit.errors import BudgetError
+
+Removed = tuple[tuple[str, tuple[int, ...]], ...]  # (a group's first layer, the output channels that go)
+
+_IMPORTANCE = {"magnitude": tp.importance.GroupMagnitudeImportance, "taylor": tp.importance.GroupTaylorImportance}
+_SCOPES = {
+    "uniform": {},
+    "global": {"global_pruning": True},
+    "isomorphic": {"global_pruning": True, "isomorphic": True},
+}
+_RATIOS = 200  # the search moves in steps of one over this
+_CLOSE_ENOUGH = 0.98
+
+
+def prune_with_peer(
+    problem: Problem,
+    dense: nn.Module,
+    keep: float,
+    batches: Iterable[Any],
+    *,
+    importance: str,
+    scope: str,
+    round_to: int | None = None,
+    widen_early: bool = False,
+) -> nn.Module:
+    """A pruned copy of `dense` with as many FLOPs as `keep` allows.
+
+    Args:
+        batches: Give Taylor importance its gradients.
+        round_to: In place of the problem's.
+        widen_early: Spend what rounding leaves of the budget on the first layers, not on the last.
+    """
+    scored = copy.deepcopy(dense).eval()
+    if importance == "taylor":
+        for batch in batches:
+            problem.loss(scored, batch).backward()
+    names = {module: name for name, module in scored.named_modules()}
+    budget = keep * flops(problem, scored)
+
+    @cache
+    def choice(ratio: int) -> Removed:
+        pruner = tp.pruner.BasePruner(
+            scored,
+            problem.example(),
+            importance=_IMPORTANCE[importance](),
+            pruning_ratio=ratio / _RATIOS,
+            round_to=round_to or problem.round_to,
+            ignored_layers=[scored.get_submodule(name) for name in problem.output_layers],
+            forward_fn=problem.raw_outputs,
+            **_SCOPES[scope],
+        )
+        roots = [group[0] for group in pruner.step(interactive=True)]
+        return tuple((names[root.dep.target.module], tuple(sorted(root.idxs))) for root in roots)
+
+    @cache
+    def cost(removed: Removed) -> int:
+        return flops(problem, _cut(problem, dense, removed))
+
+    # Not a bisection from the top: at high ratios the peer skips the groups that it would empty, and the cost rises.
+    ratio = next((ratio for ratio in range(20, _RATIOS, 10) if cost(choice(ratio)) <= budget), None)
+    if ratio is None:
+        raise BudgetError(f"Torch-Pruning ({importance}, {scope}) reaches keep={keep} at no pruning ratio.")
+    while cost(choice(ratio - 1)) <= budget:
+        ratio -= 1
+
+    # Rounding down leaves part of the budget unused. Hand it back: group by group, take the peer's choice at a
+    # milder ratio wherever that still fits.
+    removed = choice(ratio)
+    for milder in range(ratio - 1, ratio // 2, -1):
+        for name, _ in removed if widen_early else reversed(removed):
+            if cost(removed) >= _CLOSE_ENOUGH * budget:
+                return _cut(problem, dense, removed)
+            wider = tuple({**dict(removed), name: dict(choice(milder)).get(name, ())}.items())
+            if cost(removed) < cost(wider) <= budget:
+                removed = wider
+    return _cut(problem, dense, removed)
+
+
+def _cut(problem: Problem, dense: nn.Module, removed: Removed) -> nn.Module:
+    net = copy.deepcopy(dense).eval()
+    graph = tp.DependencyGraph().build_dependency(net, problem.example(), forward_fn=problem.raw_outputs)
+    graph.load_pruning_history([(name, True, list(channels)) for name, channels in removed if channels])
+    return net

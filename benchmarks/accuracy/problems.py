@@ -1,0 +1,203 @@
+"""What is trained: the data, the network and the metric of the classifier and of the detector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms.v2 import functional as transforms
+
+from prunekit.data import VOCDataModule
+from prunekit.data.idx import read_array
+from prunekit.tasks import ClassificationTask, DetectionTask
+from prunekit.tasks.mean_ap import mean_average_precision
+
+
+class _Steps(Dataset):
+    """One item a step, so that a pruner that reads ahead cannot change what later steps see."""
+
+    def __init__(self, draws: Tensor, make_batch: Callable[[Tensor], Any]) -> None:
+        self.draws = draws
+        self.make_batch = make_batch
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __getitem__(self, step: int) -> Any:
+        return self.make_batch(self.draws[step])
+
+
+@dataclass
+class Problem:
+    """The fields other than `root` are the set-up: a run is reused only while they stay the same."""
+
+    root: Path
+    dense_steps: int
+    extra_steps: int
+    batch_size: int
+    dense_lr: float
+    round_to: int
+
+    name: ClassVar[str]
+    output_layers: ClassVar[tuple[str, ...]]
+    timing_batch: ClassVar[int]
+
+    def task(self, lr: float, steps: int, net: nn.Module | None = None) -> LightningModule:
+        """The module to train, around `net` or else a new network."""
+        task = self._task(fresh=net is None, lr=lr, warmup_steps=max(steps // 10, 1))
+        task.net = (task.net if net is None else net).to(memory_format=torch.channels_last)
+        return task.train()
+
+    def loader(self, steps: int, seed: int) -> DataLoader:
+        """Shuffled epochs, cut to `steps` batches. A draw is an image's index and two random bits for flips."""
+        generator = torch.Generator().manual_seed(seed)
+        wanted, size = steps * self.batch_size, len(self.splits["train"][0])
+        order = torch.cat([torch.randperm(size, generator=generator) for _ in range(wanted // size + 1)])[:wanted]
+        draws = torch.cat([order[:, None], torch.randint(2, (wanted, 2), generator=generator)], dim=1)
+        return DataLoader(_Steps(draws.view(steps, self.batch_size, 3), self._batch), batch_size=None)
+
+    @property
+    def splits(self) -> dict[str, tuple[Tensor, Any]]:
+        """Images and targets of `train`, `val` and `test`, in memory."""
+        raise NotImplementedError
+
+    def example(self, batch_size: int = 1) -> Tensor:
+        return self.splits["train"][0][:batch_size]
+
+    def raw_outputs(self, net: nn.Module, images: Tensor) -> Any:
+        """All of the network's layers, and no post-processing."""
+        return net(images)
+
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        raise NotImplementedError
+
+    def score(self, net: nn.Module, split: str) -> float:
+        """The metric, in percent."""
+        raise NotImplementedError
+
+    def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
+        raise NotImplementedError
+
+    def _batch(self, draws: Tensor) -> Any:
+        raise NotImplementedError
+
+
+@dataclass
+class Classifier(Problem):
+    """ResNet-8 on Fashion-MNIST, without augmentation."""
+
+    root: Path = Path("/usr/share/datasets/fashion-mnist")
+    dense_steps: int = 2000
+    extra_steps: int = 400
+    batch_size: int = 64
+    dense_lr: float = 1e-2
+    round_to: int = 4  # with 8, a 16-channel layer could only be kept or halved
+    val_images: int = 10_000
+
+    name = "classifier"
+    output_layers = ("fc",)
+    timing_batch = 64
+
+    @cached_property
+    def splits(self) -> dict[str, tuple[Tensor, Any]]:
+        images, labels = self._read("train")
+        cut = len(images) - self.val_images
+        return {"train": (images[:cut], labels[:cut]), "val": (images[cut:], labels[cut:]), "test": self._read("t10k")}
+
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        return nn.functional.cross_entropy(net(batch[0]), batch[1])
+
+    @torch.no_grad()
+    def score(self, net: nn.Module, split: str) -> float:
+        images, labels = self.splits[split]
+        net.eval()
+        predicted = torch.cat([net(part).argmax(1) for part in images.split(64)])
+        return 100 * (predicted == labels).sum().item() / len(labels)
+
+    def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
+        return ClassificationTask("small_resnet", 10, weight_decay=0.02, **options)
+
+    def _batch(self, draws: Tensor) -> Any:
+        images, labels = self.splits["train"]
+        return images[draws[:, 0]], labels[draws[:, 0]]
+
+    def _read(self, part: str) -> tuple[Tensor, Tensor]:
+        images = torch.from_numpy(read_array(self.root / f"{part}-images-idx3-ubyte.gz", 3))
+        labels = torch.from_numpy(read_array(self.root / f"{part}-labels-idx1-ubyte.gz", 1))
+        return images[:, None].float().div_(255).sub_(0.286).div_(0.353), labels.long()
+
+
+@dataclass
+class Detector(Problem):
+    """The RetinaNet of recipes/bccd_retinanet.yaml on smaller images, with random flips."""
+
+    root: Path = Path("data/bccd")
+    dense_steps: int = 500
+    extra_steps: int = 150
+    batch_size: int = 4
+    dense_lr: float = 1e-3
+    round_to: int = 8
+    val_fraction: float = 0.15
+    size: list[int] = field(default_factory=lambda: [120, 160])
+
+    name = "detector"
+    output_layers = ("head.classification_head.cls_logits", "head.regression_head.bbox_reg")
+    timing_batch = 1
+
+    @cached_property
+    def splits(self) -> dict[str, tuple[Tensor, Any]]:
+        data = VOCDataModule(str(self.root), train_split="trainval", val_fraction=self.val_fraction, augment=())
+        splits = {}
+        for split in ("train", "val", "test"):
+            dataset = data.dataset(split)
+            images, targets = zip(*(self._resized(*dataset[index]) for index in range(len(dataset))), strict=True)
+            splits[split] = torch.stack(images), targets
+        return splits
+
+    def raw_outputs(self, net: nn.Module, images: Tensor) -> Any:
+        padded, _ = net.transform(list(images))
+        return net.head(list(net.backbone(padded.tensors).values()))
+
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        # The detector returns its losses only in training mode; its layers stay in the mode they have.
+        was_training, net.training = net.training, True
+        loss = sum(net(*batch).values())
+        net.training = was_training
+        return loss
+
+    @torch.no_grad()
+    def score(self, net: nn.Module, split: str) -> float:
+        images, targets = self.splits[split]
+        task = self.task(self.dense_lr, 1, net).eval()
+        found = [boxes for part in images.split(8) for boxes in task.predict_step((list(part), []))]
+        return 100 * mean_average_precision(found, targets)["map"]
+
+    def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
+        return DetectionTask(
+            "small_retinanet",
+            3,
+            model_args={"min_size": self.size[0], "max_size": self.size[1]},
+            backbone_weights="timm/resnet18.a1_in1k" if fresh else None,
+            **options,
+        )
+
+    def _batch(self, draws: Tensor) -> Any:
+        images, targets = [], []
+        for index, *flips in draws.tolist():
+            image, target = (column[index] for column in self.splits["train"])
+            boxes = target["boxes"].clone()
+            for axis in (axis for axis, flip in enumerate(flips) if flip):
+                image = image.flip(-1 - axis)
+                boxes[:, [axis, axis + 2]] = self.size[1 - axis] - boxes[:, [axis + 2, axis]]
+            images.append(image)
+            targets.append({"boxes": boxes, "labels": target["labels"]})
+        return images, targets
+
+    def _resized(self, image: Tensor, target: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        scale = torch.tensor([self.size[1] / image.shape[2], self.size[0] / image.shape[1]] * 2)
+        return transforms.resize(image, self.size), {**target, "boxes": target["boxes"] * scale}

@@ -1,0 +1,153 @@
+"""One run: every row goes through the same Trainer, and differs only in its first weights and its callbacks."""
+
+import copy
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+
+import prunekit
+from benchmarks.accuracy.meters import flops
+from benchmarks.accuracy.peer import prune_with_peer
+from benchmarks.accuracy.problems import Problem
+from benchmarks.accuracy.terms import make_terms
+
+_TAYLOR_SHARE = 10  # Taylor importance sums gradients over one batch for every so many fine-tuning steps
+
+
+@dataclass(frozen=True)
+class Method:
+    """`kind` is dense, continued, scratch, peer, fisher or lasso. `distill` gives the weight of each named term."""
+
+    kind: str
+    options: dict[str, Any] = field(default_factory=dict)
+    distill: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    method: Method
+    keep: float
+    lr: float
+    seed: int
+
+
+@dataclass
+class Outcome:
+    net: nn.Module
+    after_cut: nn.Module | None
+    figures: dict[str, Any]
+
+
+class _LastCut(pl.Callback):
+    """Keeps the weights as they were before the first step at the final widths."""
+
+    def __init__(self, dense: nn.Module) -> None:
+        self.size = _size(dense)
+        self.weights: dict[str, Tensor] | None = None
+        self.step: int | None = None
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if (size := _size(pl_module.net)) != self.size:
+            self.size, self.step, self.weights = size, trainer.global_step, copy.deepcopy(pl_module.net.state_dict())
+
+
+class _FastLayout(pl.Callback):
+    """Channels-last, which is faster on a CPU, for as long as it is safe.
+
+    With AVX2, torch 2.14 corrupts memory in the backward pass of a strided 1x1 convolution on fewer than 8 channels.
+    """
+
+    size = 0
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if (size := _size(pl_module.net)) != self.size:
+            self.size = size
+            convs = [layer for layer in pl_module.net.modules() if isinstance(layer, nn.Conv2d)]
+            unsafe = any(
+                conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.in_channels < 8 for conv in convs
+            )
+            pl_module.net.to(memory_format=torch.contiguous_format if unsafe else torch.channels_last)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        pl_module.net.to(memory_format=torch.channels_last)
+
+
+def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
+    """Train `run` from the `dense` network of its seed, and score it on the validation split."""
+    kind = run.method.kind
+    steps = {"dense": problem.dense_steps, "scratch": problem.dense_steps + problem.extra_steps}
+    steps = steps.get(kind, problem.extra_steps)
+    # Fine-tuning must not replay the batches on which the dense network started.
+    loader = problem.loader(steps, 2 * run.seed + (kind not in ("dense", "scratch")))
+    pl.seed_everything(run.seed, verbose=False)
+
+    wall, cpu = time.perf_counter(), time.process_time()
+    task = problem.task(run.lr, steps, None if dense is None else _first_network(problem, run, dense))
+    last_cut = _LastCut(task.net if dense is None or kind == "scratch" else dense)
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        max_steps=steps,
+        callbacks=[*_callbacks(problem, run, dense), last_cut, _FastLayout()],
+        limit_val_batches=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(task, loader)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+
+    net, after_cut = task.net, None
+    net.zero_grad()
+    if last_cut.weights is not None:
+        after_cut = copy.deepcopy(net)
+        after_cut.load_state_dict(last_cut.weights)
+    figures = {
+        "val": round(problem.score(net, "val"), 3),
+        "flops": flops(problem, net),
+        "params": _size(net),
+        "steps": trainer.global_step,
+        "cut_step": last_cut.step,
+        "cpu_s": round(cpu, 1),
+        "wall_s": round(wall, 1),
+        "widths": " ".join(str(layer.out_channels) for layer in net.modules() if isinstance(layer, nn.Conv2d)),
+    }
+    if dense is not None and figures["flops"] > run.keep * flops(problem, dense):
+        raise RuntimeError(f"{run} ended over its budget, at {figures['flops']} FLOPs.")
+    return Outcome(net, after_cut, figures)
+
+
+def _first_network(problem: Problem, run: Run, dense: nn.Module) -> nn.Module:
+    if run.method.kind == "peer":
+        batches = problem.loader(max(problem.extra_steps // _TAYLOR_SHARE, 1), run.seed)
+        return prune_with_peer(problem, dense, run.keep, batches, **run.method.options)
+    if run.method.kind == "scratch":
+        net = prune_with_peer(problem, dense, run.keep, (), importance="magnitude", scope="uniform")
+        for layer in net.modules():
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()
+        return net
+    return copy.deepcopy(dense)
+
+
+def _callbacks(problem: Problem, run: Run, dense: nn.Module | None) -> list[pl.Callback]:
+    method = run.method
+    callbacks: list[pl.Callback] = []
+    options = {"keep": run.keep, "round_to": problem.round_to, **method.options}
+    if method.kind == "fisher":
+        callbacks.append(prunekit.GroupFisherPruningCallback(**options))
+    if method.kind == "lasso":
+        callbacks.append(prunekit.LassoPruningCallback(**options))
+    if method.distill:
+        # The peer has cut the student before the fit, so the callback's own copy of it would not be dense.
+        teacher = problem.task(run.lr, 1, copy.deepcopy(dense)) if method.kind == "peer" else None
+        callbacks.append(prunekit.DistillationCallback(terms=make_terms(method.distill), teacher=teacher))
+    return callbacks
+
+
+def _size(net: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in net.parameters())

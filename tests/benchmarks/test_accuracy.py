@@ -1,0 +1,124 @@
+"""The accuracy benchmark's bookkeeping, on a few random images."""
+
+import gzip
+import json
+import struct
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("torch_pruning")
+pytest.importorskip("matplotlib")
+
+from benchmarks.accuracy import protocol, tables
+from benchmarks.accuracy import store as store_module
+from benchmarks.accuracy.__main__ import main
+from benchmarks.accuracy.peer import prune_with_peer
+from benchmarks.accuracy.problems import Classifier
+from benchmarks.accuracy.protocol import Row
+from benchmarks.accuracy.store import Store
+from benchmarks.accuracy.training import Method, Run, train
+from prunekit import count
+from prunekit.tasks.small_models import small_resnet
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*but have no `val_dataloader`")
+
+ROWS = [
+    Row("dense", "reference", 1.0, [Method("dense")], (Classifier.dense_lr,)),
+    Row("ours", "prunekit", 0.5, [Method("fisher", {"interval": 1, "end_step": 2})], (1e-2, 1e-3)),
+]
+PAGE = "".join(f"kept\n<!-- {name} -->old<!-- /{name} -->\n" for name in ("classifier", "targets", "choices"))
+
+
+@pytest.fixture
+def problem(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    for part in ("train", "t10k"):
+        for name, shape, top in (("images-idx3", (48, 8, 8), 256), ("labels-idx1", (48,), 10)):
+            values = torch.randint(top, shape, generator=generator, dtype=torch.uint8).numpy().tobytes()
+            header = struct.pack(f">{len(shape) + 1}I", 0x800 + len(shape), *shape)
+            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + values))
+    return Classifier(tmp_path, dense_steps=3, extra_steps=3, batch_size=4, round_to=8, val_images=16)
+
+
+def test_an_interrupted_benchmark_continues_to_the_same_weights(problem, tmp_path, monkeypatch):
+    started = []
+
+    def fails_once(problem, run, dense):
+        started.append(run)
+        if len(started) == 3:
+            raise KeyboardInterrupt
+        return train(problem, run, dense)
+
+    unbroken, broken = Store(problem, tmp_path / "unbroken"), Store(problem, tmp_path / "broken")
+    protocol.measure(unbroken, ROWS, [0])
+    monkeypatch.setattr(store_module, "train", fails_once)
+    with pytest.raises(KeyboardInterrupt):
+        protocol.measure(broken, ROWS, [0])
+    assert not any("test" in json.loads(file.read_text()) for file in broken.folder.glob("*.json"))
+    protocol.measure(broken, ROWS, [0])
+
+    assert started[3:] == [started[2]]
+    ours, expected = (store.networks(started[2])["net"].state_dict() for store in (broken, unbroken))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    tested = ["test" in json.loads(file.read_text()) for file in broken.folder.glob("*.json")]
+    assert sorted(tested) == [False, True, True]  # the learning rate that lost never sees the test split
+
+
+def test_finished_only_leaves_out_what_is_not_trained(problem, tmp_path):
+    store = Store(problem, tmp_path)
+    store.trained(store.dense_run(0))
+    results = protocol.measure(store, ROWS, [0, 1], finished_only=True)
+    assert [(row["label"], [run["seed"] for run in row["runs"]]) for row in results["rows"]] == [("dense", [0])]
+
+
+def test_a_changed_set_up_does_not_reuse_runs(problem, tmp_path):
+    run = Run(Method("dense"), 1.0, 1e-2, 0)
+    steps = [Store(replace(problem, dense_steps=steps), tmp_path).trained(run)["steps"] for steps in (1, 2)]
+    assert steps == [1, 2]
+
+
+def test_the_peer_gets_nearly_all_of_its_budget(problem):
+    dense = small_resnet(10)
+    pruned = prune_with_peer(replace(problem, round_to=4), dense, 0.5, (), importance="magnitude", scope="uniform")
+    assert 0.48 <= count(pruned, problem.example()).macs / count(dense, problem.example()).macs <= 0.5
+
+
+def result_row(label, side, keep, val, tests):
+    costs = {"flops": 1000 * keep, "params": 2000, "steps": 9, "cpu_s": 3, "wall_s": 4, "latency_ms": 8 * keep}
+    cut = {"test_after_cut": None, "cut_step": None} if keep == 1 else {"test_after_cut": 10, "cut_step": 2}
+    method = {"kind": label, "options": {}, "distill": {}}
+    runs = [{"val": val, "test": test, **cut, **costs} for test in tests]
+    return {"label": label, "side": side, "keep": keep, "method": method, "lr": 0.1, "tried": [{}], "runs": runs}
+
+
+def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validation(tmp_path):
+    rows = [
+        result_row("dense", "reference", 1.0, 92, [91, 92, 93]),
+        result_row("peer", "Torch-Pruning", 0.5, 88, [88, 88.5, 89]),
+        result_row("chosen", "prunekit", 0.5, 91, [88, 90, 92]),
+        result_row("lucky", "prunekit", 0.5, 90, [95, 95, 95]),
+    ]
+    machine = dict.fromkeys(("cpu", "vectors", "threads", "torch", "torch-pruning"), "x")
+    results = {"problem": "classifier", "machine": machine, "rows": rows}
+    (tmp_path / "accuracy_classifier.json").write_text(json.dumps(results))
+    page = tmp_path / "page.md"
+    page.write_text(PAGE)
+
+    assert main(["--only", "docs", "--results", str(tmp_path), "--page", str(page)]) == 0
+    text = page.read_text()
+    assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
+    assert "| chosen | dense | -2.00 | at least -0.1 | no |" in text
+    assert "| chosen | peer | +1.50 | over the spread, 2.00 | no |" in text
+    assert (text.count("kept"), text.count("old")) == (3, 0)
+    tables.fill(page, [results])
+    assert page.read_text() == text
+    assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_missing_data_is_refused_before_any_run(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--fashion-mnist", str(tmp_path), "--bccd", str(tmp_path / "absent"), "--runs", str(tmp_path / "runs")])
+    assert "--bccd" in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
