@@ -66,7 +66,7 @@ def assert_same_detections(actual, net, image):
 
 
 @pytest.mark.parametrize(
-    "name", ["retinanet", "ssd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fcos", "faster_rcnn"))]
+    "name", ["ssd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("retinanet", "fcos", "faster_rcnn"))]
 )
 def test_onnx_holds_the_post_processing_and_takes_any_image_size(name):
     net, example = DETECTORS[name](), [torch.rand(3, 64, 80)]
