@@ -27,6 +27,7 @@ class Group:
         members: The paths of the modules whose tensors hold them.
         first, size: The number of the first unit, and how many there are.
         fewest: How many units must remain.
+        is_cropped: Whether a slice takes all of them, by a bound that may shrink faster than they do.
         is_spared: Whether it is frozen only because the budget can do without it.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
     """
@@ -39,6 +40,7 @@ class Group:
     size: int = field(repr=False)
     fewest: int = field(default=1, repr=False)
     narrows_attention: bool = field(default=False, repr=False)
+    is_cropped: bool = field(default=False, repr=False)
     is_spared: bool = field(default=False, repr=False)
 
     def spare(self, because: str) -> None:

@@ -39,6 +39,9 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
         },
         unseen_modules(tracer, model),
     )
+    for labels in tracer.cropped:
+        for place in graph.groups_in(unit_of[labels]):
+            groups[place].is_cropped = True
     for labels in tracer.embeddings:
         for place in graph.groups_in(unit_of[labels]):
             groups[place].narrows_attention = True

@@ -47,6 +47,7 @@ class Tracer:
         self.layers: dict[str, Layer] = {}
         self.in_attention: list[Labels] = []
         self.embeddings: list[Labels] = []
+        self.cropped: list[Labels] = []
         self.used: set[str] = set()
         self.called: set[str] = set()
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = {}

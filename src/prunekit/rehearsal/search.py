@@ -1,6 +1,7 @@
 """Which cuts to try, and which group to blame when one fails."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -24,15 +25,30 @@ def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
     _enliven(copy)
     search = _Search(copy, graph, paths)
     sizes = [group.size for group in graph.groups]
-    generator = np.random.default_rng(0)
     # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on the width.
-    search.settle([int(generator.integers(max(1, size // 4), max(2, size))) for size in sizes], at_floor=False)
+    search.settle(_unequal_counts(sizes), at_floor=False)
     search.settle([size - 1 for size in sizes], at_floor=False)
     if search.fails([1] * len(sizes)):
         # Single channels trouble `squeeze()` and batch statistics, often in every block: too many to find one by one.
         for group in graph.groups:
             group.fewest = min(group.size, 2 if group.unit_width == 1 else 1)
         search.settle([group.fewest for group in graph.groups], at_floor=True)
+    for whole in _separating_sets([g.first for g in graph.groups if g.is_cropped and not g.frozen_because]):
+        search.settle([g.size if g.first in whole else g.fewest for g in graph.groups], at_floor=True)
+
+
+def _unequal_counts(sizes: list[int]) -> list[int]:
+    """Random, and as far as possible different for groups of one size."""
+    generator = np.random.default_rng(0)
+    turns = {size: cycle(generator.permutation(range(max(1, size // 4), max(2, size))).tolist()) for size in set(sizes)}
+    return [next(turns[size]) for size in sizes]
+
+
+def _separating_sets(items: list[int]) -> list[set[int]]:
+    """All of them, and a few subsets such that each item is once in a subset that lacks any given other."""
+    bits = range(max(0, len(items) - 1).bit_length())
+    halves = [{item for at, item in enumerate(items) if at >> bit & 1 == side} for bit in bits for side in (0, 1)]
+    return [set(items), *halves] if items else []
 
 
 def _enliven(model: nn.Module) -> None:
@@ -54,7 +70,10 @@ class _Search:
         self._repeatable: list[Route] = []
 
     def _for_prunable(self, wanted: list[int]) -> Counts:
-        return {place: wanted[place] for place, group in enumerate(self.graph.groups) if not group.frozen_because}
+        groups = enumerate(self.graph.groups)
+        return {
+            place: wanted[place] for place, group in groups if not group.frozen_because and wanted[place] < group.size
+        }
 
     def fails(self, wanted: list[int]) -> bool:
         counts = self._for_prunable(wanted)

@@ -19,8 +19,10 @@ def _sliced(op: Op, labels: Labels | None, part: slice) -> Labels | None:
     if part.step not in (None, 1):
         op.freeze(labels, because=_ADDRESSED)
     for bound in (int(bound) for bound in (part.start, part.stop) if bound is not None):
-        if bound < len(labels):  # a slice to the end, or past it, still ends there afterwards
+        if bound < len(labels):
             op.freeze(labels[:bound] if bound >= 0 else labels[bound:], because=_ADDRESSED)
+        else:  # it still ends at the end afterwards, unless the bound is another group's width
+            op.watch.tracer.cropped.append(labels)
     return labels if part == slice(None) else labels[part]
 
 
