@@ -51,6 +51,8 @@ def test_fashion_recipes_train_then_halve():
     fit("fashion_resnet8.yaml")
     fit("fashion_resnet8_fisher.yaml", sooner("fashion_resnet8_fisher.yaml"))
     assert 0.4 < kept_flops("runs/fashion_resnet8_fisher/pruned.ckpt") <= 0.5
+    fit("fashion_resnet8_lasso_distilled.yaml")
+    assert 0.4 < kept_flops("runs/fashion_resnet8_lasso_distilled/pruned.ckpt") <= 0.5
 
 
 def test_bccd_ssd_recipe_trains():

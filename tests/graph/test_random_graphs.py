@@ -27,7 +27,7 @@ def check(seed, with_cost=False):
 
 
 def test_random_graphs_equal_their_twins():
-    assert np.mean([check(seed, with_cost=True) for seed in (*range(50), 98, 270, 894)]) > 2
+    assert np.mean([check(seed, with_cost=True) for seed in (*range(50), 98, 270, 894, 1624)]) > 2
 
 
 @pytest.mark.slow

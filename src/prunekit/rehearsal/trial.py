@@ -4,6 +4,7 @@ After each layer the shrunk copy carries on from the twin's values. So rounding 
 alike in both, a signal that dies in an untrained network can be revived, and a mismatch shows where it starts.
 """
 
+import operator
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[R
     shrink(shrunk, kept)
     for path in paths:
         recording = _Recording(twin)
-        replay = _Replay(recording.steps)
+        replay = _Replay(recording)
         try:
             expected = _run(twin, path, recording)
             if not _same_outputs(_run(shrunk, path, replay), expected) or replay.position < len(recording.steps):
@@ -120,6 +121,9 @@ class _LayerMode(TorchFunctionMode):
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        raise NotImplementedError
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(function), kwargs or {}
         if name in SKIPPED:
@@ -127,6 +131,8 @@ class _LayerMode(TorchFunctionMode):
         output = function(*args, **kwargs)
         if name in STAND_INS:
             return STAND_INS[name](output, args, kwargs)
+        if name in ("view", "reshape", "unflatten") and args:
+            self.after_reshape(args[0].shape, output.shape)
         call = LayerCall.of(name, args, kwargs)
         if name == "matmul" and call is None and output.numel() and output.is_floating_point():
             return output / output.abs().max().clamp_min(1e-30)  # attention scales by the width of its heads
@@ -137,6 +143,7 @@ class _Recording(_LayerMode):
     def __init__(self, twin: nn.Module) -> None:
         super().__init__()
         self.steps: list[_Step] = []
+        self.reshapes: list[tuple[torch.Size, torch.Size]] = []
         self._keys = {id(slot.tensor): key for key, slot in reversed(slots(twin).items())}
 
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
@@ -144,6 +151,9 @@ class _Recording(_LayerMode):
         scale = 1.0 if 0.2 < peak < 50 or not 1e-30 < peak < 1e30 else 3 / peak
         self.steps.append(_Step(self._keys.get(id(call.weight), ""), output, scale, _surviving_outputs(call)))
         return output * scale
+
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        self.reshapes.append((before, after))
 
 
 def _surviving_outputs(call: LayerCall) -> Tensor:
@@ -156,9 +166,16 @@ def _surviving_outputs(call: LayerCall) -> Tensor:
 
 
 class _Replay(_LayerMode):
-    def __init__(self, steps: list[_Step]) -> None:
+    def __init__(self, recording: _Recording) -> None:
         super().__init__()
-        self.steps, self.position = steps, 0
+        self.steps, self.position = recording.steps, 0
+        self._reshapes = iter(recording.reshapes)
+
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        """A size that follows another group's width may divide evenly in every trial, and not in the real cut."""
+        dense_before, dense_after = next(self._reshapes, (before, after))
+        if sum(map(operator.ne, after, dense_after)) > sum(map(operator.ne, before, dense_before)):
+            raise _Mismatch("a reshape changes more axes than its input does")
 
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         if self.position == len(self.steps):
