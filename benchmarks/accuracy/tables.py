@@ -15,7 +15,7 @@ _TOLERANCE = {"classifier": 0.1, "detector": 0.5}  # how far below the dense mod
 
 
 def mean(row: Row, key: str) -> float:
-    return statistics.fmean(run[key] for run in row["runs"])
+    return statistics.fmean(run[key] for run in row["runs"] if run[key] is not None)
 
 
 def spread(row: Row, key: str) -> float:
@@ -56,11 +56,11 @@ def targets(all_results: Iterable[Results]) -> str:
     """Each side's best row has the best mean on the validation split, among those with the most seeds."""
     lines = []
     for results in all_results:
-        problem = results["problem"]
+        problem, seeds = results["problem"], len(_dense(results)["runs"])
         for keep in sorted({row["keep"] for row in results["rows"]} - {1.0}, reverse=True):
             ours, peer = (_best(results, side, keep) for side in ("prunekit", "Torch-Pruning"))
-            if ours is None or peer is None:
-                continue
+            if ours is None or peer is None or min(len(ours["runs"]), len(peer["runs"])) < seeds:
+                continue  # no verdict from unlike sets of seeds
             case = f"{problem}, {keep:.0%}"
             if keep == 0.5:
                 gap, allowed = mean(ours, "test") - mean(_dense(results), "test"), _TOLERANCE[problem]
