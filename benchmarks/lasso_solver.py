@@ -102,7 +102,10 @@ TITLES = {
 
 def table(results: dict[str, Any]) -> str:
     lines = ["| Case | X'X and X'Y | LASSO | Swaps | Refit | All, with passes | Peak memory |", "| --- " * 7 + "|"]
-    for case in filter(results.__contains__, CASES):
+    for case in CASES:
+        if case not in results:
+            lines.append(f"| {TITLES[case]} | not measured | | | | | |")
+            continue
         seconds = " | ".join(f"{results[case]['cpu_seconds'][stage]:.1f} s" for stage in (*STAGES, "all"))
         lines.append(f"| {TITLES[case]} | {seconds} | {results[case]['peak_megabytes']:,} MB |")
     return "\n".join(lines)

@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, Dataset
 
 import prunekit
 from benchmarks.pages import put
@@ -33,7 +35,7 @@ from prunekit.tasks import DetectionTask
 
 RATIOS = (0.5, 0.4, 0.3, 0.2)
 SCOPES = {"all": [], "backbone": ["net.head.*"]}
-LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+LEARNING_RATES = (1e-3, 3e-3, 1e-2)
 SETTINGS = {"epochs": 3, "positions": 100, "round_to": 1, "repair_batches": 8, "seed": 0}
 
 
@@ -42,15 +44,43 @@ def trainer(**options: Any) -> pl.Trainer:
     return pl.Trainer(accelerator="cpu", logger=False, **quiet, **options)
 
 
+class Resized(Dataset):
+    """A split in memory at the network's size, resized as SSD itself would: that takes longer than the network."""
+
+    def __init__(self, source: Any, size: tuple[int, int], *, flips: bool) -> None:
+        self.items, self.size, self.flips = [], size, flips
+        for image, target in map(source.__getitem__, range(len(source))):
+            scale = torch.tensor([size[0] / image.shape[2], size[1] / image.shape[1]] * 2)
+            image = F.interpolate(image[None], size[::-1], mode="bilinear")[0]
+            self.items.append((image, {**target, "boxes": target["boxes"] * scale}))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        image, target = self.items[index]
+        boxes = target["boxes"].clone()
+        for axis in (0, 1):
+            if self.flips and torch.rand(()) < 0.5:
+                image = image.flip(2 - axis)
+                boxes[:, [axis, axis + 2]] = self.size[axis] - boxes[:, [axis + 2, axis]]
+        return image, {**target, "boxes": boxes}
+
+
 class Experiment:
     def __init__(self, root: Path, checkpoint: Path) -> None:
-        self.data = VOCDataModule(root, train_split="trainval", val_fraction=0.1, augment=["hflip", "vflip"])
-        self.dense = DetectionTask("small_ssd", self.data.num_classes, checkpoint=str(checkpoint), weight_decay=0.05)
-        self.example = next(iter(self.data.val_dataloader()))[0][:1]
+        data = VOCDataModule(root, train_split="trainval", val_fraction=0.1, augment=[])
+        self.dense = DetectionTask("small_ssd", data.num_classes, checkpoint=str(checkpoint), weight_decay=0.05)
+        self.loaders = {}
+        for split in ("train", "val", "test"):
+            trains = split == "train"
+            images = Resized(data.dataset(split), self.dense.net.transform.fixed_size, flips=trains)
+            self.loaders[split] = DataLoader(images, 4, shuffle=trains, drop_last=trains, collate_fn=data.collate)
+        self.example = next(iter(self.loaders["val"]))[0][:1]
 
     def images(self) -> Any:
         torch.manual_seed(SETTINGS["seed"])
-        return (images for images, _ in self.data.train_dataloader())
+        return (images for images, _ in self.loaders["train"])
 
     def by_lasso(self, ratio: float, exclude: list[str]) -> tuple[DetectionTask, np.ndarray]:
         task = copy.deepcopy(self.dense)
@@ -82,12 +112,12 @@ class Experiment:
         task = copy.deepcopy(task).train()
         task.remember(lr=lr)
         torch.manual_seed(SETTINGS["seed"])
-        trainer(max_epochs=SETTINGS["epochs"], limit_val_batches=0).fit(task, self.data)
+        trainer(max_epochs=SETTINGS["epochs"], limit_val_batches=0).fit(task, self.loaders["train"])
         return task
 
     def score(self, task: DetectionTask, split: str) -> dict[str, float]:
         run = trainer().test if split == "test" else trainer().validate
-        [metrics] = run(copy.deepcopy(task), self.data, verbose=False)
+        [metrics] = run(copy.deepcopy(task), self.loaders[split], verbose=False)
         return {name: round(metrics[f"{split}_{name}"], 4) for name in ("map", "ap50")}
 
     def macs(self, task: DetectionTask) -> int:
@@ -125,7 +155,9 @@ def table(results: dict[str, Any]) -> str:
     columns = [(method, "cut") for method in ("lasso", "magnitude", "magnitude_repaired")]
     columns += [(method, "fine_tuned") for method in ("lasso", "magnitude")]
     for scope, ratio in itertools.product(reversed(SCOPES), sorted(RATIOS)):
-        row = results["rows"][f"{scope} {ratio}"]
+        if (row := results["rows"].get(f"{scope} {ratio}")) is None:
+            lines.append(f"| {scope.capitalize()} | {ratio} | not measured | | | | | |")
+            continue
         scores = " | ".join(f"{100 * row[method][stage]['map']:.1f}" for method, stage in columns)
         lines.append(f"| {scope.capitalize()} | {ratio} | {row['flops_kept']:.1%} | {scores} |")
     return "\n".join(lines)

@@ -7,7 +7,7 @@ model:
   init_args:
     model: small_ssd
     checkpoint: runs/bccd_ssd/dense.ckpt
-    lr: 1.0e-3
+    lr: 1.0e-2
     weight_decay: 0.05
 data:
   class_path: prunekit.data.VOCDataModule
