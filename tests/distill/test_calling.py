@@ -220,7 +220,7 @@ class Levels(nn.Module):
         (Tap("head", input=True, call=-1), lambda x, y, head: [3 * y]),
         (Tap("", key=0), lambda x, y, head: [head(y).relu()]),
     ],
-    ids=str,
+    ids=lambda value: None if callable(value) else str(value),
 )
 def test_tap_takes_the_named_values_before_anything_overwrites_them(tap, expected):
     student, x = Levels(), torch.randn(4, 5)
@@ -250,7 +250,11 @@ class TwoStage(nn.Module):
 
 
 @pytest.mark.parametrize("source", ["teacher", "student"])
-@pytest.mark.parametrize("place", ["rpn", Tap("head", input=True, key="proposals"), Tap("head", input=True)], ids=str)
+@pytest.mark.parametrize(
+    "place",
+    ["rpn", Tap("head", input=True, key="proposals"), Tap("head", input=True)],
+    ids=lambda value: None if callable(value) else str(value),
+)
 def test_delivery_is_a_copy_that_its_receiver_may_change_in_place(source, place):
     student, teacher, x = TwoStage(), TwoStage(), torch.randn(4, 5)
     options = {"teacher": teacher, "deliveries": [Delivery(place, place, source)]}

@@ -59,7 +59,9 @@ def widened(maps, channels=LEFT):
 
 
 @pytest.mark.parametrize("step_first", [False, True])
-@pytest.mark.parametrize("tap", ["a", Tap("", key="a"), Tap("", key=0)], ids=str)
+@pytest.mark.parametrize(
+    "tap", ["a", Tap("", key="a"), Tap("", key=0)], ids=lambda value: None if callable(value) else str(value)
+)
 def test_teacher_is_sliced_to_the_kept_channels(tap, step_first):
     distiller, ours, theirs = pruned(Term(tap, tap, FeatureMSE()), step_first=step_first)
     torch.testing.assert_close(total(distiller), F.mse_loss(ours, theirs[:, LEFT]))

@@ -30,7 +30,9 @@ def separate(seed, **options):
 
 @pytest.mark.parametrize("make", [self_distillation, separate])
 @pytest.mark.parametrize(
-    "options", [{}, {"stop_step": 2}, {"stop_epoch": 1}, {"stop_step": 6}, {"detach_step": 3}], ids=str
+    "options",
+    [{}, {"stop_step": 2}, {"stop_epoch": 1}, {"stop_step": 6}, {"detach_step": 3}],
+    ids=lambda value: None if callable(value) else str(value),
 )
 @pytest.mark.parametrize("saved", ["during", "after"])
 def test_resume_into_another_initialisation_matches_the_unbroken_run(make, options, saved):
