@@ -27,7 +27,8 @@ model:
   class_path: prunekit.tasks.DetectionTask
   init_args:
     model: small_ssd
-    model_args: {{widths: [16, 16, 16], size: [48, 48], scales: [0.2, 0.3, 0.4, 0.5], topk_candidates: 20}}
+    model_args: {{widths: [16, 16, 16], size: [48, 48], scales: [0.2, 0.3, 0.4, 0.5], topk_candidates: 20,
+                 score_thresh: 0}}
     lr: 2e-2
 data:
   class_path: prunekit.data.VOCDataModule
@@ -69,6 +70,7 @@ def run(tmp_path_factory):
     write_shapes(root / "shapes", train=12, val=4, test=4, size=48)
     write(root / "recipe.yaml", RECIPE.format(root=root))
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         torch.save(DetectionTask("small_ssd", 3, model_args={"widths": [16] * 3}).state_dict(), "first.pt")

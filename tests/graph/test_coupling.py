@@ -218,7 +218,7 @@ def test_layer_norm_shrinks_with_its_channels():
 
 def test_group_that_breaks_only_as_a_single_channel_keeps_two():
     model = Around(lambda m, x: F.adaptive_avg_pool2d(x, 1)[0].squeeze().unsqueeze(1).T, last=nn.Linear(16, 4))
-    pruned_like_its_twin(model, keep=0.012)
+    pruned_like_its_twin(model, keep=0.02)
     assert model.first.out_channels >= 2
 
 

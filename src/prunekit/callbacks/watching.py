@@ -1,6 +1,7 @@
 """Learning how a LightningModule runs its network by watching its real steps. No extra step is ever made."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -111,7 +112,9 @@ class StepWatcher:
             raise ConfigError("No module call can take example_input. Leave it out, or give the module a `forward`.")
         # The module's own teacher or loss network stays whole.
         self.tracer.excluded |= {key.rpartition(".")[0] for key in self._network()[1]} - {""}
-        return analyse(working_copy(disarmed(self.module)), self.tracer, programs, self.paths)
+        analysis = analyse(working_copy(disarmed(self.module)), self.tracer, programs, self.paths)
+        gc.collect()  # reference cycles would keep the working copy's weights through many steps
+        return analysis
 
 
 def _like_the_batch(example_input: Any, call: Step) -> list[Any]:

@@ -10,7 +10,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
 from prunekit.forwards import CallStack, StopForward, around_every_forward
-from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
+from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name, op_name
 from prunekit.nested import tensors_in
 from prunekit.pruning.calibration import Batch
 from prunekit.pruning.patches import Window
@@ -41,7 +41,7 @@ class LayerPass(TorchFunctionMode):
         self.model, self.wanted, self.visit = model, wanted, visit
         self.sources = WeightSources(model)
         self._modules = dict(model.named_modules())
-        self._has_functional_layers = any(name not in self._modules for name in wanted)
+        self._has_functional_layers = not all(n in self._modules and is_stock_layer(self._modules[n]) for n in wanted)
         self._stack = CallStack()
         self._calls: Counter[str] = Counter()
 
