@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import Tensor
 
 from prunekit.callbacks.base import on_rank_zero
 from prunekit.callbacks.dry_step import disarmed
@@ -125,10 +124,6 @@ class FLOPsReportCallback(RestorePrunedCallback):
 
         # Around the strategy's call, so that the watch ends inside whatever other callbacks hold open for the batch.
         self._watch.callback(wrap_method(trainer.strategy, _STEPS[stage], watched))
-
-    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        if self._watcher:
-            self._watcher.stop(loss)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
         if self._steps_to_watch:

@@ -76,5 +76,4 @@ class _FirstStep(PrunekitCallback):
         self._cleanup.enter_context(self.watcher.watching("training_step", batch))
 
     def on_before_backward(self, trainer: pl.Trainer, module: pl.LightningModule, loss: torch.Tensor) -> None:
-        self.watcher.stop(loss)
         raise _Seen
