@@ -25,7 +25,7 @@ import torchvision
 from torch import nn
 
 import prunekit
-from benchmarks.pages import put
+from benchmarks.pages import markdown_table, put
 from prunekit.files import write_text
 from prunekit.pruning import solver, statistics
 
@@ -101,14 +101,14 @@ TITLES = {
 
 
 def table(results: dict[str, Any]) -> str:
-    lines = ["| Case | X'X and X'Y | LASSO | Swaps | Refit | All, with passes | Peak memory |", "| --- " * 7 + "|"]
-    for case in CASES:
-        if case not in results:
-            lines.append(f"| {TITLES[case]} | not measured | | | | | |")
-            continue
-        seconds = " | ".join(f"{results[case]['cpu_seconds'][stage]:.1f} s" for stage in (*STAGES, "all"))
-        lines.append(f"| {TITLES[case]} | {seconds} | {results[case]['peak_megabytes']:,} MB |")
-    return "\n".join(lines)
+    def cells(found: dict[str, Any]) -> list[str]:
+        return [
+            *(f"{found['cpu_seconds'][stage]:.1f} s" for stage in (*STAGES, "all")),
+            f"{found['peak_megabytes']:,} MB",
+        ]
+
+    rows = [[TITLES[case], *(cells(results[case]) if case in results else ["not measured"])] for case in CASES]
+    return markdown_table(["Case", "X'X and X'Y", "LASSO", "Swaps", "Refit", "All, with passes", "Peak memory"], rows)
 
 
 def main() -> None:

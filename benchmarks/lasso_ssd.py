@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 
 import prunekit
-from benchmarks.pages import put
+from benchmarks.pages import markdown_table, put
 from prunekit.data import VOCDataModule
 from prunekit.files import write_text
 from prunekit.program import Program
@@ -146,21 +146,23 @@ def one_row(experiment: Experiment, ratio: float, exclude: list[str], search: di
 
 
 def table(results: dict[str, Any]) -> str:
-    lines = [
-        "| Layers | Ratio | FLOPs kept | Cut: LASSO | Cut: magnitude | Cut: magnitude, repaired "
-        "| Fine-tuned: LASSO | Fine-tuned: magnitude |",
-        "| --- " * 8 + "|",
-        f"| Dense | 0 | 100% | {100 * results['dense']['map']:.1f} | | | | |",
-    ]
-    columns = [(method, "cut") for method in ("lasso", "magnitude", "magnitude_repaired")]
-    columns += [(method, "fine_tuned") for method in ("lasso", "magnitude")]
+    columns = {
+        "Cut: LASSO": ("lasso", "cut"),
+        "Cut: magnitude": ("magnitude", "cut"),
+        "Cut: magnitude, repaired": ("magnitude_repaired", "cut"),
+        "Fine-tuned: LASSO": ("lasso", "fine_tuned"),
+        "Fine-tuned: magnitude": ("magnitude", "fine_tuned"),
+    }
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        scores = [f"{100 * row[method][stage]['map']:.1f}" for method, stage in columns.values()]
+        return [f"{row['flops_kept']:.1%}", *scores]
+
+    rows = [["Dense", "0", "100%", f"{100 * results['dense']['map']:.1f}"]]
     for scope, ratio in itertools.product(reversed(SCOPES), sorted(RATIOS)):
-        if (row := results["rows"].get(f"{scope} {ratio}")) is None:
-            lines.append(f"| {scope.capitalize()} | {ratio} | not measured | | | | | |")
-            continue
-        scores = " | ".join(f"{100 * row[method][stage]['map']:.1f}" for method, stage in columns)
-        lines.append(f"| {scope.capitalize()} | {ratio} | {row['flops_kept']:.1%} | {scores} |")
-    return "\n".join(lines)
+        row = results["rows"].get(f"{scope} {ratio}")
+        rows.append([scope.capitalize(), str(ratio), *(cells(row) if row else ["not measured"])])
+    return markdown_table(["Layers", "Ratio", "FLOPs kept", *columns], rows)
 
 
 def main() -> None:

@@ -9,8 +9,6 @@ import argparse
 import gc
 import json
 import logging
-import platform
-import re
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +20,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.machine import cpu_name
 from benchmarks.speed import inference, memory, training
 from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
@@ -46,9 +45,7 @@ MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
 def conditions(setting: Setting) -> dict[str, Any]:
     machine = describe(torch.device(setting.device))
     if setting.device == "cpu":
-        info = Path("/proc/cpuinfo")
-        named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        machine = f"{named[1] if named else platform.machine()} ({machine})"
+        machine = f"{cpu_name()} ({machine})"
     packages = ("torch", "pytorch-lightning", "torch-pruning")
     software = [f"{name} {version(name)}" for name in packages] + [f"onnxruntime {inference.onnxruntime.__version__}"]
     return {"version": 1, "setting": asdict(setting), "machine": machine, "software": ", ".join(software)}

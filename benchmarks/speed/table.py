@@ -33,26 +33,23 @@ _SCORING_ON_GPU = 1.10
 
 def table(run: dict[str, Any]) -> str:
     setting = run["setting"]
-    lines = [
-        f"**{run['machine']}, {setting['precision']}.** Batch {setting['batch']} at {setting['size']} px; a pruning "
-        f"phase of {setting['phase_steps']} steps; {run['software']}.",
-        "",
-        "| Measure | Ratio | Spread | Rounds | Target | Met |",
-        "| --- | --- | --- | --- | --- | --- |",
-    ]
+    rows = []
     for key, (label, target) in ROWS.items():
         if key in run["results"]:
             on_gpu = key.startswith("scoring/") and setting["device"] == "cuda"
-            cells = _cells(label, run["results"][key], _SCORING_ON_GPU if on_gpu else target, "inference/" in key)
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+            rows.append(_cells(label, run["results"][key], _SCORING_ON_GPU if on_gpu else target, "inference/" in key))
+    return (
+        f"**{run['machine']}, {setting['precision']}.** Batch {setting['batch']} at {setting['size']} px; a pruning "
+        f"phase of {setting['phase_steps']} steps; {run['software']}.\n\n"
+        + pages.markdown_table(["Measure", "Ratio", "Spread", "Rounds", "Target", "Met"], rows)
+    )
 
 
 def _cells(label: str, found: Result, target: float | None, is_speed_up: bool) -> list[str]:
     cells = [label + (f" ({found['note']})" if "note" in found else ""), f"{found['ratio']:.3f}x"]
     cells += [f"{found['low']:.3f} to {found['high']:.3f}", str(found["rounds"])] if "low" in found else ["exact", ""]
     if target is None:
-        return [*cells, "", ""]
+        return cells
     is_met = found["ratio"] >= target if is_speed_up else found["ratio"] <= target
     is_close = "low" in found and found["low"] <= target <= found["high"]
     verdict = ("yes" if is_met else "no") + ", within the spread" * is_close

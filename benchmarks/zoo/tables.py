@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.pages import put
+from benchmarks.pages import markdown_table, put
 
 
 def results_path(sweep):
@@ -21,14 +21,11 @@ def cells(record):
     return [f"{record['macs']:.1%}", "equal" if record["twin"] else "normalised", f"{record['seconds']:.1f}"]
 
 
-def table(header, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def write():
     header, fisher = ["Model", "MACs kept", "Twin", "Seconds"], read("fisher")
     zoo = [
         [name, *cells(record), cells(fisher[name])[0] if name in fisher else ""] for name, record in read("zoo").items()
     ]
-    put("models.md", "zoo", table([*header, "MACs kept by Group Fisher"], zoo))
-    put("models.md", "further", table(header, [[name, *cells(record)] for name, record in read("further").items()]))
+    put("models.md", "zoo", markdown_table([*header, "MACs kept by Group Fisher"], zoo))
+    further = [[name, *cells(record)] for name, record in read("further").items()]
+    put("models.md", "further", markdown_table(header, further))

@@ -34,6 +34,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in addressed(value)]
 
 
+def items_of(value: Any) -> dict[Any, Any]:
+    """One level of `value`, by key, position or attribute."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return {} if isinstance(value, Tensor) else dict(getattr(value, "__dict__", {}))
+
+
 def map_nested(function: Callable[[Any], Any], value: Any, kind: Any = Tensor, _depth: int = 0) -> Any:
     """A copy of `value` with `function` applied to every tensor (or other `kind`) in it."""
     if isinstance(value, kind):

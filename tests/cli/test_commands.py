@@ -257,8 +257,6 @@ def test_mistake_gives_one_message_and_status_2(command, run, capsys):
         ("max_epochs", "epochs", "'trainer' does not accept option 'epochs'"),
         ("lr:", "learning_rate:", "learning_rate"),
         ("dirpath", "folder", "folder"),
-        ("  max_epochs", "\tmax_epochs", "line 13, is not valid YAML"),
-        ("  enable_progress_bar: false", "  max_epochs: 2", "line 14, repeats 'max_epochs'"),
     ],
 )
 def test_mistake_in_a_recipe_is_named(old, new, cause, run, capsys):
@@ -267,6 +265,20 @@ def test_mistake_in_a_recipe_is_named(old, new, cause, run, capsys):
     message = the_error(capsys)
     assert cause in message
     assert len(message) < 300
+
+
+@pytest.mark.parametrize(
+    ("third_line", "cause"),
+    [
+        ("\tmax_steps: 2", "is not valid YAML: found character '\\t' that cannot start any token. Indent with spaces"),
+        ("  max_epochs: 2", "repeats 'max_epochs'. Merge the two.\n"),
+    ],
+    ids=["tab", "repeated key"],
+)
+def test_mistake_in_the_yaml_is_given_its_line(third_line, cause, capsys):
+    write("recipe.yaml", f"trainer:\n  max_epochs: 1\n{third_line}\n")
+    assert main(FIT.split()) == 2
+    assert the_error(capsys).startswith(f"recipe.yaml, line 3, {cause}")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 
 from prunekit.cut import Cut
 from prunekit.errors import PrunekitError, UnsupportedError
+from prunekit.pruning.ranks import Ranks
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningCallback = pl.Callback
@@ -32,6 +33,10 @@ def is_lightning(value: object, *class_names: str) -> bool:
         base.__name__ in class_names and base.__module__.startswith(("lightning.", "pytorch_lightning."))
         for base in type(value).__mro__
     )
+
+
+def ranks_of(trainer: pl.Trainer) -> Ranks:
+    return Ranks.everyone() if trainer.world_size > 1 else Ranks()
 
 
 def on_rank_zero(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +12,15 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from prunekit.callbacks.base import ranks_of
 from prunekit.callbacks.batches import check_rereadable, training_batches
 from prunekit.callbacks.dry_step import StandIn
 from prunekit.callbacks.watching import StepWatcher
 from prunekit.cut import Address
 from prunekit.errors import UnsupportedError
-from prunekit.nested import addressed, map_nested, tensors_in
+from prunekit.nested import addressed, items_of, map_nested, tensors_in
 from prunekit.program import Program, Step
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,9 @@ class Calibrator:
 
     def collect(self, *, samples: int | None = None, batches: int | None = None) -> Calibration:
         """Call it on every rank, between two steps."""
-        ranks = Ranks.everyone() if self.trainer.world_size > 1 else Ranks()
         with training_batches(self.trainer, self.data) as source:
             programs = self._programs(itertools.islice(source, batches))
-            return Calibration(self.trainer.lightning_module, programs, samples, ranks)
+            return Calibration(self.trainer.lightning_module, programs, samples, ranks_of(self.trainer))
 
     def _programs(self, batches: Iterable[Any]) -> Iterator[Program]:
         stand_in = None
@@ -112,11 +111,7 @@ def _parts(value: Any, at: Address = ()) -> Iterator[tuple[Address, Any]]:
     """The batch, and everything in it that holds a tensor."""
     if tensors_in(value):
         yield at, value
-        if isinstance(value, list | tuple | Mapping):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        else:
-            items = {}.items() if isinstance(value, Tensor) else vars(value).items()
-        for key, item in items:
+        for key, item in items_of(value).items():
             yield from _parts(item, (*at, key))
 
 

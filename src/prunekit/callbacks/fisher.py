@@ -5,12 +5,13 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from prunekit.callbacks.base import ranks_of
 from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.pruning import PruningCallback
@@ -22,12 +23,19 @@ from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.fisher import NORMALIZERS, FisherSelection
 from prunekit.pruning.gradient_taps import Taps, gradient_taps, likely_layer_owners
+from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.repair import repair
 from prunekit.pruning.schedule import Schedule
 from prunekit.scratch import eager
 
 _PATIENCE_WITH_SCALER = 30  # a new GradScaler overflows until it has halved its scale often enough
 _REPAIR_BATCHES = 8  # on each rank, at each event
+
+
+class _Probes(NamedTuple):
+    modules: set[str]
+    taps: Taps
+    task_loss: TaskLoss
 
 
 class GroupFisherPruningCallback(PruningCallback):
@@ -82,10 +90,9 @@ class GroupFisherPruningCallback(PruningCallback):
         self.normalize, self.snapshots, self.stop_at_target = normalize, tuple(snapshots), stop_at_target
         self.repair = repair
         self._taps = ExitStack()
-        self._tapped: set[str] | None = None
-        self._probes: tuple[Taps, TaskLoss] | None = None
+        self._probes: _Probes | None = None
         self._backwards = 0
-        self._trainer: pl.Trainer | None = None
+        self._ranks = Ranks()
         super().__init__(resource=resource, start_step=start_step, exclude=exclude, example_input=example_input)
 
     def _reset(self) -> None:
@@ -95,8 +102,8 @@ class GroupFisherPruningCallback(PruningCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._cleanup.callback(self._untap)
-        self._cleanup.callback(setattr, self, "_trainer", None)
-        self._trainer = trainer
+        self._cleanup.callback(setattr, self, "_ranks", Ranks())
+        self._ranks = ranks_of(trainer)
         if self.repair and not self.done:
             self._calibrate_with(Calibrator(trainer, "set repair=False"))
         if self.selection is not None:
@@ -131,18 +138,17 @@ class GroupFisherPruningCallback(PruningCallback):
             # While steps are watched, any layer may turn out to matter.
             wanted = self.selection.tapped_modules() if self.selection else set()
             wanted |= set(likely_layer_owners(pl_module)) if self._watcher else set()
-            if wanted != self._tapped:
+            if not self._probes or wanted != self._probes.modules:
                 self._untap()
                 self._taps.enter_context(eager())
                 taps = self._taps.enter_context(gradient_taps(pl_module, wanted, self._receive))
-                self._probes = taps, TaskLoss(pl_module, self._taps)
-                self._tapped = wanted
+                self._probes = _Probes(wanted, taps, TaskLoss(pl_module, self._taps))
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
     def _untap(self) -> None:
         self._this_batch.close()
         self._taps.close()
-        self._tapped = self._probes = None
+        self._probes = None
 
     def _receive(self, name: str, x: Tensor, gradient: Tensor) -> None:
         if self.selection:
@@ -158,7 +164,7 @@ class GroupFisherPruningCallback(PruningCallback):
         super().on_before_backward(trainer, pl_module, loss)
         if self.selection and self._probes:
             self.selection.scores.discard_pending()  # from `autograd.grad` inside the step
-            taps, task_loss = self._probes
+            _, taps, task_loss = self._probes
             taps.next_step()
             # A term on a feature reaches only the layers before it, so those after it would look worthless.
             if (own := task_loss.take()) is not None:
@@ -166,7 +172,7 @@ class GroupFisherPruningCallback(PruningCallback):
                 taps.differentiate(scaler.scale(own) if scaler else own)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self.selection and self._tapped:
+        if self.selection and self._probes:
             factor: float | Tensor = trainer.accumulate_grad_batches / trainer.world_size
             if scaler := _scaler(trainer):
                 factor = factor / scaler.scale(torch.ones((), device=pl_module.device))  # `get_scale` would synchronise
@@ -179,7 +185,7 @@ class GroupFisherPruningCallback(PruningCallback):
         if self.done or self.selection is None:
             self._untap()
             return
-        units = self.selection.choose(trainer.global_step, self._summed)
+        units = self.selection.choose(trainer.global_step, self._ranks)
         if not len(units):
             return
         analysis = self.selection.analysis
@@ -204,16 +210,10 @@ class GroupFisherPruningCallback(PruningCallback):
         self._cut(trainer, pl_module, units)
         repaired.write(pl_module, averaged_copies(trainer))
 
-    def _summed(self, tensor: Tensor) -> Tensor:
-        trainer = self._trainer
-        if trainer is None or trainer.world_size == 1:
-            return tensor.clone()
-        return trainer.strategy.reduce(tensor.clone(), reduce_op="sum")
-
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.selection and not self.done:  # for a checkpoint saved after the fit
-            self.selection.scores.sums = self._summed(self.selection.scores.sums)
-        self._trainer = None
+            self.selection.scores.sums = self._ranks.summed(self.selection.scores.sums)
+        self._ranks = Ranks()  # from here on a checkpoint may be saved by one rank alone
         super().on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
@@ -224,7 +224,7 @@ class GroupFisherPruningCallback(PruningCallback):
                 "budget": asdict(self.budget),
                 "schedule": asdict(self.selection.schedule),
                 "last_event": self.selection.last_event,
-                "scores": (scores.sums if self.done else self._summed(scores.sums)).cpu(),
+                "scores": (scores.sums if self.done else self._ranks.summed(scores.sums)).cpu(),
                 "bad_batches": scores.bad_batches.cpu().clone(),
             }
         return state

@@ -66,6 +66,8 @@ def _recipe(name: str) -> tuple[dict[str, Any], str]:
     try:
         _check_keys(yaml.compose(text, yaml.SafeLoader), name)
         config = yaml.safe_load(text)
+    except ConfigError:  # a ValueError too, but already worded
+        raise
     except RecursionError as error:
         raise ConfigError(f"{name} is nested too deeply to be a recipe.") from error
     except (yaml.YAMLError, ValueError) as error:

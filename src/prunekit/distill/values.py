@@ -4,10 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from prunekit.cut import Address
-from prunekit.nested import tensors_in
+from prunekit.nested import items_of, tensors_in
 
 
 class Arguments(dict[int | str, Any]):
@@ -31,7 +29,7 @@ def locate(value: Any, keys: Address) -> tuple[Address, Any]:
     """The item at `keys` and its plain address. A number that is no key is a position. Raises LookupError."""
     address: Address = ()
     for key in keys:
-        inside = _items(value)
+        inside = items_of(value)
         if key not in inside:
             if key in getattr(value, "_fields", ()):
                 key = value._fields.index(key)
@@ -47,18 +45,10 @@ def replaced(value: Any, address: Address, new: Any) -> Any:
     """`value` with `new` at `address`. The containers on the way are copied."""
     if not address:
         return new
-    key, inside = address[0], _items(value)
+    key, inside = address[0], items_of(value)
     inside[key] = replaced(inside[key], address[1:], new)
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(list(inside.values()))
     clone = copy.copy(value)
     (clone if isinstance(value, Mapping) else vars(clone))[key] = inside[key]
     return clone
-
-
-def _items(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    return {} if isinstance(value, Tensor) else dict(getattr(value, "__dict__", {}))

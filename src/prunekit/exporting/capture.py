@@ -2,16 +2,14 @@
 
 import io
 import logging
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prunekit.blame import raised_at
 from prunekit.errors import ExportError
 from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner, verify
@@ -49,9 +47,7 @@ def _depends_on_values(error: Exception) -> bool:
 def _explain(error: Exception) -> str:
     if isinstance(error, ExportError):
         return f"{error} Does it draw random numbers in eval mode, or branch on its input's values?"
-    libraries = tuple(str(Path(module.__file__ or "").parent) + "/" for module in (torch, sys.modules["prunekit"]))
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*libraries, "<"))]
-    where = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    where = raised_at(error)
     if _depends_on_values(error):
         return f"It branches on a tensor's values{where}: write that with torch.where or torch.cond."
     while isinstance(error.__cause__, Exception):

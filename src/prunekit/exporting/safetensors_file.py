@@ -15,9 +15,7 @@ from prunekit.forwards import has_forward
 from prunekit.keys import listing, plain
 from prunekit.nested import tensors_in
 from prunekit.scratch import scratch_copy
-from prunekit.surgery import resize
-from prunekit.surgery.origins import origin_of
-from prunekit.surgery.tensors import slots
+from prunekit.surgery import regrow
 
 
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
@@ -51,8 +49,7 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
 def _blank(model: nn.Module) -> nn.Module:
     """The dense architecture with no weights, as a new process would build it."""
     copy = scratch_copy(model)
-    dense = {key: (origin_of(module, name)["dense"], tensor) for key, (module, name, tensor) in slots(copy).items()}
-    resize(copy, {key: shape for key, (shape, tensor) in dense.items() if shape != list(tensor.shape)})
+    regrow(copy)
     with torch.inference_mode(False), torch.no_grad():
         for parameter in copy.parameters():
             parameter.zero_()

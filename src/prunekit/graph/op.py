@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from prunekit.blame import PACKAGE, users_line
 from prunekit.graph.ledger import Axes, Birth, Labels
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ RULES: dict[str, Rule] = {}
 
 FIXED_SIZE = "meets a tensor whose size is fixed"
 _LONGEST_FREE_AXIS = 16384
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -32,17 +31,9 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def users_line(frames: Iterable[tuple[str, int]]) -> str:
-    """The first of these (file, line) pairs that lies outside torch and prunekit."""
-    for file, line in frames:
-        if not file.startswith(_LIBRARY_FOLDERS) and not file.endswith(("contextlib.py", "functools.py")):
-            return f"{os.path.basename(file)}:{line}"
-    return ""
-
-
 def _stack() -> Iterable[tuple[str, int]]:
     frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename != os.path.join(_LIBRARY_FOLDERS[1], "program.py"):
+    while frame and frame.f_code.co_filename != os.path.join(PACKAGE, "program.py"):
         yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
 

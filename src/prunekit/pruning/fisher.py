@@ -1,7 +1,7 @@
 """Group Fisher pruning (Liu et al., ICML 2021)."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +21,7 @@ from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import Budget, floors, stride
 from prunekit.pruning.fisher_scores import FisherScores
 from prunekit.pruning.gradient_taps import gradient_taps
+from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.schedule import Schedule
 from prunekit.scratch import eager
 
@@ -41,12 +42,13 @@ class FisherSelection:
     def tapped_modules(self) -> set[str]:
         return {layer.module for layer in self.scores.layers.values()}
 
-    def choose(self, step: int, summed: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Units:
-        """The units to remove after this step: none between events. `summed` adds a tensor up over all ranks."""
+    def choose(self, step: int, ranks: Ranks) -> Units:
+        """The units to remove after this step: none between events."""
         if self.budget.is_met(self.analysis) or not self.schedule.is_due(step, self.last_event):
             return np.zeros(0, int)
         left_out, _, longest = self.scores.bad_batches
-        totals = summed(torch.cat([self.scores.sums, torch.stack([left_out, (longest >= self.patience).float()])]))
+        totals = torch.cat([self.scores.sums, torch.stack([left_out, (longest >= self.patience).float()])])
+        ranks.add_up(totals)
         *_, left_out_count, is_hopeless = values = totals.cpu().numpy().astype(float)
         if is_hopeless:
             raise TrainingError(
@@ -159,7 +161,7 @@ class GroupFisherPruner:
         """Call after each optimizer step. At an event it shrinks the model and the optimizers' state."""
         self.after_backward()
         self.steps += 1
-        units = self.selection.choose(self.steps)
+        units = self.selection.choose(self.steps, Ranks())
         cut = self.analysis.remove(self.model, units, optimizers) if len(units) else None
         if cut or self.steps == self.selection.schedule.start_step:
             self._tap()

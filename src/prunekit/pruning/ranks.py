@@ -26,10 +26,13 @@ class Ranks:
         for tensor in tensors if self.size > 1 else ():
             dist.all_reduce(tensor)
 
+    def summed(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone()
+        self.add_up(total)
+        return total
+
     def total(self, count: int, device: torch.device) -> int:
-        tensor = torch.tensor(count, device=device)
-        self.add_up(tensor)
-        return int(tensor)
+        return int(self.summed(torch.tensor(count, device=device)))
 
     def agree(self, value: T) -> T:
         """Rank 0's value. Unlike devices round differently, and the ranks must not drift apart."""

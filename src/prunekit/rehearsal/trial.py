@@ -5,7 +5,6 @@ alike in both, a signal that dies in an untrained network can be revived, and a 
 """
 
 import operator
-import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from prunekit.blame import raised_at
 from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall, op_name
-from prunekit.graph.op import users_line
 from prunekit.nested import tensors_in
 from prunekit.program import Program
 from prunekit.rehearsal.neutral_ops import SKIPPED, STAND_INS
@@ -95,11 +94,9 @@ def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights
 
 
 def _describe(error: BaseException) -> str:
-    frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-    line = users_line(reversed(frames))
     message = str(error).partition("\n")[0][:160]
     what = f"{message}, so the code depends on the width" if isinstance(error, _Mismatch) else message or repr(error)
-    return f"fails the rehearsal: with fewer channels, {what}" + (f" ({line})" if line else "")
+    return f"fails the rehearsal: with fewer channels, {what}{raised_at(error)}"
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

@@ -15,7 +15,7 @@ from prunekit.nested import map_nested
 from prunekit.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
 from prunekit.scratch import quietly, working_copy
-from prunekit.surgery import resize
+from prunekit.surgery import regrow
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import slots
 
@@ -86,8 +86,7 @@ def widened(copy: nn.Module) -> nn.Module:
     """
     before = slots(copy)
     origins = {key: origin_of(module, name) for key, (module, name, _) in before.items()}
-    grown = {key: origin["dense"] for key, origin in origins.items() if origin["dense"] != [*before[key].tensor.shape]}
-    resize(copy, grown)
+    grown = regrow(copy)
     after = slots(copy)
     with torch.inference_mode(False), torch.no_grad():
         for key in grown:

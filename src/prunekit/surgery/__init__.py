@@ -1,5 +1,5 @@
 """Shrinking tensors, module attributes and optimizer state."""
 
-from prunekit.surgery.shrink import resize, shrink
+from prunekit.surgery.shrink import regrow, resize, shrink
 
-__all__ = ["resize", "shrink"]
+__all__ = ["regrow", "resize", "shrink"]

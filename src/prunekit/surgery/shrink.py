@@ -76,3 +76,11 @@ def _install(places: Iterable[Slot], new: Mapping[Tensor, Tensor], cuts: Mapping
         for name, old in tensors.items():
             store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
             store[name] = new[old]
+
+
+def regrow(model: nn.Module) -> list[str]:
+    """`resize` a pruned model to its dense shapes. Returns the keys of the tensors that grew."""
+    dense = {key: (origin_of(module, name)["dense"], tensor) for key, (module, name, tensor) in slots(model).items()}
+    grown = {key: shape for key, (shape, tensor) in dense.items() if shape != list(tensor.shape)}
+    resize(model, grown)
+    return list(grown)
