@@ -13,9 +13,10 @@ from importlib.metadata import version
 from typing import Any
 
 from prunekit.commands import COMMANDS
-from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, nearest
+from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, is_misconfiguration, nearest
 
 _EXTRAS = {"timm": "timm", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
+_BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
 _NOISE = (
     ".*LeafSpec",
     ".*`tensorboardX` has been removed",
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader (`| head`) has had enough; Python would complain again while flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _BROKEN_PIPE  # not 0: a fit has been cut short
     except Exception as error:
         if (message := _mistake(error)) is None or os.environ.get("PRUNEKIT_TRACEBACK"):
             raise
@@ -56,7 +57,7 @@ def _mistake(error: Exception) -> str | None:
     # Loader workers and spawned ranks pass an error on as the text of its traceback.
     if relayed := re.match(r"(?s).*\nprunekit\.errors\.\w+: (.*)", str(error)):
         return relayed[1].strip()
-    if isinstance(error, PrunekitError) or type(error).__name__ == "MisconfigurationException":
+    if isinstance(error, PrunekitError) or is_misconfiguration(error):
         return str(error)
     if isinstance(error, ModuleNotFoundError):
         package = (error.name or "").partition(".")[0]

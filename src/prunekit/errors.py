@@ -49,6 +49,11 @@ def warn(message: str) -> None:
     warnings.warn(message, PrunekitWarning, stacklevel=3)
 
 
+def is_misconfiguration(error: BaseException) -> bool:
+    """Lightning's error for a user's mistake. By name, since each Lightning package has its own class."""
+    return type(error).__name__ == "MisconfigurationException"
+
+
 def nearest(name: str, candidates: Iterable[str]) -> str:
     """The candidates most like a mistyped `name`, quoted for a message."""
     matches = difflib.get_close_matches(name, [c for c in candidates if c], n=3, cutoff=0)

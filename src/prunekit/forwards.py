@@ -18,6 +18,7 @@ class StopForward(BaseException):
 
 
 def has_forward(model: nn.Module) -> bool:
+    model = getattr(model, "_orig_mod", model)  # `torch.compile`'s wrapper has its forward on the instance
     return isinstance(model, torch.jit.ScriptModule) or not type(model).forward.__module__.startswith(_WITHOUT_FORWARD)
 
 

@@ -32,10 +32,6 @@ class HookSet:
         """Call `function(module, args, kwargs)` ahead of each forward; it may return new `(args, kwargs)`."""
         self._handles.append(module.register_forward_pre_hook(Hook(function), with_kwargs=True))
 
-    def after(self, module: nn.Module, function: Callable[..., Any], *, always: bool = False) -> None:
-        """Call `function(module, args, output)` after each forward; it may return a new output."""
-        self._handles.append(module.register_forward_hook(Hook(function), always_call=always))
-
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()

@@ -10,6 +10,11 @@ def plain(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
+def may_be_absent(key: str) -> bool:
+    """BatchNorm's step counter, which older files and frozen norms lack."""
+    return key.endswith("num_batches_tracked")
+
+
 def prefixes(key: str) -> Iterator[str]:
     """'', 'a.' and 'a.b.' for 'a.b.c'."""
     yield ""

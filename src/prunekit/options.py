@@ -28,23 +28,28 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise ConfigError(f"{name}={value!r} is not known. Choose one of {', '.join(map(repr, choices))}.")
 
 
-def as_patterns(exclude: str | Iterable[str]) -> tuple[str, ...]:
-    patterns = tuple(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else (exclude,)
+def as_patterns(option: str, globs: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ConfigError("exclude takes globs on module paths, such as ['net.head.*'], not modules.")
+        raise ConfigError(f"{option} takes globs on module paths, such as ['net.head.*'], not modules.")
     return patterns
 
 
-def excluded_paths(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
-    """The paths of the modules that match, and of everything inside them, under each of their names."""
+def matching_modules(model: nn.Module, option: str, globs: str | Iterable[str]) -> set[nn.Module]:
+    """The modules that match under any of their names, and everything inside them."""
     modules = dict(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
-    for pattern in as_patterns(exclude):
+    for pattern in as_patterns(option, globs):
         found = [m for path, m in modules.items() if fnmatchcase(plain(path), pattern) or fnmatchcase(path, pattern)]
         if not found:
             raise ConfigError(
-                f"The exclude pattern {pattern!r} matches no module. "
+                f"The {option} pattern {pattern!r} matches no module. "
                 f"The nearest paths are {nearest(pattern, dict.fromkeys(map(plain, modules)))}."
             )
         matched.update(inner for module in found for inner in module.modules())
-    return {path for path, module in modules.items() if module in matched}
+    return matched
+
+
+def excluded_paths(model: nn.Module, exclude: str | Iterable[str]) -> set[str]:
+    matched = matching_modules(model, "exclude", exclude)
+    return {path for path, module in model.named_modules(remove_duplicate=False) if module in matched}

@@ -1,14 +1,8 @@
-"""Running a model without leaving a mark on it, or on the random number generators."""
+"""Copies of a model that can be run and cut without leaving a mark on it."""
 
 import copy
-import random
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -107,25 +101,6 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
-@contextmanager
-def forked_rng(seed: int | None = None) -> Iterator[None]:
-    """Put torch's, NumPy's and Python's generators back afterwards; inside, start them from `seed` if given."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=devices, device_type="cuda"):
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed)
-                torch.default_generator.manual_seed(seed)
-                if devices:
-                    torch.cuda.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def working_copy(model: M) -> M:
     """A scratch copy in eval mode and in at least float32, to trace, count or rehearse on."""
     clone = scratch_copy(model)
@@ -140,27 +115,3 @@ def set_path(model: nn.Module, *, training: bool) -> None:
     """Choose the training or the eval path. Norm layers stay in eval, since BatchNorm refuses one value a channel."""
     for module in model.modules():
         module.training = training and not isinstance(module, _NormBase)
-
-
-@contextmanager
-def quietly(seed: int = 0) -> Iterator[None]:
-    """For runs of a working copy: seeded, eager, in full precision, and without gradients or warnings."""
-    with ExitStack() as stack:
-        for context in (forked_rng(seed), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings()):
-            stack.enter_context(context)
-        warnings.simplefilter("ignore")
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
-        stack.enter_context(eager())
-        yield
-
-
-@contextmanager
-def eager() -> Iterator[None]:
-    """Run compiled code as plain Python, where its ops can be seen."""
-    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and the import takes a second
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield

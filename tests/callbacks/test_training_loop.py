@@ -189,6 +189,15 @@ def test_two_optimizers_with_one_backward_match_one_optimizer():
     torch.testing.assert_close(several.state_dict(), one.state_dict())
 
 
+def test_the_default_end_of_pruning_is_a_third_of_all_optimizers_steps():
+    def two(module):
+        return [optim.SGD(part.parameters(), lr=0.05) for part in (module.net.stem, module.net.fc)]
+
+    callback = pruner(end_step=None)
+    run = fit(Manual(net(), two), callback, max_epochs=3)
+    assert (callback.history[-1][0], run.global_step) == (8, 24)
+
+
 class TwoBackwards(Manual):
     def run_backward(self, loss):
         self.manual_backward(loss, retain_graph=True)

@@ -107,6 +107,25 @@ def test_checkpoint_with_an_object_in_it_loads_only_when_trusted(run, capsys):
     assert logged("val_map") == logged("val_map", run)
 
 
+def test_last_checkpoint_is_scored_only_if_there_is_one(run, capsys):
+    command = ["validate", "-c", f"{run}/recipe.yaml", "--ckpt_path=last"]
+    assert main(command) == 2
+    assert "--ckpt_path last finds no checkpoint" in capsys.readouterr().err
+    write("out/last.ckpt", (run / "out/model.ckpt").read_bytes())
+    assert main(command) == 0
+    assert logged("val_map") == logged("val_map", run)
+
+
+def test_a_fit_whose_output_is_closed_does_not_report_success(monkeypatch):
+    def interrupted(argv):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("prunekit.commands.fit.main", interrupted)
+    with open("output", "w") as output:
+        monkeypatch.setattr(sys, "stdout", output)
+        assert main(["fit"]) == 141
+
+
 def test_finished_run_resumes_for_more_epochs(run):
     assert (
         main(["fit", "-c", f"{run}/recipe.yaml", f"--ckpt_path={run}/out/model.ckpt", "--trainer.max_epochs=13"]) == 0

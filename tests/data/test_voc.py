@@ -89,6 +89,13 @@ def test_empty_training_list_is_not_replaced_by_every_image():
         VOCDataModule("set").train_dataloader()
 
 
+def test_two_lists_of_one_split_are_joined():
+    root = voc(a=CLEAN, b=CLEAN, c=CLEAN)
+    write(root / "ImageSets/Main/val.txt", "a\nb\n")
+    write(root / "ImageSets/Main/valid.txt", "b\nc\n")
+    assert [sample.id for sample in read(root).splits["val"]] == ["a", "b", "c"]
+
+
 def test_split_file_with_bom_crlf_and_blank_lines():
     root = voc(a=CLEAN, b=CLEAN, c=CLEAN)
     write(root / "ImageSets/Main/train.txt", "\ufeffa\r\n\r\n  b.jpg \r\n")

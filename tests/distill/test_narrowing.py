@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from prunekit import Delivery, Distiller, PrunekitError, Tap, Term
+from prunekit import Delivery, Distiller, PrunekitError, PrunekitWarning, Tap, Term
 from prunekit.connectors import ConvConnector, NormConnector, ResizeConnector
 from prunekit.cut import Cut
 from prunekit.losses import FeatureMSE, FGDLoss, MGDLoss
@@ -16,6 +16,7 @@ from prunekit.surgery import shrink
 
 X = torch.randn(2, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 TARGETS = {"boxes": [torch.tensor([[0.0, 1, 2, 3]])] * 2, "image_size": (5, 5)}
+pytestmark = pytest.mark.filterwarnings("ignore:The cut replaced")  # nothing is trained here
 CUTS, LEFT = ([0, 2, 3, 5, 6, 7], [1, 2, 4]), [2, 3, 6]
 
 
@@ -146,3 +147,15 @@ def test_cut_through_a_delivery_is_refused():
     distiller = Distiller(student, [Term("b", "b", FeatureMSE())], deliveries=[Delivery("a", "a", "student")])
     with pytest.raises(PrunekitError, match=r"exclude=\['a'\]"):
         distiller.follow(cut(student, a=[0]))
+
+
+def test_connectors_that_shrink_without_their_optimizer_earn_a_warning():
+    with pytest.warns(PrunekitWarning, match="no longer train"):
+        pruned(Term("a", "a", FeatureMSE(), student_connectors=[ConvConnector(8, 8)]))
+
+
+def test_a_default_teacher_that_is_itself_pruned_earns_a_warning():
+    student = Branches()
+    cut(student, a=[0, 1])
+    with pytest.warns(PrunekitWarning, match="teacher_checkpoint"):
+        Distiller(student, [Term("a", "a", FeatureMSE())])

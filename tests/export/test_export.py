@@ -204,3 +204,10 @@ def test_a_cuda_model_stays_on_its_device():
     net, x = pruned()[0].cuda().eval(), torch.randn(2, 3, 6, 6)
     prunekit.export(net, SAMPLE.cuda(), "m.onnx")
     torch.testing.assert_close(run_file("m.onnx", x), net(x.cuda()).cpu(), rtol=1e-2, atol=1e-2)
+
+
+def test_a_compiled_model_exports_as_onnx():
+    net, x = nn.Linear(4, 2), torch.randn(1, 4)
+    prunekit.export(torch.compile(net), x, "compiled.onnx")
+    (found,) = onnxruntime.InferenceSession("compiled.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), net(x))

@@ -8,7 +8,7 @@ from prunekit import DistillationCallback, GroupFisherPruningCallback, LassoPrun
 from prunekit.losses import KLDivergence
 from prunekit.pruning.reconstruction import Reconstruction
 from tests.lasso.support import assert_same_weights
-from tests.modules import Classifier, Residual, dataset, fit, loader
+from tests.modules import Classifier, Residual, dataset, fit, loader, trainer
 from tests.oracles import leftovers
 
 CALLBACKS = {
@@ -84,3 +84,17 @@ def test_two_ranks_of_four_equal_one_process_of_eight(name, norm):
         alone, its_plan = trained()
         assert plan.kept == its_plan.kept
         assert_same_weights(module, alone, 1e-4)
+
+
+@pytest.mark.slow
+def test_two_ranks_share_out_the_calibration_data():
+    def trained(**options):
+        torch.manual_seed(0)
+        module = Sharded(Residual(norm=False), lr=0)
+        callback = LassoPruningCallback(
+            prune_ratio=0.5, round_to=1, calibration_data=list(DataLoader(dataset(), 8)), samples=32
+        )
+        trainer(callback, max_steps=1, **options).fit(module)
+        return module
+
+    assert_same_weights(trained(devices=2, strategy="ddp_spawn"), trained(), 1e-4)

@@ -120,3 +120,16 @@ def test_plain_loop_carries_the_optimizers_state_over():
     assert pruner.done
     assert torch.equal(optimizer.state[model.fc.weight]["exp_avg"], before[:, pruner.plan.kept["fc.weight"][1]])
     assert [id(p) for p in optimizer.param_groups[0]["params"]] == [id(p) for p in model.parameters()]
+
+
+def test_plain_loop_outside_the_with_block_is_refused():
+    with pytest.raises(prunekit.PrunekitError, match="inside `with pruner:`"):
+        prunekit.GroupFisherPruner(Residual(), X, channels_per_event=1).step()
+
+
+def test_plain_loop_warns_of_a_cut_that_no_optimizer_hears_of():
+    model = Residual()
+    with prunekit.GroupFisherPruner(model, X, interval=1, end_step=1) as pruner:
+        F.cross_entropy(model(X), Y).backward()
+        with pytest.warns(prunekit.PrunekitWarning, match=r"Call step\(optimizer\)"):
+            pruner.step()

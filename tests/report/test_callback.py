@@ -244,3 +244,9 @@ def test_on_cuda():
     fit(module, pruner(), report, max_epochs=2, accelerator="cuda", devices=1, precision="16-mixed")
     assert_true_figures(report.report, module)
     assert report.report.timed_on == torch.cuda.get_device_name()
+
+
+def test_distillation_terms_are_not_among_the_evaluation_metrics():
+    report, terms = FLOPsReportCallback(), [prunekit.Term("net.fc", "net.fc", nn.MSELoss(), name="soft")]
+    fit(Classifier(), report, prunekit.DistillationCallback(terms), val=loader(), max_epochs=1)
+    assert list(report.report.pruned.metrics) == ["val_loss"]

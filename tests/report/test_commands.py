@@ -96,6 +96,11 @@ def test_inspect_follows_the_recipes_pruner_and_a_real_step(own, capsys):
     assert found["flops"] == 2 * torch_macs(module.net, torch.zeros(1, 3, 6, 6))
 
 
+def test_inspect_forgets_a_pruner_that_a_later_recipe_replaces(own, capsys):
+    Path("plain.yaml").write_text("trainer: {callbacks: []}")
+    assert inspected(capsys, own[0] / "recipe.yaml", "-c", "plain.yaml")["round_to"] == 8
+
+
 def test_report_scores_both_models_and_draws_the_pruners_history(own):
     root, module, dense_loss, pruned_loss, history = own
     argv = ["-c", root / "recipe.yaml", "--ckpt_path", root / "pruned.ckpt", "--dense", root / "dense.pt"]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import prunekit
-from prunekit.cost.timing import ratio, time_in_turns
+from prunekit.cost.timing import time_in_turns
 from prunekit.program import Program
 from prunekit.report import compare, table
 from prunekit.report.measuring import widened
@@ -87,4 +87,3 @@ def test_runs_take_turns_in_alternating_order():
         {name: lambda name=name: order.append(name) for name in "ab"}, torch.device("cpu"), rounds=2
     )
     assert ("".join(order), len(seconds["a"])) == ("abbaabba", 2)
-    assert ratio([2, 9, 4, 6, 40], [2, 3, 2, 1, 10]) == (3, 2, 4)

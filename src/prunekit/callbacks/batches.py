@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 from prunekit.errors import UnsupportedError
-from prunekit.scratch import forked_rng
+from prunekit.quiet import forked_rng
 
 
 def check_rereadable(trainer: pl.Trainer, remedy: str) -> None:
@@ -60,6 +60,8 @@ def training_batches(trainer: pl.Trainer, data: Iterable[Any] | None = None) -> 
     with forked_rng(seed), ExitStack() as stack:
         if data is not None:
             batches = iter(data if isinstance(data, Iterator) else _detached(data, trainer.global_step))
+            if not isinstance(getattr(data, "sampler", None), DistributedSampler):  # else each rank has its share
+                batches = itertools.islice(batches, trainer.global_rank, None, trainer.world_size)
         else:
             original: Any = trainer.fit_loop._combined_loader
             combined = copy.copy(original)

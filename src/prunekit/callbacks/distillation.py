@@ -55,7 +55,7 @@ class DistillationCallback(PrunekitCallback):
         detach_epoch: int | None = None,
         detach_step: int | None = None,
     ) -> None:
-        self._names = term_names(terms)
+        self.names = term_names(terms)
         moments = {
             "stop_epoch": stop_epoch,
             "stop_step": stop_step,
@@ -90,7 +90,7 @@ class DistillationCallback(PrunekitCallback):
 
     @property
     def state_key(self) -> str:
-        return f"DistillationCallback{self._names}"
+        return f"DistillationCallback{self.names}"
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -119,7 +119,7 @@ class DistillationCallback(PrunekitCallback):
         for key in states.keys() - present:
             if str(key).startswith("DistillationCallback["):
                 raise CheckpointError(
-                    f"The checkpoint was saved with {key}, and this run has the terms {self._names}. Resume with the "
+                    f"The checkpoint was saved with {key}, and this run has the terms {self.names}. Resume with the "
                     "same terms, or start a new run from its weights with load_pruned."
                 )
 

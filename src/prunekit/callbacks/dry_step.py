@@ -13,7 +13,8 @@ from prunekit.forwards import StopForward
 from prunekit.graph import Tracer
 from prunekit.graph.recorder import Recorder
 from prunekit.program import Program
-from prunekit.scratch import Harmless, eager, scratch_copy, set_path
+from prunekit.quiet import eager
+from prunekit.scratch import Harmless, scratch_copy, set_path
 
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")
 

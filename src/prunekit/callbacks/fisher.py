@@ -14,7 +14,7 @@ from torch import Tensor
 from prunekit.callbacks.base import ranks_of
 from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies
-from prunekit.callbacks.pruning import PruningCallback
+from prunekit.callbacks.pruning import PruningCallback, total_steps
 from prunekit.callbacks.task_loss import TaskLoss
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.graph.groups import Units
@@ -26,7 +26,8 @@ from prunekit.pruning.gradient_taps import Taps, gradient_taps, likely_layer_own
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.repair import repair
 from prunekit.pruning.schedule import Schedule
-from prunekit.scratch import eager
+from prunekit.pruning.sparing import settle_groups
+from prunekit.quiet import eager
 
 _PATIENCE_WITH_SCALER = 30  # a new GradScaler overflows until it has halved its scale often enough
 _REPAIR_BATCHES = 8  # on each rank, at each event
@@ -114,13 +115,13 @@ class GroupFisherPruningCallback(PruningCallback):
             self._allow_for_scaler(trainer, self.selection)
             self._show_progress(trainer)
         elif not self.done:
-            self._run_schedule = self.schedule.within(trainer.global_step, _total_steps(trainer))
+            self._run_schedule = self.schedule.within(trainer.global_step, total_steps(trainer))
             if self.analysis is not None:
                 self._on_analysis(trainer, pl_module, self.analysis)
 
     def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
-        self.budget.check(analysis)
-        self._run_schedule.check_pace(analysis, self.budget, _total_steps(trainer))
+        settle_groups(analysis, self.budget)
+        self._run_schedule.check_pace(analysis, self.budget, total_steps(trainer))
         self.selection = FisherSelection(analysis, self.budget, self._run_schedule, self.normalize, pl_module.device)
         self._allow_for_scaler(trainer, self.selection)
         self.done = self.budget.is_met(analysis)
@@ -249,10 +250,3 @@ class GroupFisherPruningCallback(PruningCallback):
 
 def _scaler(trainer: pl.Trainer) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
-
-
-def _total_steps(trainer: pl.Trainer) -> int | None:
-    total = trainer.estimated_stepping_batches
-    if total < 0 or not math.isfinite(total):
-        return None
-    return int(total)

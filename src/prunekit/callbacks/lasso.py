@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 
 from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies
-from prunekit.callbacks.pruning import PruningCallback
+from prunekit.callbacks.pruning import PruningCallback, total_steps
 from prunekit.errors import ConfigError
 from prunekit.options import check_whole
 from prunekit.pruning.analysis import Analysis
@@ -57,27 +57,23 @@ class LassoPruningCallback(PruningCallback):
         super()._reset()
         self._is_due = False
 
-    def _is_met(self, analysis: Analysis) -> bool:
-        return bool((self.options.counts(analysis) == analysis.counts()).all())
-
     def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
-        self.options.check(analysis)
-        self.done = self._is_met(analysis)
+        self.options.settle(analysis)
+        self.done = self.options.is_met(analysis)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.analysis is not None:
             self._show_progress(trainer)
         if self.done:
             return
-        steps = trainer.estimated_stepping_batches * max(1, len(trainer.optimizers))
-        if 0 <= (trainer.max_steps if trainer.max_steps > 0 else steps) <= self.start_step:
+        if (steps := total_steps(trainer)) is not None and steps <= self.start_step:
             raise ConfigError(
-                f"The run has {trainer.estimated_stepping_batches} optimizer steps, and with "
+                f"The run has {steps} optimizer steps, and with "
                 f"start_step={self.start_step} the cut needs {self.start_step + 1}. Train for longer, or lower it."
             )
         self._calibrate_with(Calibrator(trainer, "give calibration_data", self.calibration_data))
         if self.analysis is not None:
-            self.options.check(self.analysis)
+            self.options.settle(self.analysis)
             if self._is_due:  # the checkpoint was written as a calibration failed
                 self._prune(trainer, pl_module)
 
@@ -106,4 +102,4 @@ class LassoPruningCallback(PruningCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         assert self.analysis is not None
-        self.done, self._is_due = self._is_met(self.analysis), state_dict["is_due"]
+        self.done, self._is_due = self.options.is_met(self.analysis), state_dict["is_due"]

@@ -1,5 +1,6 @@
 """What the pruning callbacks share: getting the groups from real steps, and cutting inside a running Trainer."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from prunekit.callbacks.base import PrunekitCallback, on_rank_zero
 from prunekit.callbacks.calibration import Calibrator
 from prunekit.callbacks.neighbours import averaged_copies, early_stopping_waits, forget_best_scores, outside_ddp
 from prunekit.callbacks.restore import RestorePrunedCallback
-from prunekit.callbacks.watching import StepWatcher
+from prunekit.callbacks.watching import MOST_WATCHED_STEPS, StepWatcher
 from prunekit.errors import PrunekitError, UnsupportedError, warn
 from prunekit.graph.groups import Units
 from prunekit.options import as_patterns
@@ -25,7 +26,6 @@ from prunekit.pruning.saving import from_state, to_state
 from prunekit.surgery import shrink
 
 STATE_VERSION = 1
-_MOST_WATCHED_STEPS = 20
 
 
 class PruningCallback(RestorePrunedCallback):
@@ -41,7 +41,7 @@ class PruningCallback(RestorePrunedCallback):
     def __init__(self, *, resource: str, start_step: int, exclude: Iterable[str], example_input: Any) -> None:
         super().__init__()
         self.resource, self.start_step = resource, start_step
-        self.exclude, self.example_input = as_patterns(exclude), example_input
+        self.exclude, self.example_input = as_patterns("exclude", exclude), example_input
         self._last_module: weakref.ref[pl.LightningModule] | None = None
         self._watcher: StepWatcher | None = None
         self._this_batch = ExitStack()
@@ -149,7 +149,7 @@ class PruningCallback(RestorePrunedCallback):
         if self.analysis is None:
             if not pl_module.automatic_optimization and trainer.global_step > self._step_before:
                 raise UnsupportedError("Pruning needs `self.manual_backward(loss)` in place of `loss.backward()`.")
-        elif not self.analysis.graph.unseen or self._watched_steps >= _MOST_WATCHED_STEPS:
+        elif not self.analysis.graph.unseen or self._watched_steps >= MOST_WATCHED_STEPS:
             self._stop_watching()
 
     def _cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, units: Units) -> None:
@@ -199,3 +199,11 @@ class PruningCallback(RestorePrunedCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_module": None}
+
+
+def total_steps(trainer: pl.Trainer) -> int | None:
+    """The `global_step` at which the run ends, if that is known. Each optimizer's step counts as one."""
+    steps = trainer.estimated_stepping_batches * max(1, len(trainer.optimizers))
+    if steps < 0 or not math.isfinite(steps):
+        return None
+    return int(min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps)

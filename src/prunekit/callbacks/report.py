@@ -1,6 +1,5 @@
 """Reporting what a module costs, dense against pruned."""
 
-import math
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,10 +11,11 @@ from typing import Any
 import pytorch_lightning as pl
 
 from prunekit.callbacks.base import on_rank_zero
+from prunekit.callbacks.distillation import DistillationCallback
 from prunekit.callbacks.dry_step import disarmed
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
-from prunekit.callbacks.watching import StepWatcher
+from prunekit.callbacks.watching import MOST_WATCHED_STEPS, StepWatcher
 from prunekit.checkpoint import ENTRY
 from prunekit.cost.counting import measure
 from prunekit.cut import Cut
@@ -25,10 +25,9 @@ from prunekit.plan import Plan, check_version
 from prunekit.program import Program
 from prunekit.report import Report, compare, save, table
 from prunekit.report.measuring import one_sample
-from prunekit.report.record import VERSION, Figures, Point, frozen_among, scalar_metrics
+from prunekit.report.record import VERSION, Figures, Point, frozen_among, mark, scalar_metrics
 from prunekit.scratch import working_copy
 
-_MOST_WATCHED_STEPS = 20
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 
 
@@ -96,7 +95,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._timeline = [point for point in self._timeline if point.step <= trainer.global_step]
         self._first_step, self._pruned_before = trainer.global_step, _pruners_share(trainer)
-        self._steps_to_watch = _MOST_WATCHED_STEPS
+        self._steps_to_watch = MOST_WATCHED_STEPS
         self._start(trainer, pl_module, "fit")
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -153,7 +152,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         if trainer.state.fn == "fit":
             cut_since = _pruners_share(trainer) / self._pruned_before  # the first step may have ended with a cut
             if not self._timeline or self._timeline[-1].step < self._first_step:
-                self._mark(self._first_step, min(1.0, round(report.kept() / cut_since, 9)))
+                mark(self._timeline, self._first_step, min(1.0, round(report.kept() / cut_since, 9)))
             if cut_since == 1:
                 _log(trainer, report)
         return True
@@ -170,29 +169,22 @@ class FLOPsReportCallback(RestorePrunedCallback):
             cost = measure(working_copy(disarmed(pl_module)), [self._program])[0]
             flops, params, activations = cost.flops, cost.params, cost.activations
         figures.macs, figures.flops, figures.params, figures.activations = flops // 2, flops, params, activations
-        self._mark(trainer.global_step, self._running.kept())
+        mark(self._timeline, trainer.global_step, self._running.kept())
         _log(trainer, self._running)
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.state.fn == "validate":
             self._finish(trainer, pl_module)
         elif not trainer.sanity_checking:
-            metrics = scalar_metrics(trainer.callback_metrics)  # on every rank: reading them may reduce them
+            metrics = _evaluation_metrics(trainer)  # on every rank: reading them may reduce them
             if self._running:
-                self._mark(trainer.global_step, self._running.kept(), metrics)
+                mark(self._timeline, trainer.global_step, self._running.kept(), metrics)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish(trainer, pl_module)
 
     def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish(trainer, pl_module)
-
-    def _mark(self, step: int, flops_kept: float, metrics: Mapping[str, float] = {}) -> None:
-        last = self._timeline[-1] if self._timeline else None
-        if last and last.step >= step and math.isclose(last.flops_kept, flops_kept, rel_tol=1e-6):
-            last.metrics.update(metrics)
-        else:
-            self._timeline.append(Point(max(step, last.step if last else 0), flops_kept, dict(metrics)))
 
     def _finish(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         metrics = {} if trainer.state.fn == "fit" else scalar_metrics(trainer.callback_metrics)
@@ -209,7 +201,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         if not self._program:
             raise ConfigError("no step ran a convolution or linear layer of this module. Give an example_input.")
         report = compare(disarmed(pl_module), self._program, latency=self.latency)
-        self._mark(trainer.global_step, report.kept(), metrics)
+        mark(self._timeline, trainer.global_step, report.kept(), metrics)
         report.timeline = [Point(**asdict(point)) for point in self._timeline]
         report.pruned.metrics = dict(self._timeline[-1].metrics)
         dense = [point.metrics for point in self._timeline if point.flops_kept == 1 and point.metrics]
@@ -248,6 +240,11 @@ class FLOPsReportCallback(RestorePrunedCallback):
 
 def _pruner(trainer: Any) -> PruningCallback | None:
     return next((callback for callback in trainer.callbacks if isinstance(callback, PruningCallback)), None)
+
+
+def _evaluation_metrics(trainer: Any) -> dict[str, float]:
+    terms = {name for other in trainer.callbacks if isinstance(other, DistillationCallback) for name in other.names}
+    return {name: value for name, value in scalar_metrics(trainer.callback_metrics).items() if name not in terms}
 
 
 def _pruners_share(trainer: pl.Trainer) -> float:

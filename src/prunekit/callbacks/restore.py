@@ -10,11 +10,12 @@ import pytorch_lightning as pl
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.neighbours import averaged_copies
 from prunekit.callbacks.spawn import hand_back_to_parent
-from prunekit.checkpoint import ENTRY, conform, plan_entry, read_checkpoint, stored_plan
+from prunekit.checkpoint import ENTRY, plan_entry, read_checkpoint, stored_plan
+from prunekit.conform import conform
 from prunekit.errors import CheckpointError
 from prunekit.files import PathLike
 from prunekit.hooks import wrap_method
-from prunekit.keys import listing
+from prunekit.keys import listing, may_be_absent
 from prunekit.plan import Plan
 
 
@@ -50,7 +51,7 @@ class RestorePrunedCallback(PrunekitCallback):
         plan, weights = stored_plan(checkpoint, source), checkpoint["state_dict"]
         if pl_module.strict_loading and (strangers := sorted(weights.keys() ^ pl_module.state_dict().keys())):
             # Lightning would say so too, but only once the module has been resized and half overwritten.
-            unknown = [key for key in strangers if not key.endswith("num_batches_tracked")]
+            unknown = [key for key in strangers if not may_be_absent(key)]
             if unknown and plan is not None:
                 raise CheckpointError(
                     f"{source} belongs to another architecture: only one of the two has {listing(unknown)}. "

@@ -21,8 +21,11 @@ from prunekit.hooks import wrap_method
 from prunekit.options import excluded_paths
 from prunekit.program import Program, Step
 from prunekit.pruning.analysis import Analysis, analyse
+from prunekit.quiet import eager
 from prunekit.rehearsal import Route
-from prunekit.scratch import eager, working_copy
+from prunekit.scratch import working_copy
+
+MOST_WATCHED_STEPS = 20  # while some layer has not run
 
 
 class StepWatcher:

@@ -6,7 +6,7 @@ import json
 import math
 import pkgutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,10 @@ from torch import nn
 
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
-from prunekit.commands.arguments import MAX_RECIPE_BYTES
 from prunekit.commands.classes import search_working_folder
 from prunekit.commands.loading import add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
 from prunekit.cost.widths import RESOURCES
-from prunekit.data.text import read_text
 from prunekit.errors import ConfigError
 from prunekit.forwards import has_forward
 from prunekit.keys import plain
@@ -71,33 +69,18 @@ def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> Analy
     if options.args:
         raise ConfigError("--args is for an import path. Override a recipe as in --model.NAME VALUE.")
     loaded = load(options.config, options.ckpt_path, overrides)
-    _settle(options, _pruner_options(options.config))
+    _settle(options, loaded.pruner_options)
     if not has_forward(loaded.module):
         return watch_first_step(loaded, options.exclude, options.input_shape).analyse()
     example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
     return trace(loaded.module, example, exclude=options.exclude)
 
 
-def _settle(options: argparse.Namespace, pruner: dict[str, Any]) -> None:
+def _settle(options: argparse.Namespace, pruner: Mapping[str, Any]) -> None:
     for name, default in _DEFAULTS.items():
         if getattr(options, name) is None:
             setattr(options, name, pruner.get(name, default))
     Budget(resource=options.resource, round_to=options.round_to)  # refuses bad values ahead of the trace
-
-
-def _pruner_options(recipes: Sequence[str]) -> dict[str, Any]:
-    """Those of the last pruning callback in recipes that `load` has accepted."""
-    found: dict[str, Any] = {}
-    for recipe in recipes:
-        trainer = yaml.safe_load(read_text(Path(recipe).expanduser(), MAX_RECIPE_BYTES)).get("trainer")
-        for key in ("callbacks", "callbacks+") if isinstance(trainer, dict) else ():
-            listed = trainer.get(key)
-            for callback in listed if isinstance(listed, list) else [listed]:
-                if isinstance(callback, dict) and str(callback.get("class_path")).endswith("PruningCallback"):
-                    found = callback.get("init_args") or {}
-    if str(found.get("round_to")).isdecimal():  # `fit` takes a quoted number too
-        found["round_to"] = int(found["round_to"])
-    return found
 
 
 def _build(path: str, arguments: str | None) -> nn.Module:

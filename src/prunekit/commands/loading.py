@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from prunekit.checkpoint import load_pruned, read_checkpoint, stored_plan
 from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
-from prunekit.errors import ConfigError, DataError, PrunekitError
+from prunekit.errors import ConfigError, DataError, PrunekitError, is_misconfiguration
 from prunekit.files import PathLike
 from prunekit.plan import Plan
 from prunekit.tasks import DetectionTask
@@ -28,12 +28,14 @@ class Loaded:
         data: The data module, if one was named. It has read nothing yet.
         trainer: The recipe's Trainer on one device, without callbacks, logger or progress bar.
         plan: The checkpoint's plan, if it holds one.
+        pruner_options: Those of the recipe's pruning callback, if it has one.
     """
 
     module: pl.LightningModule
     data: pl.LightningDataModule | None
     trainer: pl.Trainer
     plan: Plan | None
+    pruner_options: Mapping[str, Any]
 
     @property
     def network(self) -> nn.Module:
@@ -71,8 +73,7 @@ class Loaded:
             try:
                 loader = getattr(source, name)()
             except Exception as error:
-                is_absent = type(error).__name__ == "MisconfigurationException"
-                if is_absent or (isinstance(error, DataError) and name == "val_dataloader"):
+                if is_misconfiguration(error) or (isinstance(error, DataError) and name == "val_dataloader"):
                     continue
                 raise
             batch = next(iter(loader[0] if isinstance(loader, list) else loader))
@@ -115,4 +116,4 @@ def load(
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
         load_pruned(module, path)
-    return Loaded(module.eval(), cli.datamodule, cli.trainer, plan)
+    return Loaded(module.eval(), cli.datamodule, cli.trainer, plan, cli.pruner_options)

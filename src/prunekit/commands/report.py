@@ -10,7 +10,7 @@ from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import Parser
 from prunekit.commands.loading import Loaded, add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
-from prunekit.errors import CheckpointError, ConfigError, DataError, warn
+from prunekit.errors import CheckpointError, ConfigError, DataError, is_misconfiguration, warn
 from prunekit.forwards import has_forward
 from prunekit.graph import Tracer
 from prunekit.plan import Plan, check_version
@@ -84,7 +84,7 @@ def _metrics(loaded: Loaded, split: str) -> dict[str, float]:
     try:
         return scalar_metrics(loaded.evaluate(split))
     except Exception as error:
-        if not isinstance(error, DataError) and type(error).__name__ != "MisconfigurationException":
+        if not isinstance(error, DataError) and not is_misconfiguration(error):
             raise
         warn(f"The report has no metrics. {error}")
         return {}

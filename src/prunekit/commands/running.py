@@ -14,7 +14,8 @@ from prunekit.callbacks.watching import StepWatcher
 from prunekit.commands.loading import Loaded
 from prunekit.errors import ConfigError
 from prunekit.program import Program
-from prunekit.scratch import quietly, scratch_copy, working_copy
+from prunekit.quiet import quietly
+from prunekit.scratch import scratch_copy, working_copy
 
 _MOST_ELEMENTS = 1 << 28
 

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from prunekit.checkpoint import read_checkpoint
+from prunekit.checkpoint import read_checkpoint, refused_object
 from prunekit.commands.classes import is_subclass
 from prunekit.data.base import ReadyDataModule
 from prunekit.errors import CheckpointError, ConfigError
@@ -50,8 +49,7 @@ def _read(path: str, *, is_trusted: bool) -> Mapping[str, Any]:
     try:
         return read_checkpoint(path)
     except CheckpointError as error:
-        holds_objects = isinstance(error.__cause__, pickle.UnpicklingError) and "GLOBAL" in str(error.__cause__)
-        if not (is_trusted and holds_objects):
+        if not (is_trusted and refused_object(error.__cause__)):
             raise
     return torch.load(path, "cpu", weights_only=False)
 

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from jsonargparse import Namespace
 
 from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
@@ -66,6 +67,7 @@ class PrunekitCLI(LightningCLI):
             data = self.parser.instantiate_classes(Namespace(data=config.data)).data
         if is_ready:
             self._complete_task(config.model, data)
+        self.pruner_options = _pruner_options(config.trainer.callbacks)
         self.config = config.clone()
         self.config.data = None
         if self.command != "fit":
@@ -115,6 +117,8 @@ class PrunekitCLI(LightningCLI):
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
         if self.config.ckpt_path and not any(isinstance(callback, RestorePrunedCallback) for callback in given):
             callbacks = [*callbacks, RestorePrunedCallback()]
+        if self.config.ckpt_path == "last" and self.command != "fit":
+            callbacks = [*callbacks, _NeedsLastCheckpoint()]
         if self._recipe and not config["fast_dev_run"]:
             callbacks = [*callbacks, _SaveRecipe(self._recipe)]
         return super()._instantiate_trainer(config, callbacks)
@@ -150,6 +154,26 @@ class PrunekitCLI(LightningCLI):
             if path and str(error).startswith("Error(s) in loading state_dict"):
                 load_pruned(self.model, path)  # Its error names the cause.
             raise
+
+
+def _pruner_options(callbacks: Any) -> dict[str, Any]:
+    for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
+        if isinstance(callback, Namespace) and is_subclass(callback.class_path, PruningCallback):
+            return dict(vars(callback.get("init_args", Namespace())))
+    return {}
+
+
+class _NeedsLastCheckpoint(PrunekitCallback):
+    """Where Lightning finds no last checkpoint it goes on, and would score the starting weights."""
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise CheckpointError(
+                "--ckpt_path last finds no checkpoint. Give the file's path, or the recipe of a run whose "
+                "ModelCheckpoint has a dirpath and save_last: true."
+            )
+
+    on_test_start = on_predict_start = on_validation_start
 
 
 class _SaveRecipe(PrunekitCallback):

@@ -14,8 +14,10 @@ from prunekit.errors import TraceError
 from prunekit.forwards import CallStack, around_every_forward
 from prunekit.graph.layers import op_name
 from prunekit.keys import plain
-from prunekit.program import Program
-from prunekit.scratch import quietly, set_path, working_copy
+from prunekit.program import Program, does_not_run
+from prunekit.quiet import quietly
+from prunekit.samples import per_sample
+from prunekit.scratch import set_path, working_copy
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -57,17 +59,13 @@ def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program
         for whole in programs:
             set_path(copy, training=training)
             with quietly():
-                for program in whole.per_sample(copy):
+                for program in per_sample(whole, copy):
                     try:
                         return _count_run(copy, program), program, training
                     except Exception as error:
                         failure = error
             failures.append(failure)
-    raise TraceError(
-        f"The model does not run on an input of shape {programs[0].input_shapes()}: "
-        f"{type(failures[0]).__name__}: {failures[0]}\nGive an example_input that `model(...)` accepts: a tensor, a "
-        "tuple of arguments or a dict of keyword arguments. A list is one argument, as detectors take it."
-    ) from failures[0]
+    raise TraceError(does_not_run(programs[0].input_shapes(), failures[0])) from failures[0]
 
 
 def _count_run(model: nn.Module, program: Program) -> Cost:

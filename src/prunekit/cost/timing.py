@@ -40,11 +40,6 @@ def time_in_turns(
     return {name: values[warmup:] for name, values in seconds.items()}
 
 
-def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Spread:
-    """Of times from the same rounds."""
-    return Spread.of([above / below for above, below in zip(numerators, denominators, strict=True)])
-
-
 def describe(device: torch.device) -> str:
     if device.type == "cpu":
         threads = torch.get_num_threads()

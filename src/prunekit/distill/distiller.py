@@ -18,10 +18,10 @@ from prunekit.distill.taps import Taps
 from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.teacher import load_resized, make_teacher, placement
 from prunekit.distill.terms import Delivery, Term, as_tap, term_names
-from prunekit.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError
+from prunekit.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError, warn
 from prunekit.files import PathLike
-from prunekit.plan import check_version
-from prunekit.scratch import eager
+from prunekit.plan import Plan, check_version
+from prunekit.quiet import eager
 
 VERSION = 1
 
@@ -65,6 +65,11 @@ class Distiller:
         self._lesson: Lesson | None = None
         if not (state and state["stopped"]):
             self.teacher = make_teacher(student if unpruned is None else unpruned, teacher, teacher_checkpoint)
+            if self.saves_teacher and not state and Plan.of(self.teacher).kept:
+                warn(
+                    "The student is already pruned, and so is its copy, the default teacher. "
+                    "To distil from the dense model, give its file as teacher_checkpoint."
+                )
             if not set(self.modules.parameters()).isdisjoint([*student.parameters(), *self.teacher.parameters()]):
                 raise ConfigError("A connector or a loss shares parameters with one of the networks. Pass a copy.")
             self._lesson = Lesson(student, self.teacher, self.terms, self.deliveries, teacher_forward)
@@ -144,7 +149,10 @@ class Distiller:
                     f"Pruning removed channels from {tap}, which a delivery needs at the teacher's width. "
                     f"Pass exclude=[{tap.path!r}] to the pruner."
                 )
+        optimizers, before = list(optimizers), set(self.parameters())
         self._narrowing.follow(cut, optimizers)
+        if self._lesson and not optimizers and before != set(self.parameters()):
+            warn("The cut replaced connectors' parameters, which no longer train. Call follow(cut, [optimizer]).")
 
     def stop(self) -> None:
         """Remove the hooks and let go of the teacher, for good."""

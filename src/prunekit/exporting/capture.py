@@ -14,7 +14,7 @@ from prunekit.errors import ExportError
 from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner, verify
 from prunekit.exporting.subject import Exported, Free, Subject
-from prunekit.scratch import quietly
+from prunekit.quiet import quietly
 
 Way = tuple[Callable[[Free], Runner], Free]  # writes the file and loads it again; what it leaves free
 

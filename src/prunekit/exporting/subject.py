@@ -14,8 +14,10 @@ from prunekit.errors import ExportError
 from prunekit.forwards import has_forward
 from prunekit.nested import addressed, map_nested, tensors_in
 from prunekit.plan import Plan
-from prunekit.program import Program, Step
-from prunekit.scratch import quietly, scratch_copy
+from prunekit.program import Program, Step, does_not_run
+from prunekit.quiet import quietly
+from prunekit.samples import per_sample
+from prunekit.scratch import scratch_copy
 
 Free = Literal["batch", "size", None]  # which sizes of its inputs a file leaves open
 Shape = list[int | str]
@@ -45,7 +47,7 @@ def has_torchscript(model: nn.Module) -> bool:
 def metadata(model: nn.Module, example_input: Any, classes: Sequence[str] | None) -> str:
     """The format version and the plan, as every export stores them under `ENTRY`."""
     with quietly():
-        shapes = Program.of(example_input).per_sample(scratch_copy(model).eval())[0].input_shapes()
+        shapes = per_sample(Program.of(example_input), scratch_copy(model).eval())[0].input_shapes()
     return json.dumps(plan_entry(Plan.of(model, shapes)) | ({"classes": list(classes)} if classes else {}))
 
 
@@ -79,11 +81,7 @@ class Subject:
         try:
             self.output = self.run(self.example)
         except Exception as error:
-            raise ExportError(
-                f"The model does not run on an input of shape {[list(t.shape) for t in self.example]}: "
-                f"{type(error).__name__}: {error}\nGive an example_input that `model(...)` accepts: a tensor, a tuple "
-                "of arguments or a dict of keyword arguments. A list is one argument, as detectors take it."
-            ) from error
+            raise ExportError(does_not_run([list(t.shape) for t in self.example], error)) from error
         results = [address for address, _ in addressed(self.output)]
         if not results:
             raise ExportError(f"The model returns no tensor in eval mode, but a {type(self.output).__name__}.")

@@ -55,8 +55,7 @@ class LayerCall(NamedTuple):
 
     @property
     def weight_axes(self) -> tuple[int, int]:
-        """The weight's input axis and its output axis."""
-        return (0, 1) if self.kind in ("conv_transpose", "matmul") else (1, 0)
+        return weight_axes(self.kind)
 
     def macs(self, output: Tensor) -> int:
         return (self.input if self.weight_axes[0] == 0 else output).numel() * self.weight.shape[1:].numel()
@@ -95,3 +94,8 @@ class WeightSources:
                 self._sources.setdefault(output, max(known, key=lambda key: self.own[key].numel()))
             elif self.own.get(self.key(output) or "") is not output:
                 self._sources.pop(output, None)
+
+
+def weight_axes(kind: str) -> tuple[int, int]:
+    """A weight's input axis and its output axis."""
+    return (0, 1) if kind in ("conv_transpose", "matmul") else (1, 0)

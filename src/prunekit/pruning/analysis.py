@@ -20,8 +20,10 @@ from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.tracer import OUTPUT, Watch
 from prunekit.options import excluded_paths
 from prunekit.program import Program
+from prunekit.quiet import quietly
 from prunekit.rehearsal import Route, rehearse
-from prunekit.scratch import quietly, set_path, working_copy
+from prunekit.samples import per_sample
+from prunekit.scratch import set_path, working_copy
 from prunekit.surgery import shrink
 
 _RANDOM_PASSES = 6
@@ -83,8 +85,8 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
     `watched` are real steps that `tracer` has already followed.
     """
     dense, program, training = measure(copy, for_cost)
-    paths = [Route(program, training)]
-    measured = _follow(tracer, copy, paths[0])
+    measured = _follow(tracer, copy, Route(program, training))
+    paths = [Route(program, training, layers=frozenset(call.layer for call in measured.calls))]
     seen = {(training, tuple(call.layer for call in measured.calls))}
 
     def add(path: Route) -> None:
@@ -93,7 +95,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
             route = (path.training, tuple(call.layer for call in _follow(tracer, copy, path).calls))
             if route not in seen:
                 seen.add(route)
-                paths.append(path)
+                paths.append(path._replace(layers=frozenset(route[1])))
 
     for real in watched:
         for mode in dict.fromkeys((real.training, False)):
@@ -123,7 +125,7 @@ def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
 def _smallest_that_runs(copy: nn.Module, whole: Program, training: bool) -> Program | None:
     set_path(copy, training=training)
     with quietly():
-        for program in whole.per_sample(copy):
+        for program in per_sample(whole, copy):
             with contextlib.suppress(Exception):
                 program.run(copy)
                 return program

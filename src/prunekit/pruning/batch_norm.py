@@ -13,7 +13,7 @@ from prunekit.forwards import StopForward
 from prunekit.hooks import HookSet
 from prunekit.pruning.calibration import Batch, Calibration
 from prunekit.pruning.passes import choose_path
-from prunekit.scratch import quietly
+from prunekit.quiet import quietly
 
 
 def learning_norms(model: nn.Module) -> list[str]:

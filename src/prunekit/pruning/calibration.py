@@ -13,7 +13,9 @@ from prunekit.nested import tensors_in
 from prunekit.program import Program
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.spool import Spool
-from prunekit.scratch import quietly, working_copy
+from prunekit.quiet import quietly
+from prunekit.samples import per_sample
+from prunekit.scratch import working_copy
 
 _MOST_BAD_BATCHES_IN_A_ROW = 10
 
@@ -65,7 +67,7 @@ class Calibration:
                     break
                 continue
             with quietly():
-                seeds = _seeds(program, program.per_sample(self.dense)[-1].samples)
+                seeds = _seeds(program, per_sample(program, self.dense)[-1].samples)
             used = len(seeds) if wanted is None else min(len(seeds), wanted - taken)
             self._batches.append(Batch(len(self._batches), self._spooled(program), seeds, used))
             taken, in_a_row = taken + used, 0

@@ -23,7 +23,8 @@ from prunekit.pruning.fisher_scores import FisherScores
 from prunekit.pruning.gradient_taps import gradient_taps
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.schedule import Schedule
-from prunekit.scratch import eager
+from prunekit.pruning.sparing import settle_groups
+from prunekit.quiet import eager
 
 NORMALIZERS = (*RESOURCES, "none")
 
@@ -92,7 +93,7 @@ class FisherSelection:
 
 
 class GroupFisherPruner:
-    """Group Fisher pruning in a plain PyTorch loop. The options are those of `GroupFisherPruningCallback`.
+    """Group Fisher pruning in a plain PyTorch loop. Its options mean what those of `GroupFisherPruningCallback` do.
 
     >>> net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -127,10 +128,13 @@ class GroupFisherPruner:
         budget = Budget(keep, resource, round_to)
         schedule = Schedule(interval, start_step, end_step, channels_per_event).within(0, None)
         self.model, self.analysis = model, trace(model, example_input, exclude=exclude)
-        budget.check(self.analysis)
+        settle_groups(self.analysis, budget)
         self.selection = FisherSelection(self.analysis, budget, schedule, normalize, next(model.parameters()).device)
         self.steps = 0
         self._taps = ExitStack()
+        self._is_entered = False
+        if Ranks.everyone().size > 1:
+            warn("GroupFisherPruner scores one process's batches, so ranks would cut differently. Use the callback.")
 
     @property
     def plan(self) -> Plan:
@@ -147,10 +151,12 @@ class GroupFisherPruner:
         return {g.name: sums[g.units][alive[g.units]] for g in self.analysis.groups if not g.frozen_because}
 
     def __enter__(self) -> "GroupFisherPruner":
+        self._is_entered = True
         self._tap()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_entered = False
         self._taps.close()
 
     def after_backward(self, factor: float | Tensor = 1.0) -> None:
@@ -159,10 +165,14 @@ class GroupFisherPruner:
 
     def step(self, *optimizers: Optimizer) -> Cut | None:
         """Call after each optimizer step. At an event it shrinks the model and the optimizers' state."""
+        if not (self._is_entered or self.done):
+            raise TrainingError("No channel has been scored. Run the training loop inside `with pruner:`.")
         self.after_backward()
         self.steps += 1
         units = self.selection.choose(self.steps, Ranks())
         cut = self.analysis.remove(self.model, units, optimizers) if len(units) else None
+        if cut and not optimizers:
+            warn("The cut replaced parameters, which an existing optimizer no longer trains. Call step(optimizer).")
         if cut or self.steps == self.selection.schedule.start_step:
             self._tap()
         return cut

@@ -24,9 +24,10 @@ from prunekit.pruning.magnitude import magnitudes
 from prunekit.pruning.ranks import Ranks
 from prunekit.pruning.reconstruction import WIDEST, Reconstruction, Repair
 from prunekit.pruning.solver import select
+from prunekit.pruning.sparing import settle_groups
 from prunekit.pruning.statistics import Regression
 from prunekit.pruning.survey import Reader
-from prunekit.scratch import forked_rng
+from prunekit.quiet import forked_rng
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,10 @@ class LassoOptions:
     def budget(self) -> Budget:
         return Budget(1.0 if self.keep is None else self.keep, self.resource, self.round_to)
 
-    def check(self, analysis: Analysis) -> None:
-        """Raise unless the model can be pruned as asked."""
-        self.budget().check(analysis)
-        if self.prune_ratio is None or (self.counts(analysis) < analysis.counts()).any():
+    def settle(self, analysis: Analysis) -> None:
+        """Decide which groups may be cut. Raises unless the model can be pruned as asked."""
+        settle_groups(analysis, self.budget())
+        if self.prune_ratio is None or not self.is_met(analysis):
             return
         if (floors(analysis, 1) < analysis.counts()).any():
             cause = f"no prunable group is wider than round_to={self.round_to} allows. Lower round_to."
@@ -67,6 +68,9 @@ class LassoOptions:
             reasons = [f"'{group.name}' {group.frozen_because}" for group in analysis.groups if group.frozen_because]
             cause = f"nothing is prunable ({'; '.join(reasons[:3])}). Run `prunekit inspect` to see every frozen group."
         raise BudgetError(f"prune_ratio={self.prune_ratio:g} would leave 100% of the model: {cause}")
+
+    def is_met(self, analysis: Analysis) -> bool:
+        return bool((self.counts(analysis) == analysis.counts()).all())
 
     def counts(self, analysis: Analysis) -> np.ndarray:
         """How many units each group is to keep."""
@@ -173,7 +177,7 @@ class LassoPruner:
         self.options = LassoOptions(prune_ratio, keep, resource, round_to, samples, positions, refine)
         self.ranks = Ranks.everyone() if distributed else Ranks()
         self.model, self.analysis = model, trace(model, example_input, exclude=exclude)
-        self.options.check(self.analysis)
+        self.options.settle(self.analysis)
 
     @property
     def plan(self) -> Plan:
@@ -181,7 +185,7 @@ class LassoPruner:
 
     @property
     def done(self) -> bool:
-        return bool((self.options.counts(self.analysis) == self.analysis.counts()).all())
+        return self.options.is_met(self.analysis)
 
     def prune(self, inputs: Iterable[Any], *optimizers: Optimizer, progress: bool = True) -> Plan:
         """Shrink the model in place, and these optimizers' state. After an error they are untouched.

@@ -11,6 +11,7 @@ from prunekit.plan import Plan
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import Budget
+from prunekit.pruning.sparing import settle_groups
 
 
 def prune(
@@ -32,7 +33,7 @@ def prune(
     """
     budget = Budget(keep, resource, round_to)
     analysis = trace(model, example_input, exclude=exclude)
-    budget.check(analysis)
+    settle_groups(analysis, budget)
     analysis.remove(model, evenly(analysis, budget, magnitudes(model, analysis)))
     return Plan.of(model, analysis.input_shapes)
 

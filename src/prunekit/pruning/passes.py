@@ -14,7 +14,8 @@ from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, laye
 from prunekit.nested import tensors_in
 from prunekit.pruning.calibration import Batch
 from prunekit.pruning.patches import Window
-from prunekit.scratch import quietly, set_path
+from prunekit.quiet import quietly
+from prunekit.scratch import set_path
 
 
 class Seen(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunekit.graph.layers import LayerCall
+from prunekit.graph.layers import LayerCall, weight_axes
 from prunekit.pruning.calibration import Batch
 
 _OPTIONS = {
@@ -19,7 +19,7 @@ _OPTIONS = {
 
 def inputs_first(weight: Tensor, kind: str) -> Tensor:
     """A view of the weight as (inputs, *kernel, outputs)."""
-    return weight.movedim(1 if kind in ("conv_transpose", "matmul") else 0, -1)
+    return weight.movedim(weight_axes(kind)[1], -1)
 
 
 def as_matrix(weight: Tensor, kind: str) -> Tensor:

@@ -14,19 +14,19 @@ class Sweep:
         matrix = [[-inv(G_SS), inv(G_SS) G_SD], [.., G_DD - G_DS inv(G_SS) G_SD]]
         sides  = [the coefficients of S, what the residual still has in common with D]
 
-    The first `count * size` columns are the blocks that may move. Changes to `matrix` are gathered and applied many
-    at a time, since each alone would read all of it; `sides` and the `diagonal` blocks are always current.
+    There are `count` blocks of `size` columns. Changes to `matrix` are gathered and applied many at a time, since
+    each alone would read all of it; `sides` and the `diagonal` blocks are always current.
     """
 
     def __init__(self, matrix: Tensor, sides: Tensor, count: int, size: int) -> None:
         self._matrix, self.sides, self.count, self.size = matrix, sides, count, size
-        blocks = matrix[: count * size, : count * size].unflatten(0, (count, size)).unflatten(2, (count, size))
+        blocks = matrix.unflatten(0, (count, size)).unflatten(2, (count, size))
         self.diagonal = blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
         self._left, self._right = matrix.new_empty(2, max(_PENDING_RANK, size), len(matrix))
         self._pending = 0
 
     def by_block(self, rows: Tensor) -> Tensor:
-        return rows[: self.count * self.size].unflatten(0, (self.count, self.size))
+        return rows.unflatten(0, (self.count, self.size))
 
     def move(self, block: int, *, into_fit: bool) -> None:
         if self._pending + self.size > len(self._left):

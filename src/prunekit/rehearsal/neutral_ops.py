@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from prunekit.graph.rules.elementwise import DROPOUTS
+
 StandIn = Callable[[Tensor, Sequence[Any], dict[str, Any]], Tensor]
 
 
@@ -47,7 +49,4 @@ STAND_INS: dict[str, StandIn] = {
     **dict.fromkeys(("randn", "randn_like", "normal"), _filled(0.5)),
 }
 
-SKIPPED = {
-    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout"),
-    "rrelu",
-}
+SKIPPED = {*DROPOUTS, "rrelu"}

@@ -5,12 +5,13 @@ from itertools import cycle
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunekit.graph import Graph
 from prunekit.graph.rules.mixing import EMBEDDING
+from prunekit.nested import tensors_in
+from prunekit.quiet import quietly
 from prunekit.rehearsal.trial import Failure, Route, try_cut
-from prunekit.scratch import quietly
 
 _RAISED_FLOORS = (2, 8, 32)
 
@@ -23,7 +24,7 @@ def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
     The values of `copy` are changed.
     """
     _enliven(copy)
-    search = _Search(copy, graph, paths)
+    search = _Search(copy, graph, [_with_live_inputs(copy, graph, path) for path in paths])
     sizes = [group.size for group in graph.groups]
     # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on the width.
     search.settle(_unequal_counts(sizes), at_floor=False)
@@ -64,6 +65,19 @@ def _enliven(model: nn.Module) -> None:
                 parameter[zeros] = parameter.new_empty(len(zeros[0])).uniform_(0.01, 0.02)
 
 
+def _with_live_inputs(model: nn.Module, graph: Graph, path: Route) -> Route:
+    """Noise in place of zeros or NaN, on which any two models agree. The path stays as it is if noise breaks it."""
+
+    def is_dead(tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.numel() > 1 and not (tensor.any() and tensor.isfinite().all())
+
+    if not any(map(is_dead, tensors_in([(step.args, step.kwargs) for step in path.program.steps]))):
+        return path
+    with quietly():
+        live = path._replace(program=path.program.mapped(lambda x: torch.rand_like(x) if is_dead(x) else x))
+    return path if try_cut(model, graph, graph.all_alive(), [live]) else live
+
+
 class _Search:
     def __init__(self, model: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
         self.model, self.graph, self.paths = model, graph, list(paths)
@@ -83,6 +97,7 @@ class _Search:
         counts = self._for_prunable(wanted)
         while counts and self.paths and (failure := self._try(counts, self.paths)):
             if self._drop_if_unrepeatable(failure.path):
+                counts = {place: count for place, count in counts.items() if place in self._for_prunable(wanted)}
                 continue
             place, failure = self._culprit(counts, failure)
             group = self.graph.groups[place]
@@ -94,12 +109,17 @@ class _Search:
                 group.fewest = counts[place] = floor
 
     def _drop_if_unrepeatable(self, path: Route) -> bool:
-        """A path that fails with nothing cut can prove nothing."""
+        """A path that fails with nothing cut can prove nothing, so the groups that need its proof are frozen."""
         if any(path is known for known in self._repeatable) or not self._try({}, [path]):
             self._repeatable.append(path)
             return False
         self.paths = [other for other in self.paths if other is not path]
-        for group in self.graph.groups if not self.paths else []:
+        alone = path.layers.difference(*(other.layers for other in self.paths))
+        layers = [layer for name, layer in self.graph.layers.items() if name in alone]
+        unproven = {
+            place for at in layers for units in (at.inputs, at.outputs) for place in self.graph.groups_in(units)
+        }
+        for group in [self.graph.groups[place] for place in unproven] if self.paths else self.graph.groups:
             group.frozen_because = group.frozen_because or "cannot be rehearsed: two runs of the model disagree"
         return True
 

@@ -19,8 +19,9 @@ from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall, op_name
 from prunekit.nested import tensors_in
 from prunekit.program import Program
+from prunekit.quiet import quietly
 from prunekit.rehearsal.neutral_ops import SKIPPED, STAND_INS
-from prunekit.scratch import quietly, scratch_copy, set_path
+from prunekit.scratch import scratch_copy, set_path
 from prunekit.surgery import shrink
 from prunekit.surgery.tensors import slots
 
@@ -29,6 +30,7 @@ class Route(NamedTuple):
     program: Program
     training: bool
     seed: int = 0
+    layers: frozenset[str] = frozenset()  # that it was seen to run
 
 
 @dataclass

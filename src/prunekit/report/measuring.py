@@ -13,8 +13,9 @@ from prunekit.errors import TraceError
 from prunekit.keys import plain
 from prunekit.nested import map_nested
 from prunekit.program import Program, Step
+from prunekit.quiet import quietly
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
-from prunekit.scratch import quietly, working_copy
+from prunekit.scratch import working_copy
 from prunekit.surgery import regrow
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import slots

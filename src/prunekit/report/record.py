@@ -58,6 +58,15 @@ class Point:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+def mark(timeline: list[Point], step: int, flops_kept: float, metrics: Mapping[str, float] = {}) -> None:
+    """Add a point, or add the metrics to the last one if the model has not changed since."""
+    last = timeline[-1] if timeline else None
+    if last and last.step >= step and math.isclose(last.flops_kept, flops_kept, rel_tol=1e-6):
+        last.metrics.update(metrics)
+    else:
+        timeline.append(Point(max(step, last.step if last else 0), flops_kept, dict(metrics)))
+
+
 def scalar_metrics(logged: Mapping[str, Any]) -> dict[str, float]:
     """The finite numbers among what a module logged, less those named for training."""
     numbers = {name: float(value) for name, value in logged.items() if torch.as_tensor(value).numel() == 1}

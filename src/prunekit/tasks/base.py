@@ -7,12 +7,13 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from prunekit.checkpoint import ENTRY, conform, load_pruned, plan_entry, read_checkpoint, stored_plan
+from prunekit.checkpoint import ENTRY, load_pruned, plan_entry, read_checkpoint, stored_plan
+from prunekit.conform import conform
 from prunekit.data.base import ReadyDataModule
 from prunekit.data.hyperparameters import Remembering
 from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
-from prunekit.options import check_choice
+from prunekit.options import as_patterns, check_choice
 from prunekit.plan import Plan
 from prunekit.tasks.freezing import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
@@ -80,7 +81,7 @@ class ReadyTask(Remembering, EitherLightningModule):
             num_classes=num_classes,
             model_args=dict(model_args or {}),
             frozen_batch_norm=frozen_batch_norm,
-            frozen=list(frozen),
+            frozen=list(as_patterns("frozen", frozen)),
             optimizer=optimizer,
             lr=lr,
             weight_decay=weight_decay,

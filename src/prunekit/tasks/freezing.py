@@ -1,14 +1,14 @@
 """Keeping parts of a network from training."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.ops import FrozenBatchNorm2d
 
-from prunekit.errors import ConfigError, nearest, warn
+from prunekit.errors import ConfigError, warn
 from prunekit.keys import listing
+from prunekit.options import matching_modules
 
 
 def freeze_batch_norm(net: nn.Module) -> None:
@@ -26,11 +26,7 @@ def freeze_batch_norm(net: nn.Module) -> None:
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
     """Stop the parameters of the submodules that match from training."""
-    paths = dict(module.named_modules())
-    for pattern in patterns:
-        if not (matches := [path for path in paths if fnmatchcase(path, pattern)]):
-            raise ConfigError(f"The frozen pattern {pattern!r} matches no module. Nearest: {nearest(pattern, paths)}.")
-        for path in matches:
-            paths[path].requires_grad_(False)
+    for matched in matching_modules(module, "frozen", patterns):
+        matched.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise ConfigError(f"frozen={list(patterns)} leaves nothing to train. Freeze less.")
+        raise ConfigError(f"frozen={patterns} leaves nothing to train. Freeze less.")

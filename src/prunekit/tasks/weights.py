@@ -10,7 +10,7 @@ from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.errors import CheckpointError, warn
-from prunekit.keys import listing, only_fit, plain, prefixes
+from prunekit.keys import listing, may_be_absent, only_fit, plain, prefixes
 from prunekit.tasks.networks import NON_BOX_BRANCHES
 
 State = Mapping[str, Any]
@@ -40,7 +40,7 @@ def load_backbone(backbone: nn.Module, state: State, source: str, classifier: st
     """Load a detector's backbone from another detector's weights, or from those of torchvision's `classifier`."""
     ours = backbone.state_dict()
     own = _own_part(state, ours, source)
-    if classifier is None or all(key in own or key.endswith("num_batches_tracked") for key in ours):
+    if classifier is None or all(key in own or may_be_absent(key) for key in ours):
         _load(backbone, own, source)
         return
     # Detectors regroup and rename a classifier's layers, but keep their order.
@@ -93,7 +93,7 @@ def _load(
             f"{list(ours[wrong[0]].shape)}. Name the model that it belongs to; if it is pruned, pass it as checkpoint."
         )
     missing, extra = net.load_state_dict(state, strict=False, assign=assign)
-    if missing := [key for key in missing if key not in optional and not key.endswith("num_batches_tracked")]:
+    if missing := [key for key in missing if key not in optional and not may_be_absent(key)]:
         raise CheckpointError(
             f"{source} lacks these layers: {_layers(missing)}. {advice or 'Give weights of this architecture.'}"
         )

@@ -36,9 +36,20 @@ def broadcast(op: Op) -> None:
     op.label(broadcast_axes(op, [(op.axes(tensor), tensor.shape) for tensor in op.inputs], op.output.shape))
 
 
+DROPOUTS = (
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "alpha_dropout",
+    "feature_alpha_dropout",
+    "feature_dropout",
+)
+
+
 @rule("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "softsign")
 @rule("hardtanh", "hardswish", "hardsigmoid", "hardshrink", "softshrink", "tanhshrink", "threshold", "log_sigmoid")
-@rule("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout")
+@rule(*DROPOUTS)
 @rule("to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "cpu", "cuda")
 @rule("clone", "contiguous", "detach", "data", "alias", "requires_grad", "as_tensor", "deepcopy", "invert", "negative")
 @rule("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")

@@ -1,0 +1,60 @@
+"""The rehearsal must not pass for want of evidence."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import prunekit
+
+
+def frozen(net, example):
+    return {group.name: group.frozen_because for group in prunekit.trace(net, example).groups}
+
+
+class DividedByWidth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 32, bias=False), nn.Linear(32, 16), nn.Linear(16, 2)
+
+    def forward(self, x):
+        hidden = self.a(x)
+        return self.c(self.b(hidden / hidden.shape[1]))
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_an_input_without_a_signal_still_shows_a_width_used_as_a_number(value):
+    reasons = frozen(DividedByWidth(), torch.full((1, 4), value))
+    assert "depends on the width" in reasons["a"]
+    assert reasons["b"] is None
+
+
+def test_zeros_stay_where_the_model_refuses_noise():
+    class Strict(nn.Sequential):
+        def forward(self, x, mask):
+            assert not mask.any()
+            return super().forward(x)
+
+    net = Strict(nn.Linear(4, 32), nn.Linear(32, 2))
+    assert frozen(net, (torch.ones(1, 4), torch.zeros(1, 4)))["0"] is None
+
+
+def test_groups_of_a_training_path_that_cannot_be_repeated_are_frozen_and_the_rest_pruned():
+    calls = itertools.count(1)
+
+    class Auxiliary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c, self.aux = nn.Linear(4, 32), nn.Linear(32, 32), nn.Linear(32, 2), nn.Linear(32, 2)
+
+        def forward(self, x):
+            hidden = self.a(x)
+            logits = self.c(self.b(hidden))
+            return (logits, self.aux(hidden.view(-1, 32)) + next(calls)) if self.training else logits
+
+    net, x = Auxiliary(), torch.randn(3, 4)
+    assert "two runs of the model disagree" in frozen(net, x)["a"]
+    prunekit.prune(net, x, keep=0.7)
+    assert net.b.out_features < 32
+    assert [output.shape for output in net.train()(x)] == [(3, 2), (3, 2)]
