@@ -2,16 +2,13 @@
 
 import argparse
 import json
-import logging
 import sys
-import warnings
 from pathlib import Path
-
-import torch
 
 from benchmarks.accuracy import plot, protocol, rows, tables
 from benchmarks.accuracy.problems import Classifier, Detector
 from benchmarks.accuracy.store import Store
+from benchmarks.accuracy.workers import mapping_over, prepare_process
 from prunekit.errors import PrunekitError
 from prunekit.files import write_text
 
@@ -21,7 +18,7 @@ _REPOSITORY = Path(__file__).parents[2]
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--only", choices=[*tables.METRICS, "docs"], help="one problem, or only redraw from the JSON")
-    parser.add_argument("--finished-only", action="store_true", help="leave out the rows and seeds not yet trained")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     parser.add_argument("--fashion-mnist", type=Path, default=Classifier.root, help="the folder of IDX files")
     parser.add_argument("--bccd", type=Path, default=Detector.root, help="BCCD in Pascal VOC layout")
     parser.add_argument("--runs", type=Path, default=_REPOSITORY / "runs/accuracy", help="where finished runs stay")
@@ -37,11 +34,14 @@ def main(arguments: list[str] | None = None) -> int:
     for problem, _, _, option in studies:
         if not problem.root.is_dir():
             parser.error(f"{problem.root} is not a folder. Give {option}, or leave the {problem.name} out with --only.")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1.")
     if not options.page.is_file():
         parser.error(f"There is no page at {options.page}.")
     try:
         for problem, table, seeds, _ in studies:
-            results = protocol.measure(Store(problem, options.runs), table, seeds, finished_only=options.finished_only)
+            with mapping_over(options.jobs) as each:
+                results = protocol.measure(Store(problem, options.runs), table, seeds, each)
             write_text(options.results / f"accuracy_{problem.name}.json", json.dumps(results, indent=1) + "\n")
         files = sorted(options.results.glob("accuracy_*.json"))
         if not files:
@@ -56,8 +56,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # so that CPU time and latency mean the same on every machine
-    for package in ("pytorch_lightning", "lightning.pytorch"):
-        logging.getLogger(f"{package}.utilities.rank_zero").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|but have no `val_dataloader`)")
+    prepare_process()
     sys.exit(main())

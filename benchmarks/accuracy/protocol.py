@@ -1,9 +1,9 @@
 """From rows to results: search on the validation split with the first seed, then train and test every seed."""
 
-import platform
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,51 +11,61 @@ import torch
 from benchmarks.accuracy.meters import latencies_ms
 from benchmarks.accuracy.store import Record, Store
 from benchmarks.accuracy.training import Method, Run
-from prunekit.errors import ConfigError
+from benchmarks.machine import cpu_name
+
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 
 @dataclass(frozen=True)
 class Row:
-    """One line of a table. `side` is reference, Torch-Pruning or prunekit.
-
-    Every method is tried at the first learning rate, and the best of them at the others.
-    """
+    """One line of a table, and the methods that it chooses from. `side` is reference, Torch-Pruning or prunekit."""
 
     label: str
     side: str
     keep: float
     methods: list[Method]
-    rates: tuple[float, ...]
 
 
 def search(store: Store, row: Row, seed: int) -> tuple[Run, list[Record]]:
-    """The run with the best validation score, and the records of all that were tried."""
-    runs = [Run(method, row.keep, row.rates[0], seed) for method in row.methods]
-    method = max(runs, key=lambda run: store.trained(run)["val"]).method
-    runs += [Run(method, row.keep, rate, seed) for rate in row.rates[1:]]
-    return max(runs, key=lambda run: store.trained(run)["val"]), [store.trained(run) for run in runs]
+    """The run with the best validation score, and the records of all that were tried.
+
+    The methods are compared at the dense model's learning rate. The best one then tries the next rates, downward first,
+    for as long as its score rises. A network that starts from random weights keeps the dense model's rate.
+    """
+    tried = {}
+
+    def score(run: Run) -> float:
+        tried[repr(run)] = record = store.trained(run)
+        return record["val"]
+
+    best = max((Run(method, row.keep, store.problem.dense_lr, seed) for method in row.methods), key=score)
+    if not best.method.starts_afresh:
+        for direction in (-1, 1):
+            for rate in RATES[RATES.index(best.lr) :: direction][1:]:
+                if score(other := replace(best, lr=rate)) <= score(best):
+                    break
+                best = other
+    return best, list(tried.values())
 
 
-def measure(store: Store, rows: list[Row], seeds: list[int], *, finished_only: bool = False) -> dict[str, Any]:
+def measure(
+    store: Store, rows: list[Row], seeds: list[int], each: Callable[..., Iterable[Any]] = map
+) -> dict[str, Any]:
     """Everything that the tables need. No test score exists until every choice has been made.
 
-    With `finished_only`, the rows and seeds that have not been started are left out.
+    `each` is `map`, or that of a pool of processes.
     """
-    if finished_only:
-        rows = [row for row in rows if store.has(Run(row.methods[0], row.keep, row.rates[0], seeds[0]))]
-        if not rows:
-            raise ConfigError(f"{store.folder} has no finished run. Run without --finished-only.")
-    searches = [search(store, row, seeds[0]) for row in rows]
-    finals = [[Run(best.method, best.keep, best.lr, seed) for seed in seeds] for best, _ in searches]
-    if finished_only:
-        finals = [[run for run in runs if store.has(run)] for runs in finals]
-    records = [[store.tested(run) for run in runs] for runs in finals]
+    list(each(store.trained, map(store.dense_run, seeds)))  # ahead of the rows, or two processes would train them
+    searches = list(each(partial(search, store, seed=seeds[0]), rows))
+    finals = [replace(best, seed=seed) for best, _ in searches for seed in seeds]
+    records = list(each(store.tested, finals))
 
-    nets = [store.networks(run)["net"] for runs in finals for run in runs]
-    for record, latency in zip((r for runs in records for r in runs), latencies_ms(store.problem, nets), strict=True):
+    nets = [store.networks(run)["net"] for run in finals]
+    for record, latency in zip(records, latencies_ms(store.problem, nets), strict=True):
         record["latency_ms"] = round(latency, 2)
 
     choice = ("method", "keep", "lr")
+    by_row = [records[first : first + len(seeds)] for first in range(0, len(records), len(seeds))]
     return {
         "problem": store.problem.name,
         "setup": store.setup,
@@ -68,17 +78,14 @@ def measure(store: Store, rows: list[Row], seeds: list[int], *, finished_only: b
                 "tried": [{key: trial[key] for key in ("method", "lr", "val")} for trial in tried],
                 "runs": [{key: value for key, value in run.items() if key not in choice} for run in runs],
             }
-            for row, (_, tried), runs in zip(rows, searches, records, strict=True)
+            for row, (_, tried), runs in zip(rows, searches, by_row, strict=True)
         ],
     }
 
 
 def _machine() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.is_file() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return {
-        "cpu": names[0] if names else platform.processor(),
+        "cpu": cpu_name(),
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         **{package: version(package) for package in ("torch", "torch-pruning")},

@@ -1,87 +1,81 @@
-"""The rows of both tables, and what each is allowed to try on the validation split."""
+"""The rows of both tables, and the methods that each may try on the validation split."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from benchmarks.accuracy.problems import Classifier, Detector
 from benchmarks.accuracy.protocol import Row
 from benchmarks.accuracy.training import Method
 
-_LOGITS = {"kl": 1.0}
-_LOGITS_AND_FEATURES = {"kl": 1.0, "layer3_mse": 5.0}
-_SCOPES = ("uniform", "isomorphic", "global")
+
+def _peer(importance: str, scope: str = "uniform", **options: Any) -> Method:
+    return Method("peer", {"importance": importance, "scope": scope, **options})
 
 
-def _peer(importance: str, scope: str = "uniform", distill: Mapping[str, float] = {}, **options: Any) -> Method:
-    return Method("peer", {"importance": importance, "scope": scope, **options}, dict(distill))
+def _fisher(**options: Any) -> Method:
+    return Method("fisher", {"normalize": "flops", **options})
 
 
-def _fisher(distill: Mapping[str, float] = {}, **options: Any) -> Method:
-    return Method("fisher", {"normalize": "flops", **options}, dict(distill))
+def _distilled(terms: Mapping[str, float], *methods: Method) -> list[Method]:
+    return [replace(method, distill=dict(terms)) for method in methods]
 
 
-def _reference(label: str, kind: str, keep: float, *rates: float) -> Row:
-    return Row(label, "reference", keep, [Method(kind)], rates)
+def _reference(label: str, kind: str, keep: float) -> Row:
+    return Row(label, "reference", keep, [Method(kind)])
 
 
-def _theirs(label: str, keep: float, methods: list[Method], *rates: float) -> Row:
-    return Row(f"Torch-Pruning {label}", "Torch-Pruning", keep, methods, rates)
+def _rows(side: str, keep: float, methods: Mapping[str, list[Method]]) -> list[Row]:
+    return [Row(f"{side} {label}", side, keep, candidates) for label, candidates in methods.items()]
 
 
-def _ours(label: str, keep: float, methods: list[Method], *rates: float) -> Row:
-    return Row(f"prunekit {label}", "prunekit", keep, methods, rates)
+def _classifier_rows(keep: float) -> list[Row]:
+    logits, logits_and_features = {"kl": 1.0}, {"kl": 1.0, "layer3_mse": 5.0}
+    # At 25% the peer's rounding leaves nothing to hand back, so `widen_early` would repeat the run.
+    uniform = [{"widen_early": True}] * (keep == 0.5) + [{}]
+
+    def scopes(importance: str) -> list[Method]:
+        return [*(_peer(importance, **options) for options in uniform), _peer(importance, "isomorphic")]
+
+    theirs = {
+        "magnitude": scopes("magnitude"),
+        "Taylor": scopes("taylor"),
+        "with distillation": _distilled(
+            logits,
+            _peer("magnitude", **uniform[0]),
+            _peer("taylor", **uniform[0]),
+            _peer("magnitude", round_to=8, **uniform[0]),
+        ),
+    }
+    repaired, lasso = _fisher(repair=True, end_step=40), Method("lasso", {"samples": 1280})
+    ours = {
+        "Fisher": [Method("fisher"), _fisher()],
+        "Fisher + repair": [repaired],
+        "Fisher + distillation": _distilled(logits_and_features, _fisher(), repaired),
+        "LASSO": [lasso],
+        "LASSO + distillation": _distilled(
+            logits_and_features, lasso, Method("lasso", lasso.options | {"round_to": 8})
+        ),
+    }
+    return [
+        _reference("narrow from scratch", "scratch", keep),
+        *_rows("Torch-Pruning", keep, theirs),
+        *_rows("prunekit", keep, ours),
+    ]
 
 
-# Where one of prunekit's rows has a single learning rate, it is the one that the peer's search found for that case.
-CLASSIFIER = [
-    _reference("dense", "dense", 1.0, Classifier.dense_lr),
-    _reference("dense + extra steps", "continued", 1.0, 1e-3, 3e-3),
-    _reference("narrow from scratch", "scratch", 0.5, Classifier.dense_lr),
-    _theirs("magnitude", 0.5, [_peer("magnitude"), _peer("magnitude", widen_early=True)], 3e-3, 1e-2),
-    _theirs("Taylor", 0.5, [_peer("taylor", widen_early=True)], 3e-3, 1e-2),
-    _theirs(
-        "magnitude + distillation",
-        0.5,
-        [_peer("magnitude", distill=_LOGITS), _peer("magnitude", distill=_LOGITS, widen_early=True)],
-        3e-3,
-        1e-2,
-    ),
-    _ours("Fisher", 0.5, [Method("fisher"), _fisher()], 3e-3),
-    _ours("Fisher + repair", 0.5, [_fisher(repair=True)], 3e-3),
-    _ours("Fisher + distillation", 0.5, [_fisher(_LOGITS), _fisher(_LOGITS_AND_FEATURES)], 3e-3, 1e-2),
-    _ours("LASSO", 0.5, [Method("lasso")], 3e-3),
-    _ours("LASSO + distillation", 0.5, [Method("lasso", distill=_LOGITS_AND_FEATURES)], 1e-2),
-    _reference("narrow from scratch", "scratch", 0.25, Classifier.dense_lr),
-    _theirs("magnitude", 0.25, [_peer("magnitude", scope) for scope in _SCOPES], 3e-3, 1e-2, 3e-2),
-    _theirs("Taylor", 0.25, [_peer("taylor", scope) for scope in _SCOPES], 3e-3, 1e-2, 3e-2),
-    _theirs(
-        "magnitude + distillation",
-        0.25,
-        [_peer("magnitude", distill=_LOGITS), _peer("magnitude", distill={"kl_tau1": 1.0})],
-        1e-2,
-        3e-3,
-    ),
-    _ours("Fisher", 0.25, [Method("fisher"), _fisher(), _fisher(end_step=40, interval=2)], 1e-2),
-    _ours("Fisher + repair", 0.25, [_fisher(repair=True)], 1e-2),
-    _ours("Fisher + distillation", 0.25, [_fisher(_LOGITS_AND_FEATURES)], 1e-2),
-    _ours("LASSO", 0.25, [Method("lasso")], 1e-2),
-    _ours("LASSO + distillation", 0.25, [Method("lasso", distill=_LOGITS_AND_FEATURES)], 1e-2),
-]
+def _detector_rows(keep: float) -> list[Row]:
+    logits, logits_and_features = {"logits_cwd": 1.0}, {"logits_cwd": 1.0, "fpn_mse": 1.0}
+    # The peer rounds within each GroupNorm group, so with round_to=8 it could not prune the heads at all.
+    taylor, magnitude = (_peer(importance, "global", round_to=1) for importance in ("taylor", "magnitude"))
+    theirs = {"alone": [taylor, magnitude], "with distillation": _distilled(logits, taylor)}
+    ours = {
+        "Fisher": [_fisher(interval=5)],
+        "Fisher + distillation": _distilled(logits, _fisher(interval=5)),
+        "LASSO + distillation": _distilled(logits_and_features, Method("lasso", {"samples": 40, "positions": 100})),
+    }
+    return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
 
-# The peer does not round here: it rounds within each GroupNorm group, so with 8 it could not prune the heads at all.
-_DETECTOR_PEERS = [
-    _peer("taylor", "global", round_to=1),
-    _peer("magnitude", "global", round_to=1),
-    _peer("magnitude", "uniform", round_to=1),
-    _peer("magnitude", "isomorphic", {"logits_cwd": 1.0}, round_to=1),
-]
 
-# The peer's search is at 25%, where the methods differ most. The first of its list won.
-DETECTOR = [
-    _reference("dense", "dense", 1.0, Detector.dense_lr),
-    _reference("dense + extra steps", "continued", 1.0, Detector.dense_lr),
-    _theirs("Taylor", 0.5, _DETECTOR_PEERS[:1], Detector.dense_lr),
-    _ours("Fisher", 0.5, [_fisher(interval=5)], Detector.dense_lr),
-    _theirs("Taylor", 0.25, _DETECTOR_PEERS, Detector.dense_lr),
-    _ours("Fisher", 0.25, [_fisher(interval=5)], Detector.dense_lr),
-]
+_DENSE = [_reference("dense", "dense", 1.0), _reference("dense + extra steps", "continued", 1.0)]
+CLASSIFIER = [*_DENSE, *_classifier_rows(0.5), *_classifier_rows(0.25)]
+DETECTOR = [*_DENSE, *_detector_rows(0.5), *_detector_rows(0.25)]

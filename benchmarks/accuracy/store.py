@@ -27,13 +27,10 @@ class Store:
     def dense_run(self, seed: int) -> Run:
         return Run(Method("dense"), 1.0, self.problem.dense_lr, seed)
 
-    def has(self, run: Run) -> bool:
-        return self._path(run, ".json").is_file() and self._path(run, ".pt").is_file()
-
     def trained(self, run: Run) -> Record:
         """The run's record, with its validation score. It is trained now unless it has been."""
         path = self._path(run, ".json")
-        if self.has(run):
+        if path.is_file() and self._path(run, ".pt").is_file():
             return json.loads(path.read_text(encoding="utf-8"))
         dense = None if run.method.kind == "dense" else self.networks(self.dense_run(run.seed))["net"]
         outcome = train(self.problem, run, dense)

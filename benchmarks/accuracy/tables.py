@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.pages import put
+from benchmarks.pages import markdown_table, put
 
 Results = Mapping[str, Any]
 Row = Mapping[str, Any]
@@ -20,8 +20,7 @@ def mean(row: Row, key: str) -> float:
 
 def spread(row: Row, key: str) -> float:
     """The sample standard deviation over seeds."""
-    values = [run[key] for run in row["runs"]]
-    return statistics.stdev(values) if len(values) > 1 else 0.0
+    return statistics.stdev(run[key] for run in row["runs"])
 
 
 def scores(results: Results) -> str:
@@ -33,7 +32,6 @@ def scores(results: Results) -> str:
             [
                 f"{row['keep']:.0%}",
                 row["label"],
-                str(len(row["runs"])),
                 f"{mean(row, 'flops') / mean(dense, 'flops'):.1%}",
                 f"{mean(row, 'params') / 1000:,.0f}k",
                 f"{_figure(row, 'test_after_cut')} ({mean(row, 'cut_step'):.0f})" if was_cut else "",
@@ -43,24 +41,22 @@ def scores(results: Results) -> str:
                 f"{mean(row, 'latency_ms'):.1f}",
             ]
         )
-    head = ["budget", "row", "seeds", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
+    head = ["budget", "row", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
     machine = results["machine"]
     return (
-        f"{_table([*head, 'CPU s (wall s)', 'latency, ms'], lines)}\n\n"
-        f"{machine['cpu']} ({machine['vectors']}), threads: {machine['threads']}; "
+        f"{markdown_table([*head, 'CPU s (wall s)', 'latency, ms'], lines)}\n\n"
+        f"{len(dense['runs'])} seeds. {machine['cpu']} ({machine['vectors']}), threads a run: {machine['threads']}; "
         f"torch {machine['torch']}, Torch-Pruning {machine['torch-pruning']}."
     )
 
 
 def targets(all_results: Iterable[Results]) -> str:
-    """Each side's best row has the best mean on the validation split, among those with the most seeds."""
+    """Each side's best row has the best mean on the validation split."""
     lines = []
     for results in all_results:
-        problem, seeds = results["problem"], len(_dense(results)["runs"])
+        problem = results["problem"]
         for keep in sorted({row["keep"] for row in results["rows"]} - {1.0}, reverse=True):
             ours, peer = (_best(results, side, keep) for side in ("prunekit", "Torch-Pruning"))
-            if ours is None or peer is None or min(len(ours["runs"]), len(peer["runs"])) < seeds:
-                continue  # no verdict from unlike sets of seeds
             case = f"{problem}, {keep:.0%}"
             if keep == 0.5:
                 gap, allowed = mean(ours, "test") - mean(_dense(results), "test"), _TOLERANCE[problem]
@@ -69,7 +65,7 @@ def targets(all_results: Iterable[Results]) -> str:
             lead, noise = mean(ours, "test") - mean(peer, "test"), max(spread(ours, "test"), spread(peer, "test"))
             wanted, met = f"over the spread, {noise:.2f}", lead > noise
             lines.append([case, ours["label"], peer["label"], f"{lead:+.2f}", wanted, "yes" if met else "no"])
-    return _table(["case", "prunekit's best row", "against", "difference, points", "target", "met"], lines)
+    return markdown_table(["case", "prunekit's best row", "against", "difference, points", "target", "met"], lines)
 
 
 def choices(all_results: Iterable[Results]) -> str:
@@ -82,7 +78,7 @@ def choices(all_results: Iterable[Results]) -> str:
                 settings += [f"{weight:g} x {name}" for name, weight in method["distill"].items()]
                 case = f"{results['problem']}, {row['keep']:.0%}"
                 lines.append([case, row["label"], str(len(row["tried"])), f"{row['lr']:g}", ", ".join(settings)])
-    return _table(["case", "row", "runs tried", "learning rate", "settings"], lines)
+    return markdown_table(["case", "row", "runs tried", "learning rate", "settings"], lines)
 
 
 def fill(page: Path, all_results: Sequence[Results]) -> None:
@@ -95,14 +91,10 @@ def _dense(results: Results) -> Row:
     return next(row for row in results["rows"] if row["method"]["kind"] == "dense")
 
 
-def _best(results: Results, side: str, keep: float) -> Row | None:
+def _best(results: Results, side: str, keep: float) -> Row:
     rows = [row for row in results["rows"] if (row["side"], row["keep"]) == (side, keep)]
-    return max(rows, key=lambda row: (len(row["runs"]), mean(row, "val")), default=None)
+    return max(rows, key=lambda row: mean(row, "val"))
 
 
 def _figure(row: Row, key: str) -> str:
-    return f"{mean(row, key):.2f}" + (f" ± {spread(row, key):.2f}" if len(row["runs"]) > 1 else "")
-
-
-def _table(head: list[str], lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *lines])
+    return f"{mean(row, key):.2f} ± {spread(row, key):.2f}"

@@ -9,10 +9,10 @@ from prunekit.losses import CWDLoss, FeatureMSE, KLDivergence
 _TERMS = {
     # The classifier's
     "kl": ("net.fc", partial(KLDivergence, tau=4)),
-    "kl_tau1": ("net.fc", partial(KLDivergence, tau=1)),
     "layer3_mse": ("net.layer3", FeatureMSE),
     # The detector's. Its classes do not share a softmax, so its logits are compared over positions.
     "logits_cwd": ("net.head.classification_head.cls_logits", CWDLoss),
+    "fpn_mse": ("net.backbone.fpn", FeatureMSE),
 }
 
 

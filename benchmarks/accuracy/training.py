@@ -26,6 +26,10 @@ class Method:
     options: dict[str, Any] = field(default_factory=dict)
     distill: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def starts_afresh(self) -> bool:
+        return self.kind in ("dense", "scratch")
+
 
 @dataclass(frozen=True)
 class Run:
@@ -82,12 +86,12 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
     steps = {"dense": problem.dense_steps, "scratch": problem.dense_steps + problem.extra_steps}
     steps = steps.get(kind, problem.extra_steps)
     # Fine-tuning must not replay the batches on which the dense network started.
-    loader = problem.loader(steps, 2 * run.seed + (kind not in ("dense", "scratch")))
+    loader = problem.loader(steps, 2 * run.seed + (not run.method.starts_afresh))
     pl.seed_everything(run.seed, verbose=False)
 
     wall, cpu = time.perf_counter(), time.process_time()
     task = problem.task(run.lr, steps, None if dense is None else _first_network(problem, run, dense))
-    last_cut = _LastCut(task.net if dense is None or kind == "scratch" else dense)
+    last_cut = _LastCut(task.net if dense is None or run.method.starts_afresh else dense)
     trainer = pl.Trainer(
         accelerator="cpu",
         max_steps=steps,

@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from benchmarks.speed.setting import Setting
-from prunekit.cost.timing import Spread, ratio, time_in_turns
+from prunekit.cost.timing import Spread, time_in_turns
 
 Result = dict[str, Any]
 _FEWEST_ROUNDS = 4
@@ -75,7 +75,12 @@ def times(setting: Setting, runs: Mapping[str, Callable[[], object]], seconds: f
 
 
 def compared(above: list[float], below: list[float], **details: Any) -> Result:
-    return result(ratio(above, below), rounds=len(above), seconds=[above, below], **details)
+    return result(
+        Spread.of([a / b for a, b in zip(above, below, strict=True)]),
+        rounds=len(above),
+        seconds=[above, below],
+        **details,
+    )
 
 
 def result(spread: Spread, **details: Any) -> Result:

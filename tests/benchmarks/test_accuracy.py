@@ -4,6 +4,7 @@ import gzip
 import json
 import struct
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,14 +20,15 @@ from benchmarks.accuracy.problems import Classifier
 from benchmarks.accuracy.protocol import Row
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.training import Method, Run, train
+from benchmarks.accuracy.workers import mapping_over
 from prunekit import count
 from prunekit.tasks.small_models import small_resnet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*but have no `val_dataloader`")
 
 ROWS = [
-    Row("dense", "reference", 1.0, [Method("dense")], (Classifier.dense_lr,)),
-    Row("ours", "prunekit", 0.5, [Method("fisher", {"interval": 1, "end_step": 2})], (1e-2, 1e-3)),
+    Row("dense", "reference", 1.0, [Method("dense")]),
+    Row("ours", "prunekit", 0.5, [Method("fisher", {"interval": 1, "end_step": 2})]),
 ]
 PAGE = "".join(f"kept\n<!-- {name} -->old<!-- /{name} -->\n" for name in ("classifier", "targets", "choices"))
 
@@ -59,18 +61,40 @@ def test_an_interrupted_benchmark_continues_to_the_same_weights(problem, tmp_pat
     assert not any("test" in json.loads(file.read_text()) for file in broken.folder.glob("*.json"))
     protocol.measure(broken, ROWS, [0])
 
-    assert started[3:] == [started[2]]
+    assert (started.count(started[0]), started.count(started[1]), started.count(started[2])) == (1, 1, 2)
     ours, expected = (store.networks(started[2])["net"].state_dict() for store in (broken, unbroken))
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
     tested = ["test" in json.loads(file.read_text()) for file in broken.folder.glob("*.json")]
-    assert sorted(tested) == [False, True, True]  # the learning rate that lost never sees the test split
+    assert sum(tested) == len(ROWS) < len(tested)  # the learning rates that lost never see the test split
 
 
-def test_finished_only_leaves_out_what_is_not_trained(problem, tmp_path):
-    store = Store(problem, tmp_path)
-    store.trained(store.dense_run(0))
-    results = protocol.measure(store, ROWS, [0, 1], finished_only=True)
-    assert [(row["label"], [run["seed"] for run in row["runs"]]) for row in results["rows"]] == [("dense", [0])]
+@pytest.mark.parametrize(
+    ("kind", "scores", "chosen"),
+    [
+        ("peer", {1e-2: 5, 3e-3: 6, 1e-3: 7, 3e-4: 7}, 1e-3),
+        ("fisher", {1e-2: 5, 3e-3: 4, 3e-2: 6, 1e-1: 7}, 1e-1),
+        ("lasso", {1e-2: 5, 3e-3: 4, 3e-2: 4}, 1e-2),
+        ("scratch", {1e-2: 5}, 1e-2),
+    ],
+)
+def test_the_best_method_tries_learning_rates_for_as_long_as_it_gains(kind, scores, chosen):
+    worse, better = Method(kind, {"handicap": 1}), Method(kind, {"handicap": 0})
+    store = SimpleNamespace(
+        problem=Classifier(), trained=lambda run: {"val": scores[run.lr] - run.method.options["handicap"]}
+    )
+    best, tried = protocol.search(store, Row("row", "side", 0.5, [worse, better]), seed=0)
+    assert (best.method, best.lr) == (better, chosen)
+    assert [record["val"] for record in tried] == [4, *scores.values()]
+
+
+@pytest.mark.slow
+def test_two_jobs_give_the_results_of_one(problem, tmp_path):
+    found = []
+    for jobs in (1, 2):
+        with mapping_over(jobs) as each:
+            rows = protocol.measure(Store(problem, tmp_path / str(jobs)), ROWS, [0, 1], each)["rows"]
+        found.append([(row["lr"], run["seed"], run["test"], run["widths"]) for row in rows for run in row["runs"]])
+    assert found[0] == found[1]
 
 
 def test_a_changed_set_up_does_not_reuse_runs(problem, tmp_path):
@@ -108,7 +132,7 @@ def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validati
 
     assert main(["--only", "docs", "--results", str(tmp_path), "--page", str(page)]) == 0
     text = page.read_text()
-    assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
+    assert "| 50% | chosen | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
     assert "| chosen | dense | -2.00 | at least -0.1 | no |" in text
     assert "| chosen | peer | +1.50 | over the spread, 2.00 | no |" in text
     assert (text.count("kept"), text.count("old")) == (3, 0)

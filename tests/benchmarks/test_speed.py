@@ -7,7 +7,7 @@ import torch
 from benchmarks import pages
 from benchmarks.speed import memory, training
 from benchmarks.speed.setting import Setting, Training
-from benchmarks.speed.turns import PausedFit
+from benchmarks.speed.turns import PausedFit, compared
 
 TINY = Setting().shrunk()
 
@@ -66,3 +66,8 @@ def test_an_interrupted_run_continues_and_fills_the_page(monkeypatch):
     assert "| 1.800x | 1.600 to 1.900 | 9 | at least 1.70x | yes, within the spread |" in text
     assert "No GPU figure has been measured" in text
     assert (text[:4], text[-7:], "stale" in text) == ("top\n", "bottom\n", False)
+
+
+def test_a_ratio_pairs_the_times_of_one_round():
+    found = compared([2, 9, 4, 6, 40], [2, 3, 2, 1, 10])
+    assert (found["ratio"], found["low"], found["high"]) == (3, 2, 4)
