@@ -91,7 +91,7 @@ def _detections(
             if category is None:
                 unlisted.add(name)
                 continue
-            box = [round(value, 3) for value in (left, top, right - left, bottom - top)]
+            box = [left, top, right - left, bottom - top]  # not rounded: that can move an IoU across a threshold
             row = {"image_id": sample.id, "category_id": category, "bbox": box, "score": score}
             rows.append({**row, "file_name": sample.path.name, "category": name})
         yield rows
