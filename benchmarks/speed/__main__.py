@@ -30,6 +30,7 @@ from prunekit.files import write_text
 
 RESULTS = Path(__file__).parents[1] / "results"
 MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
+    "control": training.control,
     "scoring_resnet50": partial(training.scoring, model="resnet50", seconds=30),
     "scoring_mobilenet_v2": partial(training.scoring, model="mobilenet_v2", seconds=14),
     "scoring_retinanet": partial(training.scoring, model="retinanet", seconds=18),

@@ -12,6 +12,7 @@ _RIVALS = {"dense": ("the dense model", 1.7), "peer": ("Torch-Pruning's", 1.0)}
 _RIVALS["peer_rounded"] = ("Torch-Pruning's with `round_to=8`", 1.0)
 # A label, and the target: a highest ratio, or for a speed-up a lowest.
 ROWS: dict[str, tuple[str, float | None]] = {
+    "control": ("A plain step over a plain step: the error of the method", None),
     "scoring/resnet50": ("A scoring step over a plain step: ResNet-50", 1.08),
     "scoring/mobilenet_v2": ("The same: MobileNetV2", 1.08),
     "scoring/retinanet": ("The same: RetinaNet", 1.08),
