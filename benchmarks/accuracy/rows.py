@@ -64,7 +64,8 @@ def _classifier_rows(keep: float) -> list[Row]:
 
 
 def _detector_rows(keep: float) -> list[Row]:
-    logits, logits_and_features = {"logits_cwd": 1.0}, {"logits_cwd": 1.0, "fpn_mse": 1.0}
+    # At a tenth, the features' term is about as large as the task's loss.
+    logits, logits_and_features = {"logits_cwd": 1.0}, {"logits_cwd": 1.0, "fpn_mse": 0.1}
     # The peer rounds within each GroupNorm group, so with round_to=8 it could not prune the heads at all.
     taylor, magnitude = (_peer(importance, "global", round_to=1) for importance in ("taylor", "magnitude"))
     theirs = {"alone": [taylor, magnitude], "with distillation": _distilled(logits, taylor)}

@@ -99,7 +99,7 @@ def test_weights_of_a_similar_network_are_refused(arguments, cause):
     [
         ({"model_args": {"width": 3}}, "unexpected keyword argument 'width'"),
         ({"model_args": {"pretrained": True}}, "the task's own weights"),
-        ({"frozen": ["net.layer"]}, r"Nearest: 'net\.layer\d'"),
+        ({"frozen": ["net.layer"]}, r"nearest paths are 'net\.layer\d'"),
         ({"frozen": ["net"]}, "nothing to train"),
         ({"weights": "a.pt", "backbone_weights": "b.pt"}, "not both"),
     ],
