@@ -32,6 +32,8 @@ def _classifier_rows(keep: float) -> list[Row]:
     logits, logits_and_features = {"kl": 1.0}, {"kl": 1.0, "layer3_mse": 5.0}
     # At 25% the peer's rounding leaves nothing to hand back, so `widen_early` would repeat the run.
     uniform = [{"widen_early": True}] * (keep == 0.5) + [{}]
+    # With round_to=8 the peer reaches 25% at no ratio: it leaves whole each layer that it would empty.
+    coarse = [_peer("magnitude", round_to=8, widen_early=True)] * (keep == 0.5)
 
     def scopes(importance: str) -> list[Method]:
         return [*(_peer(importance, **options) for options in uniform), _peer(importance, "isomorphic")]
@@ -40,10 +42,7 @@ def _classifier_rows(keep: float) -> list[Row]:
         "magnitude": scopes("magnitude"),
         "Taylor": scopes("taylor"),
         "with distillation": _distilled(
-            logits,
-            _peer("magnitude", **uniform[0]),
-            _peer("taylor", **uniform[0]),
-            _peer("magnitude", round_to=8, **uniform[0]),
+            logits, _peer("magnitude", **uniform[0]), _peer("taylor", **uniform[0]), *coarse
         ),
     }
     repaired, lasso = _fisher(repair=True, end_step=40), Method("lasso", {"samples": 1280})
