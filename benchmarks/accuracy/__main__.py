@@ -28,7 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     studies = [
         (Classifier(options.fashion_mnist), rows.CLASSIFIER, [0, 1, 2], "--fashion-mnist"),
-        (Detector(options.bccd), rows.DETECTOR, [0, 1], "--bccd"),
+        (Detector(options.bccd), rows.DETECTOR, [0, 1, 2, 3], "--bccd"),
     ]
     studies = [study for study in studies if options.only in (None, study[0].name)]
     for problem, _, _, option in studies:
