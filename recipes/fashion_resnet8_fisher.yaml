@@ -1,4 +1,5 @@
-# Halves the FLOPs of the dense Fashion-MNIST ResNet-8 with Group Fisher, and fine-tunes it.
+# Halves the FLOPs of the dense Fashion-MNIST ResNet-8 with Group Fisher, and recovers by self-distillation.
+# These settings have the classifier's best validation score in docs/accuracy.md. For keep: 0.25, add repair: true.
 #   prunekit fit -c fashion_resnet8_fisher.yaml --data.root path/to/the/four/idx/files
 # It starts from the checkpoint that fashion_resnet8.yaml writes.
 seed_everything: 0
@@ -7,21 +8,32 @@ model:
   init_args:
     model: small_resnet
     checkpoint: runs/fashion_resnet8/dense.ckpt
-    lr: 1.0e-2
-    weight_decay: 0.01
+    lr: 3.0e-2
+    warmup_steps: 84
+    weight_decay: 0.02
 data:
   class_path: prunekit.data.IDXDataModule
   init_args:
     root: data/fashion-mnist
     val_fraction: 0.1
-    batch_size: 128
+    batch_size: 64
 trainer:
-  max_epochs: 2
+  max_epochs: 1
   devices: 1
   default_root_dir: runs/fashion_resnet8_fisher
   callbacks:
     - class_path: prunekit.GroupFisherPruningCallback
       init_args: {keep: 0.5, normalize: flops, round_to: 4}
+    - class_path: prunekit.DistillationCallback
+      init_args:
+        terms:
+          - student: net.fc
+            teacher: net.fc
+            loss: {class_path: prunekit.losses.KLDivergence, init_args: {tau: 4}}
+          - student: net.layer3
+            teacher: net.layer3
+            loss: {class_path: prunekit.losses.FeatureMSE}
+            weight: 5
     - class_path: prunekit.FLOPsReportCallback
       init_args: {dirpath: runs/fashion_resnet8_fisher}
     - class_path: ModelCheckpoint

@@ -1,5 +1,5 @@
 # Halves the FLOPs of the dense Fashion-MNIST ResNet-8 with LASSO, and recovers by self-distillation.
-# These are the settings that do best on a classifier in docs/accuracy.md.
+# These are the settings of that row in docs/accuracy.md.
 #   prunekit fit -c fashion_resnet8_lasso_distilled.yaml --data.root path/to/the/four/idx/files
 # It starts from the checkpoint that fashion_resnet8.yaml writes.
 seed_everything: 0
