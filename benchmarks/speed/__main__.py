@@ -22,23 +22,24 @@ import torch
 
 from benchmarks.machine import cpu_name
 from benchmarks.speed import inference, memory, training
+from benchmarks.speed.heap import keep_freed_memory
 from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
-from benchmarks.speed.turns import Result
+from benchmarks.speed.turns import Result, pooled
 from prunekit.cost.timing import describe
 from prunekit.files import write_text
 
 RESULTS = Path(__file__).parents[1] / "results"
 MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
-    "control": training.control,
-    "scoring_resnet50": partial(training.scoring, model="resnet50", seconds=30),
-    "scoring_mobilenet_v2": partial(training.scoring, model="mobilenet_v2", seconds=14),
-    "scoring_retinanet": partial(training.scoring, model="retinanet", seconds=18),
+    "control": partial(pooled, training.control, "mobilenet_v2", 50),
+    "scoring_resnet50": partial(pooled, training.scoring, "resnet50", 30),
+    "scoring_mobilenet_v2": partial(pooled, training.scoring, "mobilenet_v2", 50),
+    "scoring_retinanet": partial(pooled, training.scoring, "retinanet", 30),
     "phase": training.pruning_phase,
-    "after_pruning": training.after_pruning,
-    "after_distillation": training.after_distillation,
+    "after_pruning": partial(pooled, training.after_pruning, "mobilenet_v2", 50),
+    "after_distillation": partial(pooled, training.after_distillation, "mobilenet_v2", 50),
     "memory": memory.peak_memory,
-    "distillation": training.distillation,
+    "distillation": partial(pooled, training.distillation, "resnet18", 50),
     "inference": inference.inference,
 }
 
@@ -102,4 +103,5 @@ if __name__ == "__main__":
     for package in ("pytorch_lightning", "lightning.pytorch"):
         logging.getLogger(package).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r".*lightning.*")
+    keep_freed_memory()
     main()

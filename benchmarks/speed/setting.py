@@ -21,6 +21,7 @@ class Setting:
     """Attributes:
     phase_steps: The length of the pruning phase, with an event every `interval` steps.
     steps_per_turn: A GPU is left to run several steps ahead, as it does in training.
+    pairs: How many pairs of fits share the seconds of a ratio of steps.
     patience: A factor on the seconds that each measurement may take.
     tiny: Swap every model for a toy, to try the benchmark itself.
     """
@@ -32,6 +33,7 @@ class Setting:
     phase_steps: int = 40
     interval: int = 10
     steps_per_turn: int = 1
+    pairs: int = 3
     patience: float = 1.0
     tiny: bool = False
 
@@ -40,7 +42,8 @@ class Setting:
         return f"speed-{self.device}-{self.precision}"
 
     def shrunk(self) -> "Setting":
-        return replace(self, batch=2, size=32, phase_steps=4, interval=2, steps_per_turn=1, patience=0, tiny=True)
+        brief = replace(self, phase_steps=4, interval=2, steps_per_turn=1, pairs=1, patience=0)
+        return replace(brief, batch=2, size=32, tiny=True)
 
     def network(self, name: str) -> nn.Module:
         torch.manual_seed(0)
@@ -81,7 +84,7 @@ class Setting:
 SETTINGS = {
     "cpu": [Setting()],
     "cuda": [
-        Setting("cuda", precision, batch=64, size=224, phase_steps=200, steps_per_turn=5, patience=0.5)
+        Setting("cuda", precision, batch=64, size=224, phase_steps=200, steps_per_turn=5, pairs=1, patience=0.25)
         for precision in ("fp32", "bf16")
     ],
 }

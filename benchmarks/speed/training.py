@@ -54,13 +54,13 @@ def pruning_phase(setting: Setting, model: str = "resnet50") -> dict[str, Result
     return {"phase/whole": over_dense(0) | tracing, "phase/after_tracing": over_dense(1)}
 
 
-def control(setting: Setting, model: str = "mobilenet_v2", seconds: float = 90) -> dict[str, Result]:
+def control(setting: Setting, model: str, seconds: float) -> dict[str, Result]:
     """Both sides are alike, so the distance from 1 is the error of the method."""
     with PausedFit(setting, Training(setting.network(model)), model) as ours:
         return {"control": _against(setting, ours, Training(setting.network(model)), model, seconds)}
 
 
-def after_pruning(setting: Setting, model: str = "mobilenet_v2", seconds: float = 90) -> dict[str, Result]:
+def after_pruning(setting: Setting, model: str, seconds: float) -> dict[str, Result]:
     module, pruner = Training(setting.network(model)), GroupFisherPruningCallback(keep=0.5, interval=1, end_step=1)
     with PausedFit(setting, module, model, pruner, FLOPsReportCallback()) as ours:
         ours()
@@ -68,7 +68,7 @@ def after_pruning(setting: Setting, model: str = "mobilenet_v2", seconds: float 
         return {"after/pruning": _against(setting, ours, Training(scratch_copy(module.net)), model, seconds)}
 
 
-def after_distillation(setting: Setting, model: str = "mobilenet_v2", seconds: float = 90) -> dict[str, Result]:
+def after_distillation(setting: Setting, model: str, seconds: float) -> dict[str, Result]:
     callback = DistillationCallback([Term("net", "net", KLDivergence(tau=_TAU))], stop_step=1)
     with PausedFit(setting, Training(setting.network(model)), model, callback) as ours:
         found = _against(setting, ours, Training(setting.network(model)), model, seconds)
@@ -100,6 +100,6 @@ def distiller() -> DistillationCallback:
     return DistillationCallback([Term("net.fc", "net.fc", logits), Term("net.layer2", "net.layer2", features)])
 
 
-def distillation(setting: Setting, model: str = "resnet18", seconds: float = 90) -> dict[str, Result]:
+def distillation(setting: Setting, model: str, seconds: float) -> dict[str, Result]:
     with PausedFit(setting, Training(setting.network(model)), model, distiller()) as ours:
         return {"distillation": _against(setting, ours, DistilledByHand(setting.network(model)), model, seconds)}

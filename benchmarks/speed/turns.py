@@ -74,6 +74,18 @@ def times(setting: Setting, runs: Mapping[str, Callable[[], object]], seconds: f
     return found
 
 
+def pooled(
+    measure: Callable[[Setting, str, float], dict[str, Result]], model: str, seconds: float, setting: Setting
+) -> dict[str, Result]:
+    """The rounds of several new pairs of fits, since where its tensors happen to lie makes a fit faster or slower."""
+    runs = [measure(setting, model, seconds / setting.pairs) for _ in range(setting.pairs)]
+
+    def side(name: str, index: int) -> list[float]:
+        return [taken for run in runs for taken in run[name]["seconds"][index]]
+
+    return {name: compared(side(name, 0), side(name, 1)) for name in runs[0]}
+
+
 def compared(above: list[float], below: list[float], **details: Any) -> Result:
     return result(
         Spread.of([a / b for a, b in zip(above, below, strict=True)]),

@@ -7,7 +7,7 @@ import torch
 from benchmarks import pages
 from benchmarks.speed import memory, training
 from benchmarks.speed.setting import Setting, Training
-from benchmarks.speed.turns import PausedFit, compared
+from benchmarks.speed.turns import PausedFit, compared, pooled
 
 TINY = Setting().shrunk()
 
@@ -71,3 +71,15 @@ def test_an_interrupted_run_continues_and_fills_the_page(monkeypatch):
 def test_a_ratio_pairs_the_times_of_one_round():
     found = compared([2, 9, 4, 6, 40], [2, 3, 2, 1, 10])
     assert (found["ratio"], found["low"], found["high"]) == (3, 2, 4)
+
+
+def test_pooled_ratio_is_the_median_over_the_rounds_of_all_pairs():
+    pairs, asked = iter([([2, 4], [2, 2]), ([9, 12], [3, 3]), ([5], [1])]), []
+
+    def measure(setting, model, seconds):
+        asked.append(seconds)
+        return {"step": compared(*next(pairs))}
+
+    found = pooled(measure, "any", 30, Setting(pairs=3))["step"]
+    assert (found["ratio"], found["low"], found["high"], found["rounds"]) == (3, 2, 4, 5)
+    assert asked == [10, 10, 10]

@@ -65,8 +65,9 @@ def test_bccd_ssd_recipe_trains():
 def test_bccd_retinanet_recipes_train_then_prune():
     voc_with_trainval()
     fit("bccd_retinanet.yaml", "--model.backbone_weights=null", "--model.model_args={min_size: 64, max_size: 64}")
-    fit("bccd_retinanet_fisher.yaml", sooner("bccd_retinanet_fisher.yaml"))
-    assert 0.4 < kept_flops("runs/bccd_retinanet_fisher/pruned.ckpt") <= 0.5
+    for name in ("bccd_retinanet_fisher", "bccd_retinanet_fisher_cwd"):
+        fit(f"{name}.yaml", sooner(f"{name}.yaml"))
+        assert 0.4 < kept_flops(f"runs/{name}/pruned.ckpt") <= 0.5
 
 
 @pytest.mark.slow
