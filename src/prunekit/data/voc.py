@@ -193,7 +193,7 @@ def _splits(
             warnings.append(f"{file} is empty.")
         if unknown:
             warnings.append(f"{file} lists {counted(len(unknown), 'name')} with no annotated image: {some(unknown)}.")
-        # Two lists may name one split: train2007.txt and train2012.txt.
+        # Two lists may name one split: val.txt and valid.txt.
         splits[scope + split] = list(dict.fromkeys([*splits.get(scope + split, []), *members]))
     if not splits:
         for annotation, sample in zip(annotations, samples, strict=True):
