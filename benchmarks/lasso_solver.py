@@ -26,8 +26,9 @@ from torch import nn
 
 import prunekit
 from benchmarks.pages import markdown_table, put
-from prunekit.files import write_text
-from prunekit.pruning import solver, statistics
+from prunekit.pruning.reconstruction import lasso_solver as solver
+from prunekit.pruning.reconstruction import statistics
+from prunekit.utils.files import write_text
 
 STAGES = {
     "statistics": [(statistics.Moments, "_multiply")],

@@ -26,12 +26,12 @@ from torch.utils.data import DataLoader, Dataset
 import prunekit
 from benchmarks.pages import markdown_table, put
 from prunekit.data import VOCDataModule
-from prunekit.files import write_text
-from prunekit.program import Program
+from prunekit.graph.program import Program
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.magnitude import magnitudes
+from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.repair import repair
 from prunekit.tasks import DetectionTask
+from prunekit.utils.files import write_text
 
 RATIOS = (0.5, 0.4, 0.3, 0.2)
 SCOPES = {"all": [], "backbone": ["net.head.*"]}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from prunekit.files import write_text
+from prunekit.utils.files import write_text
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -19,8 +19,8 @@ import torch
 
 import prunekit
 from prunekit.data import VOCDataModule, write_shapes
-from prunekit.files import write_text
 from prunekit.tasks import DetectionTask
+from prunekit.utils.files import write_text
 
 SIZE = 64
 NETWORK = {"widths": [16, 32, 48, 64], "fpn_channels": 32, "norm_groups": 8, "anchor_size": 12}

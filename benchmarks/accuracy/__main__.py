@@ -10,7 +10,7 @@ from benchmarks.accuracy.problems import Classifier, Detector
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.workers import mapping_over, prepare_process
 from prunekit.errors import PrunekitError
-from prunekit.files import write_text
+from prunekit.utils.files import write_text
 
 _REPOSITORY = Path(__file__).parents[2]
 

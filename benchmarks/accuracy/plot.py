@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.accuracy.tables import METRICS, Results, mean, spread
-from prunekit.files import atomic_path
+from prunekit.utils.files import atomic_path
 
 _COLOURS = {"reference": "#666666", "Torch-Pruning": "#d55e00", "prunekit": "#0072b2"}
 _MARKERS = "os^DvP"

@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.accuracy.problems import Problem
 from benchmarks.accuracy.training import Method, Run, train
-from prunekit.files import atomic_path, write_text
+from prunekit.utils.files import atomic_path, write_text
 
 Record = dict[str, Any]
 

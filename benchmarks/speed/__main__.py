@@ -27,7 +27,7 @@ from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
 from benchmarks.speed.turns import Result, pooled
 from prunekit.cost.timing import describe
-from prunekit.files import write_text
+from prunekit.utils.files import write_text
 
 RESULTS = Path(__file__).parents[1] / "results"
 MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {

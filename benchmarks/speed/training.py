@@ -12,7 +12,7 @@ from benchmarks.speed.turns import PausedFit, Result, compared, result, times
 from prunekit import DistillationCallback, FLOPsReportCallback, GroupFisherPruningCallback, Term
 from prunekit.cost.timing import Spread, time_in_turns
 from prunekit.losses import FeatureMSE, KLDivergence
-from prunekit.scratch import scratch_copy
+from prunekit.utils.model_copies import scratch_copy
 
 _TAU = 4.0
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.zoo import tables
 from benchmarks.zoo.check import by_fisher, by_magnitude, check
 from benchmarks.zoo.models import FURTHER, ONE_OF_EACH_FAMILY, ZOO
-from prunekit.files import write_text
+from prunekit.utils.files import write_text
 
 SWEEPS = {"zoo": (ZOO, by_magnitude), "fisher": (ONE_OF_EACH_FAMILY, by_fisher), "further": (FURTHER, by_magnitude)}
 

@@ -1,17 +1,21 @@
 """PyTorch Lightning callbacks that make a trained vision model smaller and faster."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
+
+from prunekit.moved import MovedModules
+from prunekit.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from prunekit.analysis import trace as trace
     from prunekit.callbacks.distillation import DistillationCallback as DistillationCallback
     from prunekit.callbacks.fisher import GroupFisherPruningCallback as GroupFisherPruningCallback
     from prunekit.callbacks.lasso import LassoPruningCallback as LassoPruningCallback
     from prunekit.callbacks.report import FLOPsReportCallback as FLOPsReportCallback
     from prunekit.callbacks.restore import RestorePrunedCallback as RestorePrunedCallback
     from prunekit.checkpoint import load_pruned as load_pruned
+    from prunekit.checkpoint.plan import Plan as Plan
     from prunekit.cost import count as count
-    from prunekit.devices import least_busy_gpus as least_busy_gpus
     from prunekit.distill import Delivery as Delivery
     from prunekit.distill import Distiller as Distiller
     from prunekit.distill import Tap as Tap
@@ -19,11 +23,10 @@ if TYPE_CHECKING:
     from prunekit.errors import PrunekitError as PrunekitError
     from prunekit.errors import PrunekitWarning as PrunekitWarning
     from prunekit.exporting import export as export
-    from prunekit.plan import Plan as Plan
-    from prunekit.pruning.analysis import trace as trace
     from prunekit.pruning.fisher import GroupFisherPruner as GroupFisherPruner
     from prunekit.pruning.lasso import LassoPruner as LassoPruner
     from prunekit.pruning.magnitude import prune as prune
+    from prunekit.utils.gpus import least_busy_gpus as least_busy_gpus
 
 # Imported on first use, so that the algorithms load without Lightning and the command line starts quickly.
 _HOMES = {
@@ -35,7 +38,7 @@ _HOMES = {
     "GroupFisherPruningCallback": "callbacks.fisher",
     "LassoPruner": "pruning.lasso",
     "LassoPruningCallback": "callbacks.lasso",
-    "Plan": "plan",
+    "Plan": "checkpoint.plan",
     "PrunekitError": "errors",
     "PrunekitWarning": "errors",
     "RestorePrunedCallback": "callbacks.restore",
@@ -43,21 +46,12 @@ _HOMES = {
     "Term": "distill",
     "count": "cost",
     "export": "exporting",
-    "least_busy_gpus": "devices",
+    "least_busy_gpus": "utils.gpus",
     "load_pruned": "checkpoint",
     "prune": "pruning.magnitude",
-    "trace": "pruning.analysis",
+    "trace": "analysis",
 }
 __all__ = list(_HOMES)
+__getattr__, __dir__ = lazy_names(__name__, {**_HOMES, "connectors": "connectors", "losses": "losses"})
 
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"prunekit.{_HOMES[name]}"), name)
-    if name in ("connectors", "losses"):
-        return import_module(f"prunekit.{name}")
-    raise AttributeError(f"module 'prunekit' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]
+sys.meta_path.append(MovedModules())

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from prunekit import Term
 from prunekit.connectors import ConvConnector
-from prunekit.hooks import WrappedMethod
 from prunekit.losses import FeatureMSE, KLDivergence
+from prunekit.utils.hooks import WrappedMethod
 
 
 class Net(nn.Module):

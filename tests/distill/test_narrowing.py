@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from prunekit import Delivery, Distiller, PrunekitError, PrunekitWarning, Tap, Term
 from prunekit.connectors import ConvConnector, NormConnector, ResizeConnector
-from prunekit.cut import Cut
 from prunekit.losses import FeatureMSE, FGDLoss, MGDLoss
 from prunekit.surgery import shrink
+from prunekit.surgery.cut import Cut
 
 X = torch.randn(2, 3, 5, 5, generator=torch.Generator().manual_seed(0))
 TARGETS = {"boxes": [torch.tensor([[0.0, 1, 2, 3]])] * 2, "image_size": (5, 5)}

@@ -12,8 +12,9 @@ from torch.nn.utils.parametrizations import weight_norm
 import prunekit
 from prunekit import LassoPruner, PrunekitWarning
 from prunekit.errors import BudgetError, ConfigError, DataError, TraceError, TrainingError
-from prunekit.pruning import reconstruction, spool
+from prunekit.pruning.calibration import disk_cache
 from prunekit.pruning.lasso import LassoOptions
+from prunekit.pruning.reconstruction import refitting
 from tests.lasso.support import assert_same_weights, error, merely_cut, pruned, with_copies
 from tests.modules import Residual
 from tests.oracles import leftovers
@@ -149,7 +150,7 @@ def test_the_count_is_met_when_too_few_channels_live(live):
 def test_result_does_not_depend_on_batching_order_or_spilling(monkeypatch, tmp_path):
     dense, x = Residual(norm=False), torch.randn(64, 3, 6, 6)
     first, plan = pruned(dense, x, batch_size=16, samples=50)
-    monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(disk_cache, "MEMORY_BYTES", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     second, same_plan = pruned(dense, x[:50].flip(0), batch_size=7)
     assert plan.kept == same_plan.kept
@@ -230,14 +231,14 @@ def test_rows_that_the_model_picks_are_not_matched_with_the_dense_models():
 
 @pytest.mark.parametrize("kind", ["flattened", "strided"])
 def test_a_very_wide_layer_is_reconstructed_by_channel(kind, monkeypatch):
-    monkeypatch.setattr(reconstruction, "WIDEST", 20)
+    monkeypatch.setattr(refitting, "WIDEST", 20)
     (first, *rest), shape = CONSUMERS[kind]()
     dense, x = nn.Sequential(with_copies(first), nn.ReLU(), *rest), torch.randn(64, *shape)
     assert error(pruned(dense, x)[0], dense, torch.randn_like(x)) < 0.005
 
 
 def test_a_layer_too_wide_even_by_channel_is_named(monkeypatch):
-    monkeypatch.setattr(reconstruction, "WIDEST", 10)
+    monkeypatch.setattr(refitting, "WIDEST", 10)
     with pytest.warns(PrunekitWarning, match="not refitted: '?2"):
         model, _ = pruned(pair(), torch.randn(16, 8, 8, 8))
     assert model[2].in_channels == 8

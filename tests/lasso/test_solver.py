@@ -5,9 +5,9 @@ import pytest
 import torch
 from sklearn.linear_model import Lasso, lars_path
 
-from prunekit.pruning.solver import lasso_support, select
-from prunekit.pruning.statistics import Moments
-from prunekit.pruning.sweep import Sweep
+from prunekit.pruning.reconstruction.lasso_solver import lasso_support, select
+from prunekit.pruning.reconstruction.statistics import Moments
+from prunekit.pruning.reconstruction.sweep import Sweep
 from tests.lasso.support import regression
 
 

@@ -7,13 +7,13 @@ from torch import nn
 
 import prunekit
 from prunekit.cost.timing import time_in_turns
-from prunekit.program import Program
+from prunekit.graph.program import Program
 from prunekit.report import compare, table
 from prunekit.report.measuring import widened
 from prunekit.report.page import page
 from prunekit.report.record import Frozen, Point
 from prunekit.report.table import short
-from prunekit.scratch import working_copy
+from prunekit.utils.model_copies import working_copy
 from tests.oracles import randomized, torch_macs
 
 HOSTILE = "\"'></td></svg><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7*7 }}&amp;细胞"

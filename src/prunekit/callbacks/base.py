@@ -1,15 +1,14 @@
 """What prunekit's callbacks share: both Lightning packages, refusals, and clean-up."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 
-from prunekit.cut import Cut
-from prunekit.errors import PrunekitError, UnsupportedError
-from prunekit.pruning.ranks import Ranks
+from prunekit.errors import UnsupportedError
+from prunekit.surgery.cut import Cut
+from prunekit.trainer.compat import is_lightning
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningCallback = pl.Callback
@@ -20,37 +19,7 @@ else:
         """Each package's Trainer and CLI accept only their own Callback class."""
 
 
-# How wrappers of `training_step` nest (see `wrap_method`): the tracer sees the user's step and no added loss.
-WATCH_ORDER = 0
-LOSS_ORDER = 10
-
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
-
-
-def is_lightning(value: object, *class_names: str) -> bool:
-    """`isinstance` by name, for a class that exists in both Lightning packages."""
-    return any(
-        base.__name__ in class_names and base.__module__.startswith(("lightning.", "pytorch_lightning."))
-        for base in type(value).__mro__
-    )
-
-
-def ranks_of(trainer: pl.Trainer) -> Ranks:
-    return Ranks.everyone() if trainer.world_size > 1 else Ranks()
-
-
-def on_rank_zero(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
-    """Every rank gets the result, or the error, so that none is left waiting."""
-    result = None
-    if trainer.is_global_zero:
-        try:
-            result = work()
-        except PrunekitError as error:
-            result = error
-    result = trainer.strategy.broadcast(result)
-    if isinstance(result, PrunekitError):
-        raise result
-    return result
 
 
 class PrunekitCallback(_LightningCallback):

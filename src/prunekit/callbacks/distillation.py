@@ -9,16 +9,15 @@ import pytorch_lightning as pl
 from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
-from prunekit.callbacks.distillation_run import DistillationRun
-from prunekit.cut import Cut
+from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill import Delivery, Distiller, Term
-from prunekit.distill.distiller import VERSION
 from prunekit.distill.terms import term_names
 from prunekit.errors import CheckpointError, ConfigError
-from prunekit.hooks import wrap_method
-from prunekit.options import check_whole
-from prunekit.plan import check_version
-from prunekit.scratch import scratch_copy
+from prunekit.surgery.cut import Cut
+from prunekit.trainer.distillation_run import DistillationRun
+from prunekit.utils.hooks import wrap_method
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.options import check_whole
 
 _BEFORE_ANY_RESIZE = 100  # among the wrappers of `on_load_checkpoint`
 

@@ -11,23 +11,23 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from prunekit.callbacks.base import ranks_of
-from prunekit.callbacks.calibration import Calibrator
-from prunekit.callbacks.neighbours import averaged_copies
+from prunekit.analysis import Analysis
 from prunekit.callbacks.pruning import PruningCallback, total_steps
-from prunekit.callbacks.task_loss import TaskLoss
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.graph.groups import Units
-from prunekit.options import check_choice, check_fraction
-from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.fisher import NORMALIZERS, FisherSelection
-from prunekit.pruning.gradient_taps import Taps, gradient_taps, likely_layer_owners
-from prunekit.pruning.ranks import Ranks
+from prunekit.pruning.importance.gradient_taps import Taps, gradient_taps, likely_layer_owners
 from prunekit.pruning.repair import repair
+from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.pruning.schedule import Schedule
-from prunekit.pruning.sparing import settle_groups
-from prunekit.quiet import eager
+from prunekit.trainer.calibration import Calibrator
+from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.other_callbacks import averaged_copies
+from prunekit.trainer.task_loss import TaskLoss
+from prunekit.utils.isolation import eager
+from prunekit.utils.options import check_choice, check_fraction
+from prunekit.utils.ranks import Ranks
 
 _PATIENCE_WITH_SCALER = 30  # a new GradScaler overflows until it has halved its scale often enough
 _REPAIR_BATCHES = 8  # on each rank, at each event
@@ -120,7 +120,7 @@ class GroupFisherPruningCallback(PruningCallback):
                 self._on_analysis(trainer, pl_module, self.analysis)
 
     def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
-        settle_groups(analysis, self.budget)
+        choose_prunable_groups(analysis, self.budget)
         self._run_schedule.check_pace(analysis, self.budget, total_steps(trainer))
         self.selection = FisherSelection(analysis, self.budget, self._run_schedule, self.normalize, pl_module.device)
         self._allow_for_scaler(trainer, self.selection)

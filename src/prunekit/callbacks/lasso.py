@@ -5,13 +5,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from prunekit.callbacks.calibration import Calibrator
-from prunekit.callbacks.neighbours import averaged_copies
+from prunekit.analysis import Analysis
 from prunekit.callbacks.pruning import PruningCallback, total_steps
 from prunekit.errors import ConfigError
-from prunekit.options import check_whole
-from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.lasso import LassoOptions, lasso
+from prunekit.trainer.calibration import Calibrator
+from prunekit.trainer.other_callbacks import averaged_copies
+from prunekit.utils.options import check_whole
 
 
 class LassoPruningCallback(PruningCallback):

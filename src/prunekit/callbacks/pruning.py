@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from prunekit.callbacks.base import PrunekitCallback, on_rank_zero
-from prunekit.callbacks.calibration import Calibrator
-from prunekit.callbacks.neighbours import averaged_copies, early_stopping_waits, forget_best_scores, outside_ddp
+from prunekit.analysis import Analysis
+from prunekit.analysis.state import from_state, to_state
+from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
-from prunekit.callbacks.watching import MOST_WATCHED_STEPS, StepWatcher
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import PrunekitError, UnsupportedError, warn
 from prunekit.graph.groups import Units
-from prunekit.options import as_patterns
-from prunekit.plan import Plan, check_version
-from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import NOUNS
-from prunekit.pruning.saving import from_state, to_state
 from prunekit.surgery import shrink
-
-STATE_VERSION = 1
+from prunekit.trainer.calibration import Calibrator
+from prunekit.trainer.distributed import on_rank_zero, outside_ddp
+from prunekit.trainer.other_callbacks import averaged_copies, early_stopping_waits, forget_best_scores
+from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
+from prunekit.utils.options import as_patterns
 
 
 class PruningCallback(RestorePrunedCallback):
@@ -43,7 +43,7 @@ class PruningCallback(RestorePrunedCallback):
         self.resource, self.start_step = resource, start_step
         self.exclude, self.example_input = as_patterns("exclude", exclude), example_input
         self._last_module: weakref.ref[pl.LightningModule] | None = None
-        self._watcher: StepWatcher | None = None
+        self._watcher: StepTracer | None = None
         self._this_batch = ExitStack()
         self._buffers_before: list[tuple[Tensor, Tensor]] = []
         self._is_watched, self._step_before = False, 0
@@ -51,7 +51,7 @@ class PruningCallback(RestorePrunedCallback):
         self._reset()
 
     @property
-    def watcher(self) -> StepWatcher | None:
+    def watcher(self) -> StepTracer | None:
         """While the first steps are being watched: a second watch of the same steps is not needed."""
         return self._watcher
 
@@ -84,7 +84,7 @@ class PruningCallback(RestorePrunedCallback):
         self._cleanup.enter_context(early_stopping_waits(trainer, until=lambda: self.done))
         self._cleanup.callback(self._stop_watching)
         if self.analysis is None:
-            self._watcher = StepWatcher(pl_module, self.example_input, self.exclude)
+            self._watcher = StepTracer(pl_module, self.example_input, self.exclude)
 
     def _calibrate_with(self, calibrator: Calibrator) -> None:
         """Show it each step until the run ends."""
@@ -149,7 +149,7 @@ class PruningCallback(RestorePrunedCallback):
         if self.analysis is None:
             if not pl_module.automatic_optimization and trainer.global_step > self._step_before:
                 raise UnsupportedError("Pruning needs `self.manual_backward(loss)` in place of `loss.backward()`.")
-        elif not self.analysis.graph.unseen or self._watched_steps >= MOST_WATCHED_STEPS:
+        elif not self.analysis.graph.unseen or self._watched_steps >= MOST_TRACED_STEPS:
             self._stop_watching()
 
     def _cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, units: Units) -> None:
@@ -187,10 +187,10 @@ class PruningCallback(RestorePrunedCallback):
         if self.analysis is None:
             return {}
         progress = {"resource": self.resource, "history": list(self.history)}
-        return {"version": STATE_VERSION, "analysis": to_state(self.analysis), **progress}
+        return {"version": VERSION, "analysis": to_state(self.analysis), **progress}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict.get("version"), STATE_VERSION, f"The checkpoint's state of {type(self).__name__}")
+        check_version(state_dict.get("version"), VERSION, f"The checkpoint's state of {type(self).__name__}")
         self.analysis, self.history = from_state(state_dict["analysis"]), list(state_dict["history"])
 
     @staticmethod

@@ -10,23 +10,24 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from prunekit.callbacks.base import on_rank_zero
 from prunekit.callbacks.distillation import DistillationCallback
-from prunekit.callbacks.dry_step import disarmed
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
-from prunekit.callbacks.watching import MOST_WATCHED_STEPS, StepWatcher
 from prunekit.checkpoint import ENTRY
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.cost.counting import measure
-from prunekit.cut import Cut
 from prunekit.errors import ConfigError, PrunekitError, warn
-from prunekit.hooks import wrap_method
-from prunekit.plan import Plan, check_version
-from prunekit.program import Program
+from prunekit.graph.program import Program
 from prunekit.report import Report, compare, save, table
 from prunekit.report.measuring import one_sample
-from prunekit.report.record import VERSION, Figures, Point, frozen_among, mark, scalar_metrics
-from prunekit.scratch import working_copy
+from prunekit.report.record import Figures, Point, frozen_among, mark, scalar_metrics
+from prunekit.surgery.cut import Cut
+from prunekit.trainer.distributed import on_rank_zero
+from prunekit.trainer.dry_step import inert_copy
+from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
+from prunekit.utils.hooks import wrap_method
+from prunekit.utils.model_copies import working_copy
 
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 
@@ -63,7 +64,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
 
     def _end_run(self) -> None:
         self._watch.close()
-        self._watcher: StepWatcher | None = None
+        self._watcher: StepTracer | None = None
         self._steps_to_watch = self._first_step = 0
         self._pruned_before = 1.0
         self._program: Program | None = None
@@ -95,7 +96,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._timeline = [point for point in self._timeline if point.step <= trainer.global_step]
         self._first_step, self._pruned_before = trainer.global_step, _pruners_share(trainer)
-        self._steps_to_watch = MOST_WATCHED_STEPS
+        self._steps_to_watch = MOST_TRACED_STEPS
         self._start(trainer, pl_module, "fit")
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -113,7 +114,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._watcher = pruner.watcher if pruner else None
         if self._watcher:
             return
-        self._watcher = watcher = StepWatcher(pl_module)
+        self._watcher = watcher = StepTracer(pl_module)
 
         def watched(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if watcher.paths:
@@ -139,15 +140,15 @@ class FLOPsReportCallback(RestorePrunedCallback):
             return self._running is not None
         pruner = _pruner(trainer)
         example = pruner.example_input if pruner and self.example_input is None else self.example_input
-        watcher = StepWatcher(pl_module, example)
+        watcher = StepTracer(pl_module, example)
         watcher.paths = self._watcher.paths
         if not (programs := watcher.cost_programs()):
             return False
         self._watch.close()
         # The first batch of a resumed run may have another size than the one that the budget was set on.
         shapes = (pruner and pruner.plan.input_shapes) or self._input_shapes or self.plan.input_shapes
-        self._program = one_sample(disarmed(pl_module), programs, shapes if example is None else ())
-        self._running = report = compare(disarmed(pl_module), self._program)
+        self._program = one_sample(inert_copy(pl_module), programs, shapes if example is None else ())
+        self._running = report = compare(inert_copy(pl_module), self._program)
         self._input_shapes = report.input_shapes
         if trainer.state.fn == "fit":
             cut_since = _pruners_share(trainer) / self._pruned_before  # the first step may have ended with a cut
@@ -166,7 +167,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
             costs, counts = pruner.analysis.costs, pruner.analysis.counts()  # priced from the widths, with no run
             flops, params, activations = (round(costs[name](counts)) for name in ("flops", "params", "activations"))
         else:
-            cost = measure(working_copy(disarmed(pl_module)), [self._program])[0]
+            cost = measure(working_copy(inert_copy(pl_module)), [self._program])[0]
             flops, params, activations = cost.flops, cost.params, cost.activations
         figures.macs, figures.flops, figures.params, figures.activations = flops // 2, flops, params, activations
         mark(self._timeline, trainer.global_step, self._running.kept())
@@ -200,7 +201,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._measure_first(trainer, pl_module)
         if not self._program:
             raise ConfigError("no step ran a convolution or linear layer of this module. Give an example_input.")
-        report = compare(disarmed(pl_module), self._program, latency=self.latency)
+        report = compare(inert_copy(pl_module), self._program, latency=self.latency)
         mark(self._timeline, trainer.global_step, report.kept(), metrics)
         report.timeline = [Point(**asdict(point)) for point in self._timeline]
         report.pruned.metrics = dict(self._timeline[-1].metrics)

@@ -8,15 +8,16 @@ from typing import Any
 import pytorch_lightning as pl
 
 from prunekit.callbacks.base import PrunekitCallback
-from prunekit.callbacks.neighbours import averaged_copies
-from prunekit.callbacks.spawn import hand_back_to_parent
 from prunekit.checkpoint import ENTRY, plan_entry, read_checkpoint, stored_plan
-from prunekit.conform import conform
+from prunekit.checkpoint.keys import may_be_absent
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError
-from prunekit.files import PathLike
-from prunekit.hooks import wrap_method
-from prunekit.keys import listing, may_be_absent
-from prunekit.plan import Plan
+from prunekit.trainer.other_callbacks import averaged_copies
+from prunekit.trainer.spawn import return_pruned_model_to_parent
+from prunekit.utils.files import PathLike
+from prunekit.utils.hooks import wrap_method
+from prunekit.utils.names import listing
 
 
 class RestorePrunedCallback(PrunekitCallback):
@@ -41,7 +42,7 @@ class RestorePrunedCallback(PrunekitCallback):
             self._cleanup.callback(wrap_method(pl_module, name, functools.partial(around, trainer, pl_module)))
         self._cleanup.callback(wrap_method(trainer.strategy, "load_checkpoint", _explain_damage))
         if stage == "fit":
-            hand_back_to_parent(trainer, self)
+            return_pruned_model_to_parent(trainer, self)
 
     def _before_weights(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, users_hook: Callable[..., Any], checkpoint: Any
@@ -58,7 +59,7 @@ class RestorePrunedCallback(PrunekitCallback):
                     "Build the module that was saved."
                 )
         for model in (pl_module, *averaged_copies(trainer)):
-            conform(model, weights, plan, source=source)
+            resize_to_match(model, weights, plan, source=source)
         self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
         self._on_weights_replaced()
 

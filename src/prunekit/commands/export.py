@@ -11,8 +11,8 @@ from prunekit.commands.running import add_shape_option, noise_for
 from prunekit.errors import ConfigError, nearest, warn
 from prunekit.exporting import check_target, export
 from prunekit.exporting.stand_in import LOADERS, file_in_place_of
-from prunekit.forwards import has_forward
 from prunekit.report.table import aligned, shapes, short
+from prunekit.utils.forwards import has_forward
 
 
 def main(argv: Sequence[str]) -> None:

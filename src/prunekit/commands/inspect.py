@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from torch import nn
 
+from prunekit.analysis import Analysis, trace
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.classes import search_working_folder
@@ -20,11 +21,10 @@ from prunekit.commands.loading import add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
 from prunekit.cost.widths import RESOURCES
 from prunekit.errors import ConfigError
-from prunekit.forwards import has_forward
-from prunekit.keys import plain
-from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import NOUNS, Budget
 from prunekit.report.table import aligned, printable, shapes, short
+from prunekit.utils.forwards import has_forward
+from prunekit.utils.names import plain
 
 _RECIPES = (".yaml", ".yml")
 _CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")

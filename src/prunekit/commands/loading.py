@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint import load_pruned, read_checkpoint, stored_plan
+from prunekit.checkpoint.plan import Plan
 from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
 from prunekit.errors import ConfigError, DataError, PrunekitError, is_misconfiguration
-from prunekit.files import PathLike
-from prunekit.plan import Plan
 from prunekit.tasks import DetectionTask
 from prunekit.tasks.base import ReadyTask
+from prunekit.utils.files import PathLike
 
 
 @dataclass

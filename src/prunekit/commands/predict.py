@@ -14,8 +14,8 @@ from prunekit.data.detection import DetectionDataModule
 from prunekit.data.images import load_image
 from prunekit.data.records import Sample, counted
 from prunekit.errors import ConfigError, warn
-from prunekit.files import atomic_path, write_text
 from prunekit.tasks import ClassificationTask
+from prunekit.utils.files import atomic_path, write_text
 
 Row = dict[str, Any]
 _COLOURS = ("#d62728", "#1f77b4", "#2a8c2a", "#9467bd", "#c75b00", "#8c564b", "#c2188b", "#0b8793")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prunekit.commands import Parser
 from prunekit.errors import ConfigError, nearest
-from prunekit.files import write_text
+from prunekit.utils.files import write_text
 
 
 def main(argv: Sequence[str]) -> None:

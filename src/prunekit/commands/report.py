@@ -6,23 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from prunekit.analysis import analyse
+from prunekit.analysis.state import from_state
 from prunekit.checkpoint import load_pruned, read_checkpoint
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.commands import Parser
 from prunekit.commands.loading import Loaded, add_model_options, load
 from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
 from prunekit.errors import CheckpointError, ConfigError, DataError, is_misconfiguration, warn
-from prunekit.forwards import has_forward
 from prunekit.graph import Tracer
-from prunekit.plan import Plan, check_version
-from prunekit.program import Program
-from prunekit.pruning.analysis import analyse
-from prunekit.pruning.saving import from_state
+from prunekit.graph.program import Program
 from prunekit.report import compare, save
 from prunekit.report.measuring import one_sample
-from prunekit.report.record import VERSION, Frozen, Point, frozen_among, scalar_metrics
+from prunekit.report.record import Frozen, Point, frozen_among, scalar_metrics
 from prunekit.report.table import totals
-from prunekit.scratch import scratch_copy, working_copy
 from prunekit.tasks.base import ReadyTask
+from prunekit.utils.forwards import has_forward
+from prunekit.utils.model_copies import scratch_copy, working_copy
 
 
 def main(argv: Sequence[str]) -> None:

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
-from prunekit.callbacks.watching import StepWatcher
 from prunekit.commands.loading import Loaded
 from prunekit.errors import ConfigError
-from prunekit.program import Program
-from prunekit.quiet import quietly
-from prunekit.scratch import scratch_copy, working_copy
+from prunekit.graph.program import Program
+from prunekit.trainer.step_tracing import StepTracer
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import scratch_copy, working_copy
 
 _MOST_ELEMENTS = 1 << 28
 
@@ -38,18 +38,18 @@ def noise_for(model: nn.Module, words: list[str]) -> Any:
     by_rank: dict[int, list[Any]] = {3: [[noise], noise[None]], 4: [list(noise)]}
     copy = working_copy(model)
     for candidate in by_rank.get(noise.ndim, []):
-        with quietly(), contextlib.suppress(Exception):
+        with isolated(), contextlib.suppress(Exception):
             Program.of(candidate).run(copy)
             return candidate
     return noise
 
 
-def watch_first_step(loaded: Loaded, exclude: list[str], input_shape: list[str] | None) -> StepWatcher:
+def watch_first_step(loaded: Loaded, exclude: list[str], input_shape: list[str] | None) -> StepTracer:
     """For a module without `forward`: follow one training step of a copy, as a pruner would."""
     if input_shape:
         raise ConfigError(f"{type(loaded.module).__name__} has no forward method for --input_shape. Leave it out.")
     module = scratch_copy(loaded.module).train()
-    callback = _FirstStep(StepWatcher(module, exclude=exclude))
+    callback = _FirstStep(StepTracer(module, exclude=exclude))
     trainer: Any = loaded.trainer
     trainer.callbacks, trainer.num_sanity_val_steps = [callback], 0
     try:
@@ -69,7 +69,7 @@ class _Seen(Exception):
 
 
 class _FirstStep(PrunekitCallback):
-    def __init__(self, watcher: StepWatcher) -> None:
+    def __init__(self, watcher: StepTracer) -> None:
         self.watcher = watcher
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, index: int) -> None:

@@ -21,9 +21,9 @@ from prunekit.commands.stored_options import SYMBOLIC_PATHS
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
 from prunekit.data.detection import DetectionDataModule
 from prunekit.errors import CheckpointError, ConfigError
-from prunekit.files import write_text
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.base import STARTING_POINTS, ReadyTask
+from prunekit.utils.files import write_text
 
 if TYPE_CHECKING:
     from pytorch_lightning.cli import LightningCLI

@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prunekit.cost.formulas import MACS
 from prunekit.errors import TraceError
-from prunekit.forwards import CallStack, around_every_forward
 from prunekit.graph.layers import op_name
-from prunekit.keys import plain
-from prunekit.program import Program, does_not_run
-from prunekit.quiet import quietly
-from prunekit.samples import per_sample
-from prunekit.scratch import set_path, working_copy
+from prunekit.graph.program import Program, does_not_run
+from prunekit.graph.samples import per_sample
+from prunekit.utils.forwards import CallStack, around_every_forward
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import set_path, working_copy
+from prunekit.utils.names import plain
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -58,7 +58,7 @@ def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program
     for training in (False, True):
         for whole in programs:
             set_path(copy, training=training)
-            with quietly():
+            with isolated():
                 for program in per_sample(whole, copy):
                     try:
                         return _count_run(copy, program), program, training

@@ -18,8 +18,8 @@ from prunekit.data.names import folded
 from prunekit.data.records import Catalog, Sample, some
 from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, nearest, warn
-from prunekit.files import PathLike
-from prunekit.options import check_whole
+from prunekit.utils.files import PathLike
+from prunekit.utils.options import check_whole
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     _LightningDataModule = pl.LightningDataModule

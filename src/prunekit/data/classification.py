@@ -14,8 +14,8 @@ from prunekit.data.idx import read_array
 from prunekit.data.images import load_image
 from prunekit.data.records import Sample
 from prunekit.errors import ConfigError
-from prunekit.files import PathLike
-from prunekit.options import check_fraction, check_whole
+from prunekit.utils.files import PathLike
+from prunekit.utils.options import check_fraction, check_whole
 
 FolderAugmentation = Literal["crop", "hflip", "vflip", "color"]
 IDXAugmentation = Literal["shift", "hflip"]

@@ -14,7 +14,7 @@ from prunekit.data.base import ReadyDataModule, check_augmentations
 from prunekit.data.images import load_image
 from prunekit.data.records import Sample
 from prunekit.errors import DataError
-from prunekit.files import PathLike
+from prunekit.utils.files import PathLike
 
 Target = dict[str, Tensor]
 Augmentation = Literal["hflip", "vflip", "color", "zoom_out", "crop"]

@@ -12,7 +12,7 @@ from prunekit.data.listing import Listing
 from prunekit.data.records import Catalog, some
 from prunekit.data.voc import read_voc
 from prunekit.errors import ConfigError, DataError
-from prunekit.files import PathLike
+from prunekit.utils.files import PathLike
 
 # In the order in which they are tried: annotated images often lie in several folders too.
 READERS: dict[str, tuple[Callable[[Listing], Catalog | None], str]] = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prunekit.keys import listing
+from prunekit.utils.names import listing
 
 
 @dataclass(slots=True, eq=False)

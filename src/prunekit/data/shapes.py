@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from prunekit.errors import ConfigError
-from prunekit.files import PathLike, atomic_path, write_text
+from prunekit.utils.files import PathLike, atomic_path, write_text
 
 SHAPES = ("circle", "square", "triangle")
 Box = tuple[int, int, int, int]

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.cut import Address
 from prunekit.distill.intercept import in_backward, intercept, modules_by_path
 from prunekit.distill.taps import Taps
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
-from prunekit.forwards import autograd_nodes, has_forward
-from prunekit.nested import addressed, map_nested
+from prunekit.utils.forwards import autograd_nodes, has_forward
+from prunekit.utils.nested import Address, addressed, map_nested
 
 
 @dataclass(eq=False)

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from prunekit.distill.connectors import NormConnector, ResizeConnector
 from prunekit.distill.losses.base import DistillationLoss
 from prunekit.distill.terms import Term
 from prunekit.surgery.tensors import slots
+from prunekit.utils.torch_compat import ConvNd, NormBase
 
 _CHANNELWISE = (
     *(ResizeConnector, nn.Upsample, nn.Identity, nn.Dropout, nn.Dropout2d),
@@ -61,7 +60,7 @@ def _layers(connectors: Sequence[nn.Module]) -> Iterator[nn.Module]:
 
 def _walk(route: Route, layers: list[nn.Module], *, input_side: bool) -> None:
     for layer in layers:
-        if isinstance(layer, NormConnector | _NormBase):
+        if isinstance(layer, NormConnector | NormBase):
             route.axes += [(layer, key, 0) for key, slot in slots(layer).items() if slot.tensor.ndim == 1]
         elif _mixes(layer):
             keys = ["weight"] if input_side else list(slots(layer))
@@ -76,5 +75,5 @@ def _walk(route: Route, layers: list[nn.Module], *, input_side: bool) -> None:
 
 
 def _mixes(layer: nn.Module) -> bool:
-    is_plain_conv = isinstance(layer, _ConvNd) and layer.groups == 1 and not layer.transposed
+    is_plain_conv = isinstance(layer, ConvNd) and layer.groups == 1 and not layer.transposed
     return (is_plain_conv or isinstance(layer, nn.Linear)) and type(layer._parameters.get("weight")) is nn.Parameter

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from prunekit.errors import ConfigError
-from prunekit.options import check_choice, check_whole
+from prunekit.utils.options import check_choice, check_whole
 
 _KINDS = ("batch", "group", "layer", "instance")
 _MODES = ("bilinear", "bicubic", "nearest", "area")

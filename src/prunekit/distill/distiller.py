@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunekit.cut import Cut
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill.channels import modules_of
 from prunekit.distill.comparison import compare, paired
 from prunekit.distill.intercept import is_compiled
@@ -19,11 +20,9 @@ from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.teacher import load_resized, make_teacher, placement
 from prunekit.distill.terms import Delivery, Term, as_tap, term_names
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError, warn
-from prunekit.files import PathLike
-from prunekit.plan import Plan, check_version
-from prunekit.quiet import eager
-
-VERSION = 1
+from prunekit.surgery.cut import Cut
+from prunekit.utils.files import PathLike
+from prunekit.utils.isolation import eager
 
 
 class Distiller:

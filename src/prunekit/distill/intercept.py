@@ -9,8 +9,8 @@ from torch import nn
 
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError, nearest
-from prunekit.hooks import Hook, wrap_method
-from prunekit.keys import plain
+from prunekit.utils.hooks import Hook, wrap_method
+from prunekit.utils.names import plain
 
 
 def modules_by_path(network: nn.Module) -> dict[str, nn.Module]:

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunekit.cut import Address, Cut, KeptAxes
 from prunekit.distill.channels import modules_of, route_of, stateful
 from prunekit.distill.taps import Feature, Place, Taps
 from prunekit.distill.terms import Tap, Term, as_tap
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
-from prunekit.keys import plain
 from prunekit.surgery import shrink
+from prunekit.surgery.cut import Cut, KeptAxes
 from prunekit.surgery.tensors import slots
+from prunekit.utils.names import plain
+from prunekit.utils.nested import Address
 
 # For each axis that has shrunk: its size when distillation began, and which of those indices are left.
 Survivors = dict[int, tuple[int, list[int]]]

@@ -9,8 +9,8 @@ from torch import nn
 
 from prunekit.distill.intercept import is_compiled
 from prunekit.distill.taps import Taps
-from prunekit.forwards import StopForward
-from prunekit.hooks import Hook, HookSet
+from prunekit.utils.forwards import StopForward
+from prunekit.utils.hooks import Hook, HookSet
 
 
 class Shortcut:

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prunekit.cut import Address
 from prunekit.distill.intercept import find_module, in_backward, intercept
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments, detached_copy, locate, replaced
 from prunekit.errors import ConfigError, UnsupportedError
-from prunekit.nested import addressed
+from prunekit.utils.nested import Address, addressed
 
 Place = tuple[int, Address]  # which call of a module, and where in its input or output
 

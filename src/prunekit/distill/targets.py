@@ -12,7 +12,7 @@ from prunekit.distill.intercept import intercept
 from prunekit.distill.terms import Term, as_tap
 from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
-from prunekit.hooks import wrap_method
+from prunekit.utils.hooks import wrap_method
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _FOUND_UNAIDED = ("boxes", "image_size", "labels")

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from prunekit.checkpoint import load_pruned
 from prunekit.errors import CheckpointError, ConfigError
-from prunekit.files import PathLike
-from prunekit.keys import listing, plain
-from prunekit.scratch import scratch_copy
 from prunekit.surgery import resize
 from prunekit.surgery.tensors import slots
+from prunekit.utils.files import PathLike
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.names import listing, plain
 
 
 def make_teacher(student: nn.Module, teacher: nn.Module | None, checkpoint: PathLike | None) -> nn.Module:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from prunekit.cut import Address
 from prunekit.errors import ConfigError
-from prunekit.options import check_choice
+from prunekit.utils.nested import Address
+from prunekit.utils.options import check_choice
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from prunekit.cut import Address
-from prunekit.nested import items_of, tensors_in
+from prunekit.utils.nested import Address, items_of, tensors_in
 
 
 class Arguments(dict[int | str, Any]):

@@ -9,7 +9,7 @@ from torch import nn
 from prunekit.errors import ConfigError, ExportError
 from prunekit.exporting import onnx_file, pt2_file, safetensors_file
 from prunekit.exporting.subject import Exported
-from prunekit.files import PathLike, atomic_path
+from prunekit.utils.files import PathLike, atomic_path
 
 __all__ = ["Exported", "check_target", "export"]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prunekit.errors import ExportError, warn
 from prunekit.exporting.subject import Exported, Free, Subject
-from prunekit.nested import map_nested, tensors_in
+from prunekit.utils.nested import map_nested, tensors_in
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

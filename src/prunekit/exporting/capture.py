@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.blame import raised_at
 from prunekit.errors import ExportError
 from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner, verify
 from prunekit.exporting.subject import Exported, Free, Subject
-from prunekit.quiet import quietly
+from prunekit.utils.isolation import isolated
+from prunekit.utils.user_code import raised_at
 
 Way = tuple[Callable[[Free], Runner], Free]  # writes the file and loads it again; what it leaves free
 
@@ -63,7 +63,7 @@ def _hushed() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     try:
         # With gradients on, attention avoids its fused kernel, which no exporter knows. torch.cond has to compile.
-        with quietly(), torch.enable_grad(), torch.compiler.set_stance("default"):  # noqa: SIM117
+        with isolated(), torch.enable_grad(), torch.compiler.set_stance("default"):  # noqa: SIM117
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 yield
     finally:

@@ -13,8 +13,8 @@ from prunekit.errors import ExportError
 from prunekit.exporting.agreement import Runner
 from prunekit.exporting.capture import exported_program, first_that_agrees
 from prunekit.exporting.subject import Exported, Free, Subject, has_torchscript, metadata
-from prunekit.nested import tensors_in
-from prunekit.scratch import scratch_copy
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.nested import tensors_in
 
 
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:

@@ -11,11 +11,11 @@ from prunekit.checkpoint import ENTRY, load_pruned
 from prunekit.errors import ExportError
 from prunekit.exporting.agreement import verify
 from prunekit.exporting.subject import Exported, Subject, metadata
-from prunekit.forwards import has_forward
-from prunekit.keys import listing, plain
-from prunekit.nested import tensors_in
-from prunekit.scratch import scratch_copy
 from prunekit.surgery import regrow
+from prunekit.utils.forwards import has_forward
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.names import listing, plain
+from prunekit.utils.nested import tensors_in
 
 
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:

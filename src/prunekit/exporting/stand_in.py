@@ -12,8 +12,8 @@ from prunekit.errors import ExportError
 from prunekit.exporting import onnx_file, pt2_file
 from prunekit.exporting.agreement import shaped_like
 from prunekit.exporting.subject import Exported, Subject
-from prunekit.hooks import wrap_method
-from prunekit.nested import tensors_in
+from prunekit.utils.hooks import wrap_method
+from prunekit.utils.nested import tensors_in
 
 LOADERS = {".onnx": onnx_file.load, ".pt2": pt2_file.load}
 

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prunekit.checkpoint import plan_entry
+from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ExportError
-from prunekit.forwards import has_forward
-from prunekit.nested import addressed, map_nested, tensors_in
-from prunekit.plan import Plan
-from prunekit.program import Program, Step, does_not_run
-from prunekit.quiet import quietly
-from prunekit.samples import per_sample
-from prunekit.scratch import scratch_copy
+from prunekit.graph.program import Program, Step, does_not_run
+from prunekit.graph.samples import per_sample
+from prunekit.utils.forwards import has_forward
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.nested import addressed, map_nested, tensors_in
 
 Free = Literal["batch", "size", None]  # which sizes of its inputs a file leaves open
 Shape = list[int | str]
@@ -46,7 +46,7 @@ def has_torchscript(model: nn.Module) -> bool:
 
 def metadata(model: nn.Module, example_input: Any, classes: Sequence[str] | None) -> str:
     """The format version and the plan, as every export stores them under `ENTRY`."""
-    with quietly():
+    with isolated():
         shapes = per_sample(Program.of(example_input), scratch_copy(model).eval())[0].input_shapes()
     return json.dumps(plan_entry(Plan.of(model, shapes)) | ({"classes": list(classes)} if classes else {}))
 
@@ -97,7 +97,7 @@ class Subject:
         return map_nested(lambda _: next(supply), (self._call.args, self._call.kwargs))
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
-        with quietly():
+        with isolated():
             args, kwargs = self.arguments([tensor.clone() for tensor in tensors])
             return self.model(*args, **kwargs)
 

@@ -5,12 +5,15 @@ or a whole group of a grouped convolution. Units are numbered from 1; unit 0 sta
 A *group* is the units that sit in the same tensors, and so are interchangeable in cost.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from prunekit.cut import Address, Cut, KeptAxes
+from prunekit.graph.reasons import FreezeReason
+from prunekit.surgery.cut import Cut, KeptAxes
+from prunekit.utils.nested import Address
 
 Units = np.ndarray
 UnitsByAxis = dict[int, Units]
@@ -23,33 +26,34 @@ class Group:
     Attributes:
         name: The path of the first layer that produces them.
         width: How many of that layer's output channels they were when traced.
-        frozen_because: Why they cannot be pruned, or None if they can.
+        freeze_reason: Why they cannot be pruned, or None if they can. `frozen_because` is the same in words.
         members: The paths of the modules whose tensors hold them.
         first, size: The number of the first unit, and how many there are.
         fewest: How many units must remain.
         is_cropped: Whether a slice takes all of them, by a bound that may shrink faster than they do.
-        is_spared: Whether it is frozen only because the budget can do without it.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
     """
 
     name: str
     width: int
-    frozen_because: str | None
+    freeze_reason: FreezeReason | None
     members: list[str] = field(repr=False)
     first: int = field(repr=False)
     size: int = field(repr=False)
     fewest: int = field(default=1, repr=False)
     narrows_attention: bool = field(default=False, repr=False)
     is_cropped: bool = field(default=False, repr=False)
-    is_spared: bool = field(default=False, repr=False)
 
-    def spare(self, because: str) -> None:
-        if self.frozen_because is None:
-            self.frozen_because, self.is_spared = because, True
+    @property
+    def frozen_because(self) -> str | None:
+        return None if self.freeze_reason is None else str(self.freeze_reason)
 
-    def release(self) -> None:
-        if self.is_spared:
-            self.frozen_because, self.is_spared = None, False
+    def is_frozen_by(self, kind: str) -> bool:
+        return self.freeze_reason is not None and self.freeze_reason.kind == kind
+
+    def stride(self, round_to: int) -> int:
+        """The fewest units whose channels are a multiple of `round_to`."""
+        return round_to // math.gcd(round_to, self.unit_width)
 
     @property
     def units(self) -> slice:
@@ -100,7 +104,7 @@ class Graph:
     def groups_in(self, units: Units) -> list[int]:
         """The places in `groups` of the prunable groups among `units`."""
         places = np.unique(self.group_of[units[units > 0]]).tolist()
-        return [place for place in places if self.groups[place].frozen_because is None]
+        return [place for place in places if self.groups[place].freeze_reason is None]
 
     def cut(self, before: np.ndarray, after: np.ndarray) -> Cut:
         """The indices that take a model with the units `before` to one with the units `after`."""

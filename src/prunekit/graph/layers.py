@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.surgery.tensors import slots
+from prunekit.utils.torch_compat import ConvNd
 
 KINDS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
@@ -63,7 +63,7 @@ class LayerCall(NamedTuple):
 
 def is_stock_layer(module: nn.Module) -> bool:
     """A subclass with a `forward` of its own may change its input first."""
-    return isinstance(module, _ConvNd | nn.Linear) and type(module).forward.__module__.startswith("torch.nn.")
+    return isinstance(module, ConvNd | nn.Linear) and type(module).forward.__module__.startswith("torch.nn.")
 
 
 def layer_name(path: str, module: nn.Module, weight_key: str, kind: str) -> str:

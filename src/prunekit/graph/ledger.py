@@ -4,6 +4,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from prunekit.graph.reasons import FreezeReason
+
 Labels = np.ndarray
 """One id for each position along an axis. Id 0 is a position that can never be removed."""
 
@@ -23,7 +25,7 @@ class Birth(IntEnum):
 class Ledger:
     def __init__(self) -> None:
         self.size = 1
-        self.freezes: list[tuple[Labels, str]] = []
+        self.freezes: list[tuple[Labels, FreezeReason]] = []
         self._births = np.zeros(1024, np.int8)
         self._ties: list[tuple[Labels, Labels]] = []
 
@@ -47,7 +49,7 @@ class Ledger:
         if differ.any():
             self._ties.append((left[differ], right[differ]))
 
-    def freeze(self, labels: Labels, reason: str) -> None:
+    def freeze(self, labels: Labels, reason: FreezeReason) -> None:
         self.freezes.append((np.unique(labels), reason))
         self._births[labels] = Birth.FROZEN
 

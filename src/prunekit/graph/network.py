@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from prunekit.graph.layers import op_name
-from prunekit.nested import addressed, map_nested
-from prunekit.program import Program, Result, Step, Weight
+from prunekit.graph.program import Program, Result, Step, Weight
+from prunekit.utils.nested import addressed, map_nested
 
 
 def network_of(program: Program) -> tuple[Program, set[str]]:

@@ -1,6 +1,5 @@
 """What a rule is given: one call of a torch function, and the means to say what it does to channels."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from prunekit.blame import PACKAGE, users_line
 from prunekit.graph.ledger import Axes, Birth, Labels
+from prunekit.graph.program import Program
+from prunekit.graph.reasons import OP, FreezeReason
+from prunekit.utils.user_code import users_line
 
 if TYPE_CHECKING:
     from prunekit.graph.tracer import Watch
@@ -33,7 +34,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def _stack() -> Iterable[tuple[str, int]]:
     frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename != os.path.join(PACKAGE, "program.py"):
+    while frame and frame.f_code.co_filename != Program.run.__code__.co_filename:
         yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
 
@@ -113,23 +114,23 @@ class Op:
             self.freeze(table[~real.all(axis=1)], because=FIXED_SIZE)
         return table[:, 0].copy() if real.all() else leaders
 
-    def freeze(self, *axes: Labels | None, because: str) -> None:
+    def freeze(self, *axes: Labels | None, because: str, kind: str = OP) -> None:
         """Keep these positions. `because` completes a sentence that begins "The group ..."."""
         known = [labels for labels in axes if labels is not None and labels.size]
         if known:
-            place = ", ".join(filter(None, [self.watch.path and f"in '{self.watch.path}'", users_line(_stack())]))
+            reason = FreezeReason(kind, because, self.name, self.watch.path, users_line(_stack()))
             for labels in known:
-                self.ledger.freeze(labels, f"{because} ({place})" if place else because)
+                self.ledger.freeze(labels, reason)
 
-    def carry(self, *kept: int, because: str, of: Tensor | None = None) -> Axes:
+    def carry(self, *kept: int, because: str, of: Tensor | None = None, kind: str = OP) -> Axes:
         """The labels of the input (or `of`) on the `kept` axes, and None on the others, which are frozen."""
         axes = self.axes(self.input if of is None else of)
         wanted = {axis % len(axes) for axis in kept}
-        self.freeze(*(labels for axis, labels in enumerate(axes) if axis not in wanted), because=because)
+        self.freeze(*(labels for axis, labels in enumerate(axes) if axis not in wanted), because=because, kind=kind)
         return [labels if axis in wanted else None for axis, labels in enumerate(axes)]
 
-    def freeze_all(self, because: str) -> None:
+    def freeze_all(self, because: str, kind: str = OP) -> None:
         for tensor in self.inputs:
-            self.freeze(*self.axes(tensor), because=because)
+            self.freeze(*self.axes(tensor), because=because, kind=kind)
         for tensor in self.outputs:
             self.watch.label(tensor, [None] * tensor.ndim)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.graph.layers import WeightSources, op_name
-from prunekit.nested import addressed, map_nested, tensors_in
-from prunekit.program import Program, Result, Step, Weight
+from prunekit.graph.program import Program, Result, Step, Weight
+from prunekit.utils.nested import addressed, map_nested, tensors_in
 
 
 class Recorder:

@@ -8,8 +8,9 @@ from torch import nn
 
 from prunekit.graph.groups import Graph, Group, Units, UnitsByAxis
 from prunekit.graph.ledger import Axes, Labels
-from prunekit.graph.rules.mixing import ATTENTION, EMBEDDING
-from prunekit.graph.tracer import EXCLUDED, OUTPUT, Tracer
+from prunekit.graph.reasons import ATTENTION, EXCLUDED, IS_EXCLUDED, OP, OUTPUT, STRUCTURE, FreezeReason
+from prunekit.graph.rules.mixing import EMBEDDING, FEEDS_ATTENTION
+from prunekit.graph.tracer import Tracer
 from prunekit.surgery.tensors import slots
 
 
@@ -68,7 +69,7 @@ def _tie_attention_to_its_embedding(tracer: Tracer) -> None:
                 tracer.ledger.tie(layer.outputs, np.tile(layer.inputs, times))
                 tracer.embeddings.append(layer.inputs)
             else:
-                tracer.ledger.freeze(layer.outputs, ATTENTION)
+                tracer.ledger.freeze(layer.outputs, FreezeReason(ATTENTION, FEEDS_ATTENTION))
     tracer.in_attention.clear()
 
 
@@ -88,12 +89,12 @@ def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
     return unseen
 
 
-def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[str], np.ndarray]:
+def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[FreezeReason], np.ndarray]:
     """The reasons, and for each root the number of its first one, or -1."""
-    reasons: list[str] = []
+    reasons: list[FreezeReason] = []
     reason_of = np.full(len(root), -1)
 
-    def freeze(labels: Labels, reason: str) -> None:
+    def freeze(labels: Labels, reason: FreezeReason) -> None:
         roots = root[labels]
         reason_of[roots[reason_of[roots] < 0]] = len(reasons)
         reasons.append(reason)
@@ -103,8 +104,8 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[s
     for key, axes in tracer.tensors.items():
         for labels in axes:
             if labels is not None and id(places[key].tensor) in excluded:
-                freeze(labels, EXCLUDED)
-    for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1] not in (OUTPUT, EXCLUDED)):
+                freeze(labels, IS_EXCLUDED)
+    for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1].kind not in (OUTPUT, EXCLUDED)):
         freeze(labels, reason)
     is_read, producers = np.zeros(len(root), bool), np.zeros(len(root), int)
     for layer in tracer.layers.values():
@@ -114,14 +115,14 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[s
         # A projection into attention, unlike an MLP that writes to a residual stream, is its outputs' only source.
         is_projection = layer.kind == "linear" and producers[root[layer.outputs]].max() == 1
         why = [reasons[number] for number in np.unique(reason_of[root[layer.outputs]]) if number >= 0]
-        if is_projection and why and why[0].startswith(ATTENTION):
-            freeze(layer.inputs, why[0].replace(ATTENTION, EMBEDDING))
-    freeze(np.flatnonzero(~is_read[root]), "is read by no layer, so it is taken for an output")
+        if is_projection and why and why[0].kind == ATTENTION:
+            freeze(layer.inputs, replace(why[0], kind=OP, text=EMBEDDING))
+    freeze(np.flatnonzero(~is_read[root]), FreezeReason(STRUCTURE, "is read by no layer, so it is taken for an output"))
     return reasons, reason_of
 
 
 def _form_groups(
-    tracer: Tracer, root: np.ndarray, reasons: list[str], reason_of: np.ndarray
+    tracer: Tracer, root: np.ndarray, reasons: list[FreezeReason], reason_of: np.ndarray
 ) -> tuple[list[Group], np.ndarray]:
     # Two units belong together if each axis holds equally many of their channels: compare sums of random tags.
     axes = [labels for axes in tracer.tensors.values() for labels in axes if labels is not None]
@@ -143,7 +144,8 @@ def _form_groups(
             unit_of[members] = np.arange(first, first + len(members))
             reason = reasons[reason_of[members].min()] if reason_of[members[0]] >= 0 else None
             if reason is None and len(members) == 1:
-                reason = "is a single channel" if len(channels) == 1 else "has channels that can only go all together"
+                text = "is a single channel" if len(channels) == 1 else "has channels that can only go all together"
+                reason = FreezeReason(STRUCTURE, text)
             name = layer.name if layer.name == layer.module else layer.weight
             taken[name] += 1
             name = name if taken[name] == 1 else f"{name}#{taken[name]}"

@@ -11,18 +11,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunekit.cut import Address
-from prunekit.forwards import CallStack, around_every_forward
 from prunekit.graph.groups import Layer
 from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
 from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
 from prunekit.graph.op import Op
+from prunekit.graph.outputs import OutputFilter
+from prunekit.graph.reasons import IS_EXCLUDED, FreezeReason, reaches_output
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.rules import apply_rule
-from prunekit.nested import addressed, tensors_in
-
-OUTPUT = "reaches an output of the model"
-EXCLUDED = "is excluded"
+from prunekit.utils.forwards import CallStack, around_every_forward
+from prunekit.utils.nested import Address, addressed, tensors_in
 
 # Ops that return no tensor and yet do more than read a size or a type.
 _EFFECTS = {"setitem", "tolist", "numpy", "array", "dlpack", "untyped_storage", "equal", "allclose"}
@@ -40,8 +38,8 @@ class Call(NamedTuple):
 class Tracer:
     """Gathers what any number of passes show. Each may run on the model, or on a copy of it."""
 
-    def __init__(self, excluded: Collection[str] = ()) -> None:
-        self.excluded = set(excluded)
+    def __init__(self, excluded: Collection[str] = (), ignore_outputs: Collection[str] = ()) -> None:
+        self.excluded, self.outputs = set(excluded), OutputFilter(ignore_outputs)
         self.ledger = Ledger()
         self.tensors: dict[str, Axes] = {}
         self.layers: dict[str, Layer] = {}
@@ -97,13 +95,18 @@ class Watch(TorchFunctionMode):
         if self.sources.own.get(self.sources.key(tensor) or "") is not tensor:
             self._labels[tensor] = axes
 
-    def freeze(self, value: Any, reason: str) -> None:
+    def freeze(self, value: Any, reason: FreezeReason) -> None:
         """Freeze every channel of the tensors in `value`."""
         with self._pause():
             for tensor in tensors_in(value):
                 for labels in self.axes(tensor):
                     if labels is not None:
                         self.tracer.ledger.freeze(labels, reason)
+
+    def freeze_outputs(self, result: Any) -> None:
+        """Freeze what the model has returned, but for the outputs that may change width."""
+        for path, tensor in self.tracer.outputs.fixed(result):
+            self.freeze(tensor, reaches_output(path))
 
     def saw_layer(self, op: Op, call: LayerCall, inputs: Labels, outputs: Labels) -> None:
         key = self.sources.key(call.weight) or ""
@@ -147,7 +150,7 @@ class Watch(TorchFunctionMode):
     def _at_boundary(self, path: str, is_input: bool, value: Any) -> None:
         self.boundaries[path, is_input].append({at: self.axes(tensor) for at, tensor in addressed(value)})
         if path in self.tracer.excluded:
-            self.freeze(value, EXCLUDED)
+            self.freeze(value, IS_EXCLUDED)
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prunekit.analysis import Analysis
 from prunekit.graph.groups import Units
-from prunekit.pruning.analysis import Analysis
-from prunekit.pruning.budget import Budget, floors, stride
+from prunekit.pruning.budget import Budget, floors
 
 # How far below the budget a cut may land, as a share of the dense cost, while a smaller cut is on offer.
 _SLACK = 0.02
@@ -37,7 +37,7 @@ def lowest_until(analysis: Analysis, budget: Budget, priority: np.ndarray, targe
     counts = analysis.counts()
     blocks = []
     for place, queue in _queues(analysis, budget, priority).items():
-        step = stride(analysis.groups[place], budget.round_to)
+        step = analysis.groups[place].stride(budget.round_to)
         parts = np.split(queue, range(counts[place] % step or step, len(queue), step))
         means = np.maximum.accumulate([priority[part].mean() for part in parts])
         blocks += [_Block(mean, place, part) for mean, part in zip(means.tolist(), parts, strict=True)]
@@ -98,9 +98,7 @@ def lowest_few(analysis: Analysis, budget: Budget, priority: np.ndarray, channel
     queues = {place: queue.tolist() for place, queue in _queues(analysis, budget, priority).items()}
     gone: list[int] = []
     while open_places := [place for place, queue in queues.items() if queue]:
-        begun = [
-            p for p in open_places if counts[p] < groups[p].size and counts[p] % stride(groups[p], budget.round_to)
-        ]
+        begun = [p for p in open_places if counts[p] < groups[p].size and counts[p] % groups[p].stride(budget.round_to)]
         is_met = budget.is_met(analysis, counts)
         if (is_met and not begun) or (not is_met and channels <= 0):
             break

@@ -5,26 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prunekit.analysis import Analysis
 from prunekit.cost.widths import RESOURCES
 from prunekit.errors import BudgetError
 from prunekit.graph import Group
-from prunekit.graph.tracer import OUTPUT
-from prunekit.options import check_choice, check_fraction, check_whole
-from prunekit.pruning.analysis import Analysis
+from prunekit.graph.reasons import OUTPUT
+from prunekit.utils.options import check_choice, check_fraction, check_whole
 
 NOUNS = {"flops": "FLOPs", "params": "parameters", "activations": "activations"}
-
-
-def stride(group: Group, round_to: int) -> int:
-    """The fewest units whose channels are a multiple of `round_to`."""
-    return round_to // math.gcd(round_to, group.unit_width)
 
 
 def floors(analysis: Analysis, round_to: int) -> np.ndarray:
     """The fewest units that each group may be left with."""
 
     def floor(group: Group) -> int:
-        step = stride(group, round_to)
+        step = group.stride(round_to)
         return group.size if group.frozen_because else min(group.size, math.ceil(group.fewest / step) * step)
 
     return np.array([floor(group) for group in analysis.groups], int)
@@ -61,7 +56,7 @@ class Budget:
         held = analysis.costs[self.resource].savings(counts) * counts
         frozen = [place for place, group in enumerate(analysis.groups) if group.frozen_because]
         if frozen:
-            place = max(frozen, key=lambda place: (analysis.groups[place].frozen_because != OUTPUT, held[place]))
+            place = max(frozen, key=lambda place: (not analysis.groups[place].is_frozen_by(OUTPUT), held[place]))
             group = analysis.groups[place]
             lines.append(
                 f"{len(frozen)} of {len(counts)} groups are frozen; the largest is '{group.name}', "

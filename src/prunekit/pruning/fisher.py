@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prunekit.analysis import Analysis, trace
+from prunekit.checkpoint.plan import Plan
 from prunekit.cost.widths import RESOURCES
-from prunekit.cut import Cut
 from prunekit.errors import ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
-from prunekit.options import check_choice
-from prunekit.plan import Plan
 from prunekit.pruning.allocation import lowest_few, lowest_until
-from prunekit.pruning.analysis import Analysis, trace
-from prunekit.pruning.budget import Budget, floors, stride
-from prunekit.pruning.fisher_scores import FisherScores
-from prunekit.pruning.gradient_taps import gradient_taps
-from prunekit.pruning.ranks import Ranks
+from prunekit.pruning.budget import Budget, floors
+from prunekit.pruning.importance.fisher import FisherScores
+from prunekit.pruning.importance.gradient_taps import gradient_taps
+from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.pruning.schedule import Schedule
-from prunekit.pruning.sparing import settle_groups
-from prunekit.quiet import eager
+from prunekit.surgery.cut import Cut
+from prunekit.utils.isolation import eager
+from prunekit.utils.options import check_choice
+from prunekit.utils.ranks import Ranks
 
 NORMALIZERS = (*RESOURCES, "none")
 
@@ -86,7 +86,7 @@ class FisherSelection:
         scored = priority[analysis.alive & np.append(has_evidence & (lowest < counts), False)[group_of]]
         for place in np.flatnonzero(~has_evidence):
             group = analysis.groups[place]
-            is_unrounded = counts[place] < group.size and counts[place] % stride(group, self.budget.round_to)
+            is_unrounded = counts[place] < group.size and counts[place] % group.stride(self.budget.round_to)
             typical = np.quantile(scored if len(scored) else [0.0, 1.0], np.linspace(1, 0, group.size))
             priority[group.units] = typical if is_needed or is_unrounded else np.inf
         return priority
@@ -128,7 +128,7 @@ class GroupFisherPruner:
         budget = Budget(keep, resource, round_to)
         schedule = Schedule(interval, start_step, end_step, channels_per_event).within(0, None)
         self.model, self.analysis = model, trace(model, example_input, exclude=exclude)
-        settle_groups(self.analysis, budget)
+        choose_prunable_groups(self.analysis, budget)
         self.selection = FisherSelection(self.analysis, budget, schedule, normalize, next(model.parameters()).device)
         self.steps = 0
         self._taps = ExitStack()

@@ -11,23 +11,24 @@ from torch import nn
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
+from prunekit.analysis import Analysis, trace
+from prunekit.checkpoint.plan import Plan
 from prunekit.errors import BudgetError, ConfigError, warn
-from prunekit.keys import listing
-from prunekit.options import check_whole
-from prunekit.plan import Plan
-from prunekit.program import Program
+from prunekit.graph.program import Program
 from prunekit.pruning.allocation import evenly
-from prunekit.pruning.analysis import Analysis, trace
-from prunekit.pruning.budget import Budget, floors, stride
+from prunekit.pruning.budget import Budget, floors
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.magnitude import magnitudes
-from prunekit.pruning.ranks import Ranks
-from prunekit.pruning.reconstruction import WIDEST, Reconstruction, Repair
-from prunekit.pruning.solver import select
-from prunekit.pruning.sparing import settle_groups
-from prunekit.pruning.statistics import Regression
-from prunekit.pruning.survey import Reader
-from prunekit.quiet import forked_rng
+from prunekit.pruning.calibration.layer_inputs import Consumer
+from prunekit.pruning.importance.magnitude import magnitudes
+from prunekit.pruning.reconstruction import Reconstruction, Repair
+from prunekit.pruning.reconstruction.lasso_solver import select
+from prunekit.pruning.reconstruction.refitting import WIDEST
+from prunekit.pruning.reconstruction.statistics import Regression
+from prunekit.pruning.risky_groups import choose_prunable_groups
+from prunekit.utils.isolation import forked_rng
+from prunekit.utils.names import listing
+from prunekit.utils.options import check_whole
+from prunekit.utils.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class LassoOptions:
 
     def settle(self, analysis: Analysis) -> None:
         """Decide which groups may be cut. Raises unless the model can be pruned as asked."""
-        settle_groups(analysis, self.budget())
+        choose_prunable_groups(analysis, self.budget())
         if self.prune_ratio is None or not self.is_met(analysis):
             return
         if (floors(analysis, 1) < analysis.counts()).any():
@@ -80,7 +81,7 @@ class LassoOptions:
             return analysis.graph.counts(alive)
         # The allowance is for products such as 10 * (1 - 0.9), which fall just short of a whole number.
         wanted = np.array([math.floor(group.size * (1 - self.prune_ratio) + 1e-9) for group in analysis.groups], int)
-        steps = np.array([stride(group, self.round_to) for group in analysis.groups], int)
+        steps = np.array([group.stride(self.round_to) for group in analysis.groups], int)
         return np.clip(wanted // steps * steps, floors(analysis, self.round_to), analysis.counts())
 
 
@@ -93,11 +94,11 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
     by_magnitude = magnitudes(calibration.dense, analysis)
     waiting, measured = list(work.readers), set()
 
-    def involved(turn: list[Reader]) -> list[Reader]:
+    def involved(turn: list[Consumer]) -> list[Consumer]:
         places = undecided & set().union(*(reads[reader.name] for reader in turn))
         return [reader for reader in work.readers if reader in turn or reads[reader.name] & places]
 
-    def decide(place: int, alive: np.ndarray, readers: list[Reader], regressions: dict[str, Regression]) -> None:
+    def decide(place: int, alive: np.ndarray, readers: list[Consumer], regressions: dict[str, Regression]) -> None:
         group = analysis.groups[place]
         units = group.first + np.flatnonzero(alive[group.units])
         its_readers = [reader for reader in readers if place in reads[reader.name]]

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
-from prunekit.plan import Plan
+from prunekit.analysis import trace
+from prunekit.checkpoint.plan import Plan
 from prunekit.pruning.allocation import evenly
-from prunekit.pruning.analysis import Analysis, trace
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.sparing import settle_groups
+from prunekit.pruning.importance.magnitude import magnitudes
+from prunekit.pruning.risky_groups import choose_prunable_groups
 
 
 def prune(
@@ -33,17 +32,6 @@ def prune(
     """
     budget = Budget(keep, resource, round_to)
     analysis = trace(model, example_input, exclude=exclude)
-    settle_groups(analysis, budget)
+    choose_prunable_groups(analysis, budget)
     analysis.remove(model, evenly(analysis, budget, magnitudes(model, analysis)))
     return Plan.of(model, analysis.input_shapes)
-
-
-def magnitudes(model: nn.Module, analysis: Analysis) -> np.ndarray:
-    """Each unit's squared weights, in every parameter but the biases, each parameter having an equal say."""
-    scores = np.zeros(len(analysis.alive))
-    for key, parameter in model.named_parameters():
-        for axis, units in {} if key.endswith("bias") else analysis.graph.tensors.get(key, {}).items():
-            slices = parameter.detach().movedim(axis, 0).reshape(parameter.shape[axis], -1)
-            squares = torch.linalg.vector_norm(slices.float(), dim=1).square().nan_to_num(0, 0).cpu().numpy()
-            np.add.at(scores, analysis.left(units), squares / (squares.mean() or 1))
-    return scores

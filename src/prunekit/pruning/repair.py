@@ -2,12 +2,12 @@
 
 from torch import nn
 
+from prunekit.analysis import Analysis
 from prunekit.graph.groups import Units
-from prunekit.pruning.analysis import Analysis
-from prunekit.pruning.batch_norm import learning_norms, recalibrate
 from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.calibration.batch_norm import learning_norms, recalibrate
+from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.reconstruction import Reconstruction, Repair
-from prunekit.pruning.survey import Reader
 
 _PATCHES = 4096  # for each call of a layer, where its maps have that many positions
 
@@ -24,7 +24,7 @@ def repair(model: nn.Module, analysis: Analysis, units: Units, calibration: Cali
     alive[units] = False
     waiting = [reader for reader in work.readers if reader.weights]
     while waiting:  # the last layers first, so that those still waiting see inputs that no refit has touched
-        readers: list[Reader] = [waiting.pop()]
+        readers: list[Consumer] = [waiting.pop()]
         while waiting and work.fits_one_pass([*readers, waiting[-1]]):
             readers.append(waiting.pop())
         regressions = work.measure(readers, against_dense=False)

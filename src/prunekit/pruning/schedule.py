@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prunekit.analysis import Analysis
 from prunekit.errors import ConfigError
-from prunekit.options import check_whole
-from prunekit.pruning.analysis import Analysis
 from prunekit.pruning.budget import Budget, floors
+from prunekit.utils.options import check_whole
 
 
 @dataclass

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from prunekit.cost.counting import Cost, measure
 from prunekit.cost.timing import Spread, describe, time_in_turns
 from prunekit.errors import TraceError
-from prunekit.keys import plain
-from prunekit.nested import map_nested
-from prunekit.program import Program, Step
-from prunekit.quiet import quietly
+from prunekit.graph.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
-from prunekit.scratch import working_copy
 from prunekit.surgery import regrow
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import slots
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import working_copy
+from prunekit.utils.names import plain
+from prunekit.utils.nested import map_nested
 
 _LATENCY_ROUNDS = 15
 
@@ -49,7 +49,7 @@ def compare(model: nn.Module, program: Program, *, latency: bool = False) -> Rep
     if latency:
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         runs = {"dense": dense_model, "pruned": pruned_model}
-        with quietly():
+        with isolated():
             calls = {name: functools.partial(sample.run, copy) for name, copy in runs.items()}
             seconds = time_in_turns(calls, device, rounds=_LATENCY_ROUNDS)
         report.dense.latency_ms, report.pruned.latency_ms = (

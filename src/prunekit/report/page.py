@@ -4,10 +4,10 @@ import json
 from importlib.resources import files
 from pathlib import Path
 
-from prunekit.files import PathLike, write_text
 from prunekit.report import charts
 from prunekit.report.record import Report
 from prunekit.report.table import LAYER_HEADINGS, layer_rows, method, printable, total_rows
+from prunekit.utils.files import PathLike, write_text
 
 
 def save(report: Report, path: PathLike) -> None:

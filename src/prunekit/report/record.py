@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from prunekit.checkpoint.versions import VERSION
 from prunekit.graph import Group
 
 FORMAT = "prunekit-report"
-VERSION = 1
 UNITS = {
     "macs": "multiply-adds for one sample",
     "flops": "floating-point operations for one sample: 2 x macs",

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from prunekit.surgery.origins import origin_of
+from prunekit.utils.torch_compat import ConvNd, NormBase
 
 # Names under which other layers keep the length of their one-dimensional tensors.
 _WIDTH_NAMES = ("num_features", "num_channels", "num_parameters")
@@ -30,14 +29,14 @@ def resized_attributes(module: nn.Module, shapes: Mapping[str, Sequence[int]]) -
     (width,) = lengths
     if isinstance(module, nn.GroupNorm):
         return {"num_channels": width, "num_groups": width * module.num_groups // module.num_channels}
-    if isinstance(module, _NormBase):
+    if isinstance(module, NormBase):
         return {"num_features": width}
     old_widths = {len(getattr(module, name)) for name, shape in shapes.items() if len(shape) == 1}
     return {name: width for name in _WIDTH_NAMES if vars(module).get(name) in tuple(old_widths)}
 
 
 def _is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, _ConvNd) or {"in_channels", "out_channels", "groups"} <= vars(module).keys()
+    return isinstance(module, ConvNd) or {"in_channels", "out_channels", "groups"} <= vars(module).keys()
 
 
 def _convolution(conv: Any, weight: Sequence[int]) -> dict[str, Any]:

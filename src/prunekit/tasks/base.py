@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from prunekit.checkpoint import ENTRY, load_pruned, plan_entry, read_checkpoint, stored_plan
-from prunekit.conform import conform
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.data.base import ReadyDataModule
 from prunekit.data.hyperparameters import Remembering
 from prunekit.data.records import some
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
-from prunekit.options import as_patterns, check_choice
-from prunekit.plan import Plan
 from prunekit.tasks.freezing import freeze, freeze_batch_norm
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule
+from prunekit.utils.options import as_patterns, check_choice
 
 TASK_ENTRY = "prunekit_task"
 # Where training started. These stay out of the saved hyperparameters, so that a finished checkpoint loads alone.
@@ -160,7 +160,7 @@ class ReadyTask(Remembering, EitherLightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         source = str((self._trainer and self._trainer.ckpt_path) or "The checkpoint")
         self.adopt(checkpoint, source)
-        conform(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
+        resize_to_match(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
         self._lend_classes()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -6,11 +6,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchvision import models
 
-from prunekit.options import check_choice, check_whole
 from prunekit.tasks import sources, weights
 from prunekit.tasks.base import ReadyTask
 from prunekit.tasks.mean_ap import Protocol, mean_average_precision
 from prunekit.tasks.networks import build_detector
+from prunekit.utils.options import check_choice, check_whole
 
 Boxes = dict[str, Tensor]
 Batch = tuple[list[Tensor], list[Boxes]]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.errors import ConfigError, warn
-from prunekit.keys import listing
-from prunekit.options import matching_modules
+from prunekit.utils.names import listing
+from prunekit.utils.options import matching_modules
+from prunekit.utils.torch_compat import BatchNorm
 
 
 def freeze_batch_norm(net: nn.Module) -> None:
@@ -20,7 +20,7 @@ def freeze_batch_norm(net: nn.Module) -> None:
                 frozen = FrozenBatchNorm2d(layer.num_features, layer.eps)
                 frozen.load_state_dict(layer.state_dict(), strict=False)
                 setattr(parent, name, frozen)
-    if left := [path for path, layer in net.named_modules() if isinstance(layer, _BatchNorm)]:
+    if left := [path for path, layer in net.named_modules() if isinstance(layer, BatchNorm)]:
         warn(f"frozen_batch_norm replaces plain BatchNorm2d layers only, so these go on training: {listing(left)}.")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics.detection import MeanAveragePrecision
 
-from prunekit.options import check_choice, check_whole
+from prunekit.utils.options import check_choice, check_whole
 
 Protocol = Literal["coco", "voc07"]
 

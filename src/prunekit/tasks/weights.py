@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
+from prunekit.checkpoint.keys import may_be_absent, only_fit, prefixes
 from prunekit.errors import CheckpointError, warn
-from prunekit.keys import listing, may_be_absent, only_fit, plain, prefixes
 from prunekit.tasks.networks import NON_BOX_BRANCHES
+from prunekit.utils.names import listing, plain
 
 State = Mapping[str, Any]
 _BACKBONE_ADVICE = "To load a backbone alone from a classifier's weights, pass them as backbone_weights instead."

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from prunekit.distill.losses.base import DistillationLoss, not_negative, positive
 from prunekit.errors import ConfigError
-from prunekit.options import check_whole
+from prunekit.utils.options import check_whole
 
 
 class FGDLoss(DistillationLoss):

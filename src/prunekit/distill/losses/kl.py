@@ -4,7 +4,7 @@ from torch import Tensor
 
 from prunekit.distill.losses.base import DistillationLoss, divergence, positive
 from prunekit.errors import ConfigError
-from prunekit.options import check_choice
+from prunekit.utils.options import check_choice
 
 _REDUCTIONS = ("none", "sum", "mean", "batchmean")
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from prunekit.distill.losses.base import DistillationLoss, not_negative
 from prunekit.errors import ConfigError
-from prunekit.options import check_whole
+from prunekit.utils.options import check_whole
 
 
 class MGDLoss(DistillationLoss):

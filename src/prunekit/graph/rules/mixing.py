@@ -5,8 +5,9 @@ import numpy as np
 from prunekit.graph.layers import KINDS, LayerCall
 from prunekit.graph.ledger import Labels
 from prunekit.graph.op import Op, rule
+from prunekit.graph.reasons import ATTENTION
 
-ATTENTION = "feeds attention heads, or another product of two activations"
+FEEDS_ATTENTION = "feeds attention heads, or another product of two activations"
 
 
 @rule(*KINDS)
@@ -47,20 +48,23 @@ def _product_of_activations(op: Op) -> None:
     """Attention written out, on (batch, heads, tokens, channels): only the channels within a head may change."""
     left, right = op.inputs[:2]
     if left.ndim != 4 or right.ndim != 4:
-        op.freeze_all(ATTENTION)
+        op.freeze_all(FEEDS_ATTENTION, ATTENTION)
         return
-    summed = op.tie(op.carry(3, because=ATTENTION, of=left)[3], op.carry(2, 3, because=ATTENTION, of=right)[2])
+    summed = op.tie(
+        op.carry(3, because=FEEDS_ATTENTION, kind=ATTENTION, of=left)[3],
+        op.carry(2, 3, because=FEEDS_ATTENTION, kind=ATTENTION, of=right)[2],
+    )
     carried = op.axes(right)[3]
     op.label([None, None, None, carried])
     if summed is not None and carried is not None:
-        op.freeze_all(ATTENTION)
+        op.freeze_all(FEEDS_ATTENTION, ATTENTION)
     elif (labels := carried if summed is None else summed) is not None:
         op.watch.saw_attention(labels, op.output.numel() * left.shape[3])
 
 
 @rule("scaled_dot_product_attention", "bmm", "baddbmm", "einsum")
 def attention(op: Op) -> None:
-    op.freeze_all(ATTENTION)
+    op.freeze_all(FEEDS_ATTENTION, ATTENTION)
 
 
 EMBEDDING = "is the embedding width of an attention block"

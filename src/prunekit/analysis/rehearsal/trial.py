@@ -1,0 +1,191 @@
+"""One trial: a shrunk copy against its zeroed twin, layer by layer.
+
+After each layer the shrunk copy carries on from the twin's values. So rounding never builds up, top-k and NMS decide
+alike in both, a signal that dies in an untrained network can be revived, and a mismatch shows where it starts.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS
+from prunekit.graph import Graph
+from prunekit.graph.layers import LayerCall, op_name
+from prunekit.graph.outputs import OutputFilter
+from prunekit.graph.program import Program
+from prunekit.graph.reasons import REHEARSAL, FreezeReason
+from prunekit.surgery import shrink
+from prunekit.surgery.tensors import slots
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import scratch_copy, set_path
+from prunekit.utils.nested import tensors_in
+from prunekit.utils.user_code import line_of
+
+
+class Route(NamedTuple):
+    program: Program
+    training: bool
+    seed: int = 0
+    layers: frozenset[str] = frozenset()  # that it was seen to run
+    ignore_outputs: tuple[str, ...] = ()
+
+
+@dataclass
+class Failure:
+    reason: FreezeReason
+    path: Route
+    weights: list[str]  # of the layers just before and after the fault
+
+
+class _Step(NamedTuple):
+    weight: str
+    output: Tensor
+    scale: float
+    kept: Tensor
+
+
+class _Mismatch(BaseException):
+    """Not an Exception, so that no handler in the model can swallow it."""
+
+
+def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[Route]) -> Failure | None:
+    kept = graph.cut(graph.all_alive(), alive).kept
+    twin, shrunk = (scratch_copy(model, share_parameters=True) for _ in range(2))
+    _zero(twin, kept, {layer.weight for layer in graph.layers.values()})
+    shrink(shrunk, kept)
+    for path in paths:
+        recording = _Recording(twin)
+        replay = _Replay(recording)
+        try:
+            expected = _run(twin, path, recording)
+            if not _same_outputs(_run(shrunk, path, replay), expected) or replay.position < len(recording.steps):
+                raise _Mismatch("the model's outputs change")
+        except (Exception, _Mismatch) as error:
+            near = recording.steps[max(0, replay.position - 1) : replay.position + 1]
+            return Failure(_describe(error), path, [step.weight for step in near])
+    return None
+
+
+def _run(model: nn.Module, path: Route, mode: TorchFunctionMode) -> list[Tensor]:
+    set_path(model, training=path.training)
+    with isolated(path.seed), mode:
+        return [tensor for _, tensor in OutputFilter(path.ignore_outputs).fixed(path.program.run(model))]
+
+
+def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights: set[str]) -> None:
+    places = slots(model)
+    zeroed = {}
+    for key, axes in kept.items():
+        tensor = places[key].tensor
+        if isinstance(tensor, nn.Parameter) or key in layer_weights:
+            values = None
+            for axis, indices in axes.items():
+                mask = tensor.new_zeros(tensor.shape[axis])
+                mask[indices] = 1
+                mask = mask.view(-1, *[1] * (tensor.ndim - axis - 1))
+                values = tensor.detach() * mask if values is None else values.mul_(mask)
+            assert values is not None
+            zeroed[tensor] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
+    for module, name, tensor in places.values():
+        if tensor in zeroed:
+            store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
+            store[name] = zeroed[tensor]
+
+
+def _describe(error: BaseException) -> FreezeReason:
+    message = str(error).partition("\n")[0][:160]
+    what = f"{message}, so the code depends on the width" if isinstance(error, _Mismatch) else message or repr(error)
+    return FreezeReason(REHEARSAL, f"fails the rehearsal: with fewer channels, {what}", line=line_of(error))
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape or not expected.numel():
+        return actual.shape == expected.shape
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    actual, expected = (tensor.nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    # A GPU may convolve in TF32, and a model may choose half precision for itself.
+    is_exact = expected.device.type == "cpu" and expected.element_size() >= 4
+    return bool((actual - expected).abs().max() <= (2e-4 if is_exact else 2e-2) * expected.abs().max() + 1e-7)
+
+
+def _same_outputs(actual: list[Tensor], expected: list[Tensor]) -> bool:
+    return len(actual) == len(expected) and all(map(_close, actual, expected))
+
+
+class _LayerMode(TorchFunctionMode):
+    def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        raise NotImplementedError
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, kwargs = op_name(function), kwargs or {}
+        if name in SKIPPED:
+            return tensors_in((args, kwargs))[0]
+        output = function(*args, **kwargs)
+        if name in STAND_INS:
+            return STAND_INS[name](output, args, kwargs)
+        if name in ("view", "reshape", "unflatten") and args:
+            self.after_reshape(args[0].shape, output.shape)
+        call = LayerCall.of(name, args, kwargs)
+        if name == "matmul" and call is None and output.numel() and output.is_floating_point():
+            return output / output.abs().max().clamp_min(1e-30)  # attention scales by the width of its heads
+        return self.after_layer(call, output) if call and output.is_floating_point() else output
+
+
+class _Recording(_LayerMode):
+    def __init__(self, twin: nn.Module) -> None:
+        super().__init__()
+        self.steps: list[_Step] = []
+        self.reshapes: list[tuple[torch.Size, torch.Size]] = []
+        self._keys = {id(slot.tensor): key for key, slot in reversed(slots(twin).items())}
+
+    def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
+        peak = float(output.abs().max()) if output.numel() else 1.0
+        scale = 1.0 if 0.2 < peak < 50 or not 1e-30 < peak < 1e30 else 3 / peak
+        self.steps.append(_Step(self._keys.get(id(call.weight), ""), output, scale, _surviving_outputs(call)))
+        return output * scale
+
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        self.reshapes.append((before, after))
+
+
+def _surviving_outputs(call: LayerCall) -> Tensor:
+    """Read from the twin's weights, not from the trace, which is what is on trial."""
+    if call.kind == "conv_transpose" and call.groups > 1:
+        by_group = call.weight.reshape(call.groups, -1).any(dim=1)
+        return by_group.repeat_interleave(call.weight.shape[1]).nonzero()[:, 0]
+    others = [axis for axis in range(call.weight.ndim) if axis != call.weight_axes[1]]
+    return ((call.weight.amax(others) != 0) | (call.weight.amin(others) != 0)).nonzero()[:, 0]
+
+
+class _Replay(_LayerMode):
+    def __init__(self, recording: _Recording) -> None:
+        super().__init__()
+        self.steps, self.position = recording.steps, 0
+        self._reshapes = iter(recording.reshapes)
+
+    def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
+        """A size that follows another group's width may divide evenly in every trial, and not in the real cut."""
+        dense_before, dense_after = next(self._reshapes, (before, after))
+        if sum(map(operator.ne, after, dense_after)) > sum(map(operator.ne, before, dense_before)):
+            raise _Mismatch("a reshape changes more axes than its input does")
+
+    def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
+        if self.position == len(self.steps):
+            raise _Mismatch("other layers run")
+        weight, expected, scale, kept = self.steps[self.position]
+        if expected.shape != output.shape and expected.ndim == output.ndim:
+            expected = expected.index_select(call.channel_axis, kept)
+        if not _close(output, expected):
+            raise _Mismatch(f"the result of '{weight.removesuffix('.weight') or call.kind}' changes")
+        self.position += 1
+        return output.copy_(expected).mul_(scale)

@@ -1,0 +1,92 @@
+"""Building an analysis: tracing a model on each of its routes, rehearsing the groups, and pricing them."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from prunekit.analysis.analysis import Analysis
+from prunekit.analysis.rehearsal import Route, rehearse
+from prunekit.cost.counting import measure
+from prunekit.cost.widths import cost_models
+from prunekit.errors import TraceError
+from prunekit.graph import Tracer, resolve
+from prunekit.graph.program import Program
+from prunekit.graph.resolve import unseen_modules
+from prunekit.graph.samples import per_sample
+from prunekit.graph.tracer import Watch
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import set_path, working_copy
+from prunekit.utils.options import as_patterns, excluded_paths
+
+_RANDOM_PASSES = 6
+
+
+def trace(
+    model: nn.Module, example_input: Any, *, exclude: Iterable[str] = (), ignore_outputs: Iterable[str] = ()
+) -> Analysis:
+    """Find the model's channel groups, and rehearse cutting them. The model and the RNGs are left as they were.
+
+    >>> net = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+    >>> [(group.name, group.width, group.frozen_because) for group in trace(net, torch.zeros(1, 4)).groups]
+    [('0', 16, None), ('2', 2, 'reaches an output of the model')]
+    """
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise TraceError("The model has lazy layers whose sizes are not set yet. Run one forward pass first.")
+    tracer = Tracer(excluded_paths(model, exclude), as_patterns("ignore_outputs", ignore_outputs))
+    return analyse(working_copy(model), tracer, [Program.of(example_input)])
+
+
+def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watched: Sequence[Route] = ()) -> Analysis:
+    """Analyse a working copy, and spoil its values. Cost is measured on the first of `for_cost` that runs.
+
+    `watched` are real steps that `tracer` has already followed.
+    """
+    dense, program, training = measure(copy, for_cost)
+    measured = _follow(tracer, copy, Route(program, training))
+    paths = [Route(program, training, layers=frozenset(call.layer for call in measured.calls))]
+    seen = {(training, tuple(call.layer for call in measured.calls))}
+
+    def add(path: Route) -> None:
+        # A path may need what was not given, as a detector's training path needs targets.
+        with contextlib.suppress(Exception):
+            route = (path.training, tuple(call.layer for call in _follow(tracer, copy, path).calls))
+            if route not in seen:
+                seen.add(route)
+                paths.append(path._replace(layers=frozenset(route[1])))
+
+    for real in watched:
+        for mode in dict.fromkeys((real.training, False)):
+            if repeatable := _smallest_that_runs(copy, real.program, mode):
+                add(Route(repeatable, mode))
+    if not watched:
+        add(Route(program, True))
+    for trained in [path for path in paths if path.training][:1]:
+        for seed in range(1, _RANDOM_PASSES):
+            if unseen_modules(tracer, copy):  # they may sit on a branch that is taken at random
+                add(trained._replace(seed=seed))
+
+    tracer.outputs.check()
+    graph = resolve(tracer, copy)
+    rehearse(copy, graph, [path._replace(ignore_outputs=tracer.outputs.globs) for path in paths])
+    costs = cost_models(graph, copy, measured.calls, program.samples, dense)
+    return Analysis(graph, costs, program.input_shapes(), graph.all_alive())
+
+
+def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
+    set_path(copy, training=path.training)
+    with isolated(path.seed), tracer.watch(copy, samples=path.program.samples) as watch:
+        watch.freeze_outputs(path.program.run(copy))
+    tracer.keep_boundaries(watch)
+    return watch
+
+
+def _smallest_that_runs(copy: nn.Module, whole: Program, training: bool) -> Program | None:
+    set_path(copy, training=training)
+    with isolated():
+        for program in per_sample(whole, copy):
+            with contextlib.suppress(Exception):
+                program.run(copy)
+                return program
+    return None

@@ -1,0 +1,1 @@
+"""Scores that say which units a model needs least."""

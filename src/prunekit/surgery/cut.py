@@ -1,0 +1,24 @@
+"""What one pruning event removed, for whatever must shrink along with the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prunekit.utils.nested import Address
+
+KeptAxes = dict[int, list[int]]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """All indices refer to the tensors as they were just before this cut."""
+
+    kept: dict[str, KeptAxes]
+    """`{state_dict key: {axis: kept indices}}` for the tensors that changed."""
+
+    kept_at: Callable[[str, bool], list[dict[Address, KeptAxes]]]
+    """`kept_at(path, input)` has one dict for each call of that module in a training step: every tensor of its output
+    (or input) in order, with the axes that shrank, or `{}` if none did.
+
+    A bare tensor output has the address `()`, and `output["0"][1]` has `("0", 1)`. Inputs start with the argument's
+    position or keyword: the first is `(0,)`.
+    """

@@ -1,0 +1,1 @@
+"""The glue between the callbacks and Lightning's Trainer."""

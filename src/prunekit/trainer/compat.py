@@ -1,0 +1,9 @@
+"""Every private Lightning name that prunekit uses, each with the reason that no public one serves."""
+
+
+def is_lightning(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, for a class that exists in both Lightning packages."""
+    return any(
+        base.__name__ in class_names and base.__module__.startswith(("lightning.", "pytorch_lightning."))
+        for base in type(value).__mro__
+    )

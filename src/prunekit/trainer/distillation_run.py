@@ -1,0 +1,107 @@
+"""The part of `DistillationCallback` that exists only during a fit."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from prunekit.distill import Distiller
+from prunekit.distill.teacher import load_resized
+from prunekit.errors import warn
+from prunekit.surgery.cut import Cut
+from prunekit.trainer.added_loss import AddedLoss
+from prunekit.trainer.distillation_ranks import average_gradients, broadcast, unshare
+from prunekit.trainer.extra_parameters import ExtraParameters
+from prunekit.utils.hooks import wrap_method
+
+
+class DistillationRun:
+    """A distiller, attached to a LightningModule's step and optimizer."""
+
+    def __init__(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, distiller: Distiller, state: dict[str, Any]
+    ) -> None:
+        self.distiller = distiller
+        self._extra_parameters: ExtraParameters | None = None
+        self._teacher_is_provisional = distiller.saves_teacher and not state
+        self._trains_modules = False
+        self._saved_optimizer = state.get("optimizer")
+        self._has_stepped = False
+        self._loss = AddedLoss(pl_module, distiller)
+        self._undo = ExitStack()
+        if distiller.teacher is not None:
+            if trainer.world_size > 1:
+                tensors = [*distiller.modules.parameters(), *distiller.modules.buffers()]
+                unshare(tensors)
+                broadcast(tensors)
+            self._undo.callback(distiller.close)
+            self._loss.attach(self._undo)
+
+    def start_training(self, trainer: pl.Trainer) -> None:
+        if self._teacher_is_provisional and self.distiller.teacher is not None:
+            # The module's own `on_fit_start` comes after the callbacks', and may have loaded weights.
+            load_resized(self.distiller.teacher, self.distiller.student.state_dict(), "layers")
+        self._teacher_is_provisional = False
+        self._meet_optimizer(trainer)
+
+    def _meet_optimizer(self, trainer: pl.Trainer) -> None:
+        """Once the optimizer has its own state back from the checkpoint."""
+        if self._extra_parameters or self.distiller.teacher is None or not self.distiller.parameters():
+            return
+        extra = self._extra_parameters = ExtraParameters(
+            self.distiller.modules, trainer.optimizers, self._saved_optimizer
+        )
+        self.distiller.modules.zero_grad()
+        self._undo.callback(extra.leave)
+        # A checkpoint may be saved in the middle of a batch.
+        self._undo.callback(wrap_method(extra.optimizer, "state_dict", lambda save: extra.while_joined(False, save)))
+
+    def start_batch(self, *, detached: bool) -> None:
+        self._has_stepped = True
+        self._loss.is_detached, self._trains_modules = detached, not detached
+        if self._extra_parameters and not detached:
+            self._extra_parameters.join()
+
+    def synchronise(self) -> None:
+        """Do for the connectors what DDP does for the module."""
+        if self._trains_modules:
+            if parameters := self.distiller.parameters():
+                average_gradients(parameters)
+            broadcast(list(self.distiller.modules.buffers()))
+
+    def end_batch(self) -> None:
+        if self._extra_parameters:
+            self._extra_parameters.leave()
+
+    def follow(self, trainer: pl.Trainer, cut: Cut) -> None:
+        self._teacher_is_provisional = False
+        self._meet_optimizer(trainer)
+        if self._extra_parameters:
+            self._extra_parameters.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))
+        else:
+            self.distiller.follow(cut)
+
+    def warn_of_unused_terms(self, trainer: pl.Trainer) -> None:
+        for name in self.distiller.unused if self._has_stepped and trainer.is_global_zero else ():
+            warn(
+                f"The distillation term {name!r} never recorded anything, and was zero in every step. Check that the "
+                "training step calls the student's module, and that the teacher calls its own in eval mode."
+            )
+
+    def stop(self) -> None:
+        self.close()
+        self.distiller.stop()
+        self.distiller.modules.zero_grad()
+        self._extra_parameters, self._saved_optimizer, self._trains_modules = None, None, False
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self._undo.close()
+        if self.distiller.teacher is not None:
+            self.distiller.teacher.cpu()
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = self._extra_parameters.state_dict() if self._extra_parameters else self._saved_optimizer
+        return {**self.distiller.state_dict(), "optimizer": optimizer}

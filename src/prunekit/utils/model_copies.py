@@ -1,0 +1,117 @@
+"""Copies of a model that can be run and cut without leaving a mark on it."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from prunekit.utils.closures import Rebinding
+from prunekit.utils.hooks import Hook, WrappedMethod
+from prunekit.utils.torch_compat import NormBase
+
+M = TypeVar("M", bound=nn.Module)
+
+_PLAIN = (bool, int, float, str, type(None))
+_COPY_THEMSELVES = (torch.jit.ScriptModule, torch.fx.GraphModule)
+
+
+class SharedByCopies:
+    """Base of stand-ins for the Trainer and its like, which copies share."""
+
+
+_SHARED = (Dataset, DataLoader, torch.optim.Optimizer, SharedByCopies)
+# Lightning's handles on the run, and what `torch.compile` binds to the original module.
+_DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
+_COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+
+
+def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
+    """A deep copy without prunekit's hooks and wrappers, the Trainer, or gradients.
+
+    Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
+    """
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters() if share_parameters}
+    ordinary = [module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)]
+    with torch.inference_mode(False):
+        for module in ordinary:
+            memo[id(module)] = object.__new__(_Uncompiled if "_orig_mod" in module._modules else type(module))
+        attributes = [_attributes(module) for module in ordinary]
+        values = [value for own in attributes for value in own.values()]
+        owned = [*model.modules(), *model.parameters(), *(value for value in values if isinstance(value, list | dict))]
+        functions = Rebinding(set(map(id, owned)), memo)
+        functions.prepare(values)
+        for module, own in zip(ordinary, attributes, strict=True):
+            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own.items()})
+        functions.finish(lambda value: _copy(value, memo))
+        clone: M = copy.deepcopy(model, memo)
+    for module in clone.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if isinstance(hook, Hook)]:
+                del hooks[key]
+    return clone
+
+
+class _Uncompiled(nn.Module):
+    """Stands where `torch.compile`'s wrapper stood, which is bound to the original module and cannot be copied."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self)["_modules"]["_orig_mod"]
+        return inner if name == "_orig_mod" else getattr(inner, name)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    if "_orig_mod" in module._modules:
+        return {**vars(nn.Module()), "_modules": module._modules, "training": module.training}
+    attributes = {}
+    for name, value in vars(module).items():
+        if name in _COMPILED_METHODS and vars(module).get("_compiler_ctx"):
+            continue
+        if isinstance(value, WrappedMethod):
+            if value.shadowed is None:
+                continue
+            value = value.shadowed
+        attributes[name] = None if name in _DETACHED and not isinstance(value, SharedByCopies) else value
+    return attributes
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(value, _SHARED):
+        return value
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    if type(value) in _PLAIN:
+        return value
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:
+        if isinstance(value, nn.Module | nn.Parameter):  # sharing one would let a scratch run change it
+            raise
+        memo.pop(id(value), None)
+        if type(value) in (list, tuple):
+            return memo.setdefault(id(value), type(value)(_copy(item, memo) for item in value))
+        if isinstance(value, dict):
+            clone = memo[id(value)] = copy.copy(value)
+            clone.update({key: _copy(item, memo) for key, item in value.items()})
+            return clone
+        return value
+
+
+def working_copy(model: M) -> M:
+    """A scratch copy in eval mode and in at least float32, to trace, count or rehearse on."""
+    clone = scratch_copy(model)
+    with torch.inference_mode(False):
+        if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in clone.parameters()):
+            clone.float()
+    set_path(clone, training=False)
+    return clone
+
+
+def set_path(model: nn.Module, *, training: bool) -> None:
+    """Choose the training or the eval path. Norm layers stay in eval, since BatchNorm refuses one value a channel."""
+    for module in model.modules():
+        module.training = training and not isinstance(module, NormBase)

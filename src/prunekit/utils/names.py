@@ -1,0 +1,13 @@
+"""Module paths and state_dict keys, as users see them."""
+
+from collections.abc import Collection
+
+
+def plain(key: str) -> str:
+    """A key or module path without the level that `torch.compile` adds."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def listing(keys: Collection[str], most: int = 6) -> str:
+    shown = ", ".join(list(keys)[:most])
+    return shown if len(keys) <= most else f"{shown} and {len(keys) - most} more"
