@@ -13,7 +13,6 @@ import pytorch_lightning as pl
 from prunekit.callbacks.distillation import DistillationCallback
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
-from prunekit.checkpoint import ENTRY
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.cost.counting import measure
@@ -217,7 +216,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
             save(report, Path(self.dirpath, "report.html"))
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
-        if ENTRY not in checkpoint and Plan.of(pl_module).kept:  # a pruner's entry knows better
+        if _pruner(trainer) is None:  # a pruner knows the input shapes better
             super().on_save_checkpoint(trainer, pl_module, checkpoint)
 
     def state_dict(self) -> dict[str, Any]:

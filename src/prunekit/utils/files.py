@@ -1,25 +1,138 @@
-"""Writing files so that a crash leaves the old file or the new one, never a part."""
+"""Reading and writing local files and URLs (through fsspec). A crash leaves the old file or the new, never a part."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from prunekit.errors import ConfigError
 
 PathLike = str | os.PathLike[str]
 
 
+def filesystem(path: PathLike) -> tuple[Any, str]:
+    """The fsspec file system that holds `path`, and the path within it."""
+    name = os.fspath(path)
+    if "://" not in name:  # fsspec would read a "::" in a local name as a chain of protocols
+        return LocalFileSystem(), os.path.expanduser(name)
+    try:
+        return fsspec.core.url_to_fs(name)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"fsspec cannot open {name}: {error}.") from error
+
+
+def local_path(path: PathLike) -> Path | None:
+    """None for a remote URL."""
+    system, name = filesystem(path)
+    return Path(name) if isinstance(system, LocalFileSystem) else None
+
+
+def is_file(path: PathLike) -> bool:
+    system, name = filesystem(path)
+    return bool(system.isfile(name))
+
+
+def is_folder(path: PathLike) -> bool:
+    system, name = filesystem(path)
+    return bool(system.isdir(name))
+
+
+def is_same_file(one: PathLike, other: PathLike) -> bool:
+    first, second = local_path(one), local_path(other)
+    return first.resolve() == second.resolve() if first and second else filesystem(one) == filesystem(other)
+
+
+def file_name(path: PathLike) -> PurePosixPath:
+    """The last part of a path or URL, without a URL's query."""
+    local = local_path(path)
+    return PurePosixPath(local.name if local else PurePosixPath(os.fspath(path).partition("?")[0]).name)
+
+
+def join(folder: PathLike, name: str) -> str:
+    """`pathlib` would turn a URL's "//" into "/"."""
+    text = os.fspath(folder)
+    return f"{text.removesuffix('/')}/{name}" if "://" in text else os.path.join(text, name)
+
+
+def read_bytes(path: PathLike) -> bytes:
+    system, name = filesystem(path)
+    return bytes(system.cat_file(name))
+
+
+@contextmanager
+def local_copy(path: PathLike) -> Iterator[Path]:
+    """For readers that need a real file: `path` itself, or a download that lasts for the block."""
+    if local := local_path(path):
+        yield local
+        return
+    system, name = filesystem(path)
+    with tempfile.TemporaryDirectory(prefix="prunekit-", ignore_cleanup_errors=True) as folder:
+        copy = Path(folder, file_name(path))
+        system.get_file(name, str(copy))
+        yield copy
+
+
+def check_writable(folder: PathLike) -> None:
+    """Make `folder` if need be, and raise an OSError unless a file can be written in it."""
+    system, name = filesystem(folder)
+    system.makedirs(name, exist_ok=True)
+    if local_path(folder):
+        tempfile.TemporaryFile(dir=name).close()
+    else:
+        system.pipe_file(probe := f"{name.removesuffix('/')}/.prunekit-{os.getpid()}", b"")
+        with suppress(OSError):  # a bucket may allow writing but not deleting
+            system.rm_file(probe)
+
+
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".prunekit-", dir=target.parent) as folder:
-        draft = Path(folder) / target.name
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
+    """Yield a temporary local path of the same name, whose content goes to `path` if the block succeeds.
+
+    A symbolic link is written through. An OSError from writing names `path`, also where the system names no file.
+    """
+    target = local_path(path)
+    # A device or a pipe, such as /dev/stdout, takes the content and must not be replaced.
+    is_replaced = target is not None and (target.is_file() or target.is_dir() or not target.exists())
+    real = Path(os.path.realpath(target)) if target and is_replaced else None
+    try:
+        if real:
+            real.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".prunekit-", dir=real and real.parent) as folder:
+            draft = Path(folder, file_name(path))
+            yield draft
+            if real:
+                _replace(draft, real)
+            elif target:
+                target.write_bytes(draft.read_bytes())
+            else:
+                _upload(draft, path)
+    except OSError as error:
+        if error.filename is None or ".prunekit-" in str(error.filename):
+            error.strerror = error.strerror or str(error)
+            error.filename, error.filename2 = os.fspath(path), None
+        raise
+
+
+def _replace(draft: Path, target: Path) -> None:
+    with draft.open("rb+") as written:
+        os.fsync(written.fileno())
+    if target.is_file():
+        shutil.copymode(target, draft)
+    draft.replace(target)
+
+
+def _upload(draft: Path, url: PathLike) -> None:
+    system, name = filesystem(url)
+    if folder := name.rpartition("/")[0]:
+        system.makedirs(folder, exist_ok=True)
+    with system.transaction, system.open(name, "wb") as remote, draft.open("rb") as local:
+        shutil.copyfileobj(local, remote)
 
 
 def write_text(path: PathLike, text: str) -> None:

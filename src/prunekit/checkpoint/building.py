@@ -1,0 +1,77 @@
+"""Building a model from its class and the arguments that were saved with its weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from prunekit.checkpoint.reading import FOLDER_CONFIG, read_json_object
+from prunekit.errors import CheckpointError, PrunekitError
+from prunekit.utils.files import PathLike, is_file, is_folder, join
+from prunekit.utils.libraries import library_function
+from prunekit.utils.nested import addressed
+
+M = TypeVar("M", bound=nn.Module)
+
+_ADVICE = "Build the dense model yourself, and pass that to load_pruned in place of its class."
+_CLI_KEYS = ("_instantiator", "_class_path")  # how LightningCLI says what to import
+
+
+def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathLike) -> M:
+    """Call `model_class` with the saved arguments. They stay plain data: a class that they name is never imported."""
+    if is_folder(path) and not is_file(path):
+        return _from_folder(model_class, path)
+    saved = checkpoint.get("hyper_parameters") or {}
+    if not isinstance(saved, Mapping):
+        raise CheckpointError(f"The hyperparameters in {path} are a {type(saved).__name__}, not a dict. {_ADVICE}")
+    arguments = {name: value for name, value in saved.items() if name not in _CLI_KEYS}
+    # `save_hyperparameters(config)` stores the content of that one argument.
+    if (single := checkpoint.get("hparams_name")) in _named_parameters(model_class):
+        arguments = {single: arguments}
+    model = _construct(model_class, arguments, path)
+    if configure := getattr(model, "configure_model", None):
+        configure()
+    if "pytorch-lightning_version" in checkpoint and (hook := getattr(model, "on_load_checkpoint", None)):
+        hook(checkpoint)
+    return model
+
+
+def _from_folder(model_class: type[M], folder: PathLike) -> M:
+    if not is_file(file := join(folder, FOLDER_CONFIG)):
+        raise CheckpointError(f"{folder} has no {FOLDER_CONFIG} to build {model_class.__name__} from. {_ADVICE}")
+    config = read_json_object(file)
+    if build := library_function(model_class, "build"):
+        return _explaining_failure(lambda: build(model_class, config), model_class, file)
+    if config and config.keys().isdisjoint(_named_parameters(model_class)):
+        raise CheckpointError(f"{file} does not hold the arguments of {model_class.__name__}. {_ADVICE}")
+    return _construct(model_class, config, file).eval()
+
+
+def _construct(model_class: type[M], arguments: Mapping[str, Any], source: PathLike) -> M:
+    if not any(each.kind is each.VAR_KEYWORD for each in _parameters(model_class)):
+        arguments = {name: value for name, value in arguments.items() if name in _named_parameters(model_class)}
+    # LightningCLI stores an argument that is an object as the path of its class.
+    if classes := [at[0] for at, _ in addressed(dict(arguments), str) if at[-1] == "class_path"]:
+        raise CheckpointError(f"The argument {classes[0]!r} in {source} names a class to import and build. {_ADVICE}")
+    return _explaining_failure(lambda: model_class(**arguments), model_class, source)
+
+
+def _explaining_failure(build: Callable[[], M], model_class: type, source: PathLike) -> M:
+    try:
+        return build()
+    except PrunekitError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{model_class.__name__} cannot be built from the arguments saved in {source} "
+            f"({type(error).__name__}: {error}). {_ADVICE}"
+        ) from error
+
+
+def _parameters(model_class: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(model_class.__init__).parameters.values())[1:]
+
+
+def _named_parameters(model_class: type) -> list[str]:
+    return [each.name for each in _parameters(model_class) if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]

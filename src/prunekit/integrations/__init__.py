@@ -1,0 +1,7 @@
+"""What is particular to another library: one module each, named after that library's package.
+
+`utils/libraries.py` imports a module when a model of its library is met, and looks for these optional functions:
+
+- `convert_weights(model, weights)`: the weights of a file that the library saved, under the model's own keys.
+- `build(model_class, config)`: an untrained model from the `config.json` of its folder, with no download.
+"""

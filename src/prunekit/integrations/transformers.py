@@ -1,0 +1,53 @@
+"""Hugging Face transformers, which saves weights under other keys than its models have."""
+
+import copy
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+# A config may name code to fetch and run, or weights to download.
+_NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone")
+
+
+def convert_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Rename, split and join the tensors as `from_pretrained` does. That function itself insists on dense shapes."""
+    if not isinstance(model, PreTrainedModel) or not find_spec("transformers.core_model_loading"):
+        return weights  # before version 5, files have the model's keys
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    own_keys = model.state_dict().keys()
+    converted: dict[str, Tensor] = {}
+    pending: dict[str, WeightConverter] = {}
+    for key in sorted(weights, key=dot_natural_key):
+        renamed, pattern = rename_source_key(key, renamings, converters)
+        if renamed not in own_keys:
+            converted[key] = weights[key]
+        elif pattern is None:
+            converted[renamed] = weights[key]
+        else:
+            converter = next(rule for rule in converters if pattern in rule.source_patterns)
+            pending.setdefault(renamed, copy.deepcopy(converter)).add_tensor(renamed, key, pattern, weights[key])
+    for renamed, converter in pending.items():
+        for key, value in converter.convert(renamed, model=model, config=model.config).items():
+            converted[key] = value[0] if isinstance(value, list) else value
+    return converted
+
+
+def build(model_class: Any, config: Mapping[str, Any]) -> nn.Module:
+    return model_class(model_class.config_class.from_dict(_architecture_only(config))).eval()
+
+
+def _architecture_only(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _architecture_only(value) if isinstance(value, Mapping) else value
+        for name, value in config.items()
+        # `attn_implementation` and its like may name a kernel on the hub.
+        if name not in _NOT_FROM_A_FILE and "_implementation" not in str(name)
+    }
