@@ -1,4 +1,4 @@
-"""One module a subcommand, each with `main(argv)`, and what they share."""
+"""One module a subcommand, each with `main(argv)`. What they share is in `shared`."""
 
 import argparse
 from typing import NoReturn

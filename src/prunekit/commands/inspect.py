@@ -16,9 +16,9 @@ from torch import nn
 from prunekit.analysis import Analysis, trace
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
-from prunekit.commands.classes import search_working_folder
-from prunekit.commands.loading import add_model_options, load
-from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
+from prunekit.commands.shared.classes import search_working_folder
+from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
+from prunekit.commands.shared.loading import add_model_options, load
 from prunekit.cost.widths import RESOURCES
 from prunekit.errors import ConfigError
 from prunekit.pruning.budget import NOUNS, Budget

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
-from prunekit.commands.loading import Loaded
+from prunekit.commands.shared.loading import Loaded
 from prunekit.errors import ConfigError
 from prunekit.graph.program import Program
 from prunekit.trainer.step_tracing import StepTracer

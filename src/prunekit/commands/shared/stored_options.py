@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from prunekit.checkpoint import read_checkpoint, refused_object
-from prunekit.commands.classes import is_subclass
+from prunekit.commands.shared.classes import is_subclass
 from prunekit.data.base import ReadyDataModule
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks.base import TASK_ENTRY, ReadyTask

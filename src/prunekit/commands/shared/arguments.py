@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from prunekit.commands import recipes
-from prunekit.commands.classes import PACKAGES, class_paths_in, package_of, search_working_folder
-from prunekit.commands.stored_options import options_from_checkpoint
+from prunekit.commands.shared.classes import PACKAGES, class_paths_in, package_of, search_working_folder
+from prunekit.commands.shared.stored_options import options_from_checkpoint
 from prunekit.data.text import read_text
 from prunekit.errors import ConfigError
 

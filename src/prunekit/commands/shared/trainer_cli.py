@@ -14,10 +14,10 @@ from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
-from prunekit.commands.arguments import prepare
-from prunekit.commands.classes import is_subclass
-from prunekit.commands.parser_errors import as_config_errors
-from prunekit.commands.stored_options import SYMBOLIC_PATHS
+from prunekit.commands.shared.arguments import prepare
+from prunekit.commands.shared.classes import is_subclass
+from prunekit.commands.shared.parser_errors import as_config_errors
+from prunekit.commands.shared.stored_options import SYMBOLIC_PATHS
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
 from prunekit.data.detection import DetectionDataModule
 from prunekit.errors import CheckpointError, ConfigError

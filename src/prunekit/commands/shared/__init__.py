@@ -1,0 +1,1 @@
+"""What the commands share: parsing recipes, building and loading a model, and finding an example input."""
