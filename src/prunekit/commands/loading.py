@@ -1,0 +1,3 @@
+"""The old path of `shared.loading`."""
+
+from prunekit.commands.shared.loading import *  # noqa: F403
