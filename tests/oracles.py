@@ -8,16 +8,40 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.removed_channels import SkipRemoved
+
+
+def _filled_copy(dense, plan, value, tensors_of):
+    # The older weight norm keeps a computed tensor, which `deepcopy` refuses.
+    stored = [item for module in dense.modules() for item in vars(module).values() if isinstance(item, torch.Tensor)]
+    twin = copy.deepcopy(dense, {id(tensor): tensor.detach() for tensor in stored if not tensor.is_leaf})
+    tensors = tensors_of(twin)
+    with torch.no_grad():
+        for key, axes in plan.kept.items():
+            for axis, kept in axes.items() if key in tensors and tensors[key].is_floating_point() else ():
+                gone = sorted(set(range(tensors[key].shape[axis])) - set(kept))
+                tensors[key].index_fill_(axis, torch.tensor(gone, device=tensors[key].device), value)
+    return twin
+
 
 def zeroed_twin(dense, plan):
     """The dense model with every parameter entry that the plan removes set to zero."""
-    twin = copy.deepcopy(dense)
-    parameters = dict(twin.named_parameters(remove_duplicate=False))
-    with torch.no_grad():
-        for key, axes in plan.kept.items():
-            for axis, kept in axes.items() if key in parameters else ():
-                gone = sorted(set(range(parameters[key].shape[axis])) - set(kept))
-                parameters[key].index_fill_(axis, torch.tensor(gone, device=parameters[key].device), 0)
+    return _filled_copy(dense, plan, 0, lambda twin: dict(twin.named_parameters(remove_duplicate=False)))
+
+
+def kept_twin(dense, plan, rescale_heads=False):
+    """The zeroed twin, but that its norms, means and maxima run over the kept channels only. For forward passes.
+
+    `rescale_heads` is for attention that loses channels within its heads and takes its scale from what is left.
+    """
+    twin = _filled_copy(dense, plan, torch.nan, lambda twin: twin.state_dict(keep_vars=True))
+
+    def forward(self, *args, **kwargs):
+        unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with torch.no_grad(), unfused, sdpa_kernel(SDPBackend.MATH), _NoFastPath(), SkipRemoved(rescale_heads):
+            return type(dense).forward(self, *args, **kwargs)
+
+    twin.__class__ = type(type(dense).__name__, (type(dense),), {"forward": forward})
     return twin
 
 
@@ -28,8 +52,8 @@ def flat(value):
     return [tensor for item in items for tensor in flat(item)]
 
 
-def assert_equals_twin(pruned, dense, plan, x, tolerance=1e-4):
-    twin = zeroed_twin(dense, plan)
+def assert_equals_twin(pruned, dense, plan, x, tolerance=1e-4, twin_of=zeroed_twin):
+    twin = twin_of(dense, plan)
     for training in (False, True):
         with torch.no_grad():
             actual, expected = (flat(copy.deepcopy(model).train(training)(x)) for model in (pruned, twin))

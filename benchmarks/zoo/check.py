@@ -1,6 +1,7 @@
 """Pruning one model and checking the result with nothing of prunekit's but the plan."""
 
 import copy
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -12,9 +13,11 @@ from torch import nn
 import prunekit
 from benchmarks.zoo.models import DETECTORS, build, images, training_arguments
 from tests.modules import fit
-from tests.oracles import flat, torch_macs, zeroed_twin
+from tests.oracles import flat, kept_twin, torch_macs, zeroed_twin
 
 KEEP = 0.7
+# By the word that the tables show. A model is compared with the next only if it differs from the one before.
+TWINS = {"zeroed": zeroed_twin, "kept": kept_twin, "kept, rescaled": functools.partial(kept_twin, rescale_heads=True)}
 
 
 def any_loss(output):
@@ -49,14 +52,6 @@ def by_fisher(name, model, batch):
     return plan
 
 
-def normalises_across_removed_channels(dense, plan):
-    for path, module in dense.named_modules():
-        axes = plan.kept.get(f"{path}.weight", {})
-        if (axes and hasattr(module, "normalized_shape")) or (1 in axes and "StdConv" in type(module).__name__):
-            return True
-    return False
-
-
 def results_with_batch_statistics(name, model, plan, batch, dtype):
     """What each layer of unchanged width gives, and the outputs; a detector's NMS would magnify rounding."""
     model, results = copy.deepcopy(model).eval().to(dtype), []
@@ -71,13 +66,16 @@ def results_with_batch_statistics(name, model, plan, batch, dtype):
     return results if name in DETECTORS else flat(output)
 
 
-def equals_twin(name, pruned, twin, plan, batch):
+def equal_twin(name, pruned, dense, plan, batch):
+    """The first of `TWINS` that the pruned model equals, or None."""
     for dtype in (torch.float32, torch.float64):  # batch statistics magnify rounding in an untrained net
-        ours, theirs = (results_with_batch_statistics(name, model, plan, batch, dtype) for model in (pruned, twin))
-        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b.numel()]
-        if pairs and all(a.shape == b.shape and (a - b).abs().max() <= 1e-3 * b.abs().max() for a, b in pairs):
-            return True
-    return False
+        ours = results_with_batch_statistics(name, pruned, plan, batch, dtype)
+        for word, twin_of in TWINS.items():
+            theirs = results_with_batch_statistics(name, twin_of(dense, plan), plan, batch, dtype)
+            pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b.numel()]
+            if pairs and all(a.shape == b.shape and (a - b).abs().max() <= 1e-3 * b.abs().max() for a, b in pairs):
+                return word
+    return None
 
 
 def output_shapes(name, model, batch):
@@ -101,10 +99,8 @@ def check(name, method):
     record["macs"] = round(torch_macs(model, batch[:1]) / torch_macs(dense, batch[:1]), 5)
     assert 0.6 <= record["macs"] <= KEEP, f"{record['macs']:.2%} of the MACs are left"
     assert output_shapes(name, model, batch[:1]) == output_shapes(name, dense, batch[:1]), "output shapes changed"
-    record["twin"] = not normalises_across_removed_channels(dense, plan)
-    assert not record["twin"] or equals_twin(name, model, zeroed_twin(dense, plan), plan, batch), (
-        "differs from its twin"
-    )
+    record["twin"] = equal_twin(name, model, dense, plan, batch)
+    assert record["twin"], "differs from its twin"
     with tempfile.TemporaryDirectory() as folder:
         plan.save(Path(folder) / "plan.json")
         reloaded = prunekit.Plan.load(Path(folder) / "plan.json").apply(dense)

@@ -18,7 +18,7 @@ def read(sweep):
 def cells(record):
     if record["result"] != "pass":
         return [f"{record['result']}: {record['note']}".replace("|", "/"), "", ""]
-    return [f"{record['macs']:.1%}", "equal" if record["twin"] else "normalised", f"{record['seconds']:.1f}"]
+    return [f"{record['macs']:.1%}", record["twin"], f"{record['seconds']:.1f}"]
 
 
 def write():
