@@ -133,7 +133,7 @@ class DistillationCallback(PrunekitCallback):
             self._run = DistillationRun(trainer, pl_module, self._make_distiller(pl_module), self._state)
             self._state, self._unpruned = {}, None
             if self._run.distiller.teacher is None:
-                self._let_go_of_teacher()
+                self._free_teacher()
         return self._run
 
     def _make_distiller(self, pl_module: pl.LightningModule) -> Distiller:
@@ -166,11 +166,11 @@ class DistillationCallback(PrunekitCallback):
         elif is_over:
             run.warn_of_unused_terms(trainer)
             run.stop()
-            self._let_go_of_teacher()
+            self._free_teacher()
         else:
             run.start_batch(detached=_has_come(trainer, self.detach_epoch, self.detach_step))
 
-    def _let_go_of_teacher(self) -> None:
+    def _free_teacher(self) -> None:
         if isinstance(self._teacher, nn.Module):
             self._teacher = weakref.ref(self._teacher)
 

@@ -1,4 +1,4 @@
-"""From a term's recorded tensors to its loss."""
+"""Computing a term's loss from its recorded tensors."""
 
 from contextlib import nullcontext
 from typing import Any

@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
-from prunekit.distill.channels import modules_of
+from prunekit.distill.alignment.connector_axes import modules_of
+from prunekit.distill.alignment.kept_channels import ChannelAlignment, kept_by_place
 from prunekit.distill.comparison import compare, paired
 from prunekit.distill.intercept import is_compiled
-from prunekit.distill.lesson import Lesson
-from prunekit.distill.narrowing import Narrowing, kept_by_place
+from prunekit.distill.step_recording import StepRecording
 from prunekit.distill.taps import Taps
 from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.teacher import load_resized, make_teacher, placement
@@ -61,7 +61,7 @@ class Distiller:
         self.modules = nn.ModuleList(nn.ModuleList(modules_of(term)) for term in terms)
         """The connectors and the losses."""
         self.teacher: nn.Module | None = None
-        self._lesson: Lesson | None = None
+        self._recording: StepRecording | None = None
         if not (state and state["stopped"]):
             self.teacher = make_teacher(student if unpruned is None else unpruned, teacher, teacher_checkpoint)
             if self.saves_teacher and not state and Plan.of(self.teacher).kept:
@@ -71,11 +71,11 @@ class Distiller:
                 )
             if not set(self.modules.parameters()).isdisjoint([*student.parameters(), *self.teacher.parameters()]):
                 raise ConfigError("A connector or a loss shares parameters with one of the networks. Pass a copy.")
-            self._lesson = Lesson(student, self.teacher, self.terms, self.deliveries, teacher_forward)
-        self._layout = Taps(student, "student")  # never attached: it outlives the lesson, to read the pruner's cuts
+            self._recording = StepRecording(student, self.teacher, self.terms, self.deliveries, teacher_forward)
+        self._layout = Taps(student, "student")  # never attached: it outlives the recording, to read the pruner's cuts
         for place in [term.student for term in terms] + [delivery.student for delivery in deliveries]:
             self._layout.record(as_tap(place))
-        self._narrowing = Narrowing(self.terms, self._layout)
+        self._alignment = ChannelAlignment(self.terms, self._layout)
         self._targets = [needed_targets(term) for term in terms]
         self._unused = set(self.names)
         self._hooks: ExitStack | None = None
@@ -95,43 +95,46 @@ class Distiller:
     @contextmanager
     def watch(self, batch: Any = None) -> Iterator[None]:
         """Surround the student's forward pass. `batch` is for `teacher_forward`, `loss_args` and labels."""
-        if self._lesson is None:
+        if self._recording is None:
             raise TrainingError("Distillation has stopped and the teacher is gone. Make a new Distiller.")
-        lesson, is_first = self._lesson, self._hooks is None
+        recording, is_first = self._recording, self._hooks is None
         if is_first:
-            self._attach(lesson)
+            self._attach(recording)
         # The first step has a hook on every module, which would break a compiled graph everywhere.
         eagerly = is_first and is_compiled(self.student)
-        with eager() if eagerly else nullcontext(), lesson.listening(batch):
+        with eager() if eagerly else nullcontext(), recording.watching(batch):
             yield
 
     def losses(self) -> dict[str, Tensor]:
         """Run the teacher, and return each term of the watched step, weighted. Call it once a step, before backward."""
-        lesson = self._lesson
-        if lesson is None or not lesson.is_open:
+        recording = self._recording
+        if recording is None or not recording.is_open:
             raise TrainingError("losses() needs a step of its own: run the student inside `with distiller.watch():`.")
         try:
-            lesson.finish()
-            return {name: self._loss(index, lesson) for index, name in enumerate(self.names)}
+            recording.finish()
+            return {name: self._loss(index, recording) for index, name in enumerate(self.names)}
         finally:
-            lesson.clear()
+            recording.clear()
 
     def discard(self) -> None:
         """Forget the watched step, in place of `losses()`."""
-        if self._lesson:
-            self._lesson.clear()
+        if self._recording:
+            self._recording.clear()
 
-    def _loss(self, index: int, lesson: Lesson) -> Tensor:
+    def _loss(self, index: int, recording: StepRecording) -> Tensor:
         term, name = self.terms[index], self.names[index]
-        ours, theirs = lesson.student.features(as_tap(term.student)), lesson.teacher.features(as_tap(term.teacher))
+        ours, theirs = (
+            recording.student.features(as_tap(term.student)),
+            recording.teacher.features(as_tap(term.teacher)),
+        )
         if not ours or not theirs:
             return torch.zeros((), device=self._device)
         self._unused.discard(name)
         try:
             pairs = paired(term, ours, theirs)
-            arguments = loss_arguments(term, self._targets[index], lesson.batch, lesson.detector, len(pairs))
+            arguments = loss_arguments(term, self._targets[index], recording.batch, recording.detector, len(pairs))
             first, *others = (
-                compare(term, *self._narrowing.align(index, student, teacher.tensor), keywords)
+                compare(term, *self._alignment.align(index, student, teacher.tensor), keywords)
                 for (student, teacher), keywords in zip(pairs, arguments, strict=True)
             )
         except ConfigError as error:
@@ -141,7 +144,7 @@ class Distiller:
 
     def follow(self, cut: Cut, optimizers: Iterable[Optimizer] = ()) -> None:
         """Tell the distiller what a pruner has just removed. Connectors shrink, with their state in `optimizers`."""
-        for delivery in self.deliveries if self._lesson else ():
+        for delivery in self.deliveries if self._recording else ():
             tap = as_tap(delivery.student)
             if any(kept_by_place(cut, self._layout, tap).values()):
                 raise UnsupportedError(
@@ -149,8 +152,8 @@ class Distiller:
                     f"Pass exclude=[{tap.path!r}] to the pruner."
                 )
         optimizers, before = list(optimizers), set(self.parameters())
-        self._narrowing.follow(cut, optimizers)
-        if self._lesson and not optimizers and before != set(self.parameters()):
+        self._alignment.follow(cut, optimizers)
+        if self._recording and not optimizers and before != set(self.parameters()):
             warn("The cut replaced connectors' parameters, which no longer train. Call follow(cut, [optimizer]).")
 
     def stop(self) -> None:
@@ -158,7 +161,7 @@ class Distiller:
         self.close()
         if self.teacher is not None:
             self.teacher.cpu()  # the caller may still hold it
-        self.teacher = self._lesson = None
+        self.teacher = self._recording = None
 
     def close(self) -> None:
         """Remove the hooks. The next `watch` puts them back."""
@@ -178,15 +181,15 @@ class Distiller:
             if module is not None:
                 module.to(self._device, dtype)
 
-    def _attach(self, lesson: Lesson) -> None:
+    def _attach(self, recording: StepRecording) -> None:
         self._place()
         self.modules.train()
         with ExitStack() as hooks:
-            if is_compiled(self.student) or is_compiled(lesson.teacher.network):
+            if is_compiled(self.student) or is_compiled(recording.teacher.network):
                 # Compiled code notices neither the coming of hooks nor their going.
                 torch.compiler.reset()
                 hooks.callback(torch.compiler.reset)
-            lesson.attach(hooks)
+            recording.attach(hooks)
             self._hooks = hooks.pop_all()
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,7 +200,7 @@ class Distiller:
             "stopped": self.teacher is None,
             "teacher": self.teacher.state_dict() if self.teacher is not None and self.saves_teacher else None,
             "modules": self.modules.state_dict(),
-            "narrowing": self._narrowing.state_dict(),
+            "narrowing": self._alignment.state_dict(),
             "unused": self.unused,
         }
 
@@ -213,5 +216,5 @@ class Distiller:
         load_resized(self.modules, state["modules"], "connectors")
         if self.teacher is not None and self.saves_teacher:
             load_resized(self.teacher, state["teacher"], "layers in its teacher")
-        self._narrowing.load_state_dict(state["narrowing"])
+        self._alignment.load_state_dict(state["narrowing"])
         self._unused = set(state["unused"])

@@ -15,7 +15,7 @@ from prunekit.errors import ConfigError
 from prunekit.utils.hooks import wrap_method
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-_FOUND_UNAIDED = ("boxes", "image_size", "labels")
+_FOUND_IN_THE_STEP = ("boxes", "image_size", "labels")
 
 
 class DetectorInputs:
@@ -25,7 +25,7 @@ class DetectorInputs:
         self.student = student
         self.active = False
         self.results: list[tuple[Any, Any]] = []
-        self._lent = 0
+        self._reused = 0
 
     def attach(self, undo: ExitStack, teacher: nn.Module | None) -> None:
         """With a `teacher`, also give it the student's resized images: in eval it would not draw the same size."""
@@ -33,21 +33,21 @@ class DetectorInputs:
         for transform in ours:
             undo.enter_context(intercept(self.student, transform, lambda _: None, self._keep))
         theirs = [] if teacher is None else _transforms(teacher)
-        if len(ours) == len(theirs) == 1 and _can_stand_in(ours[0], theirs[0]):
-            undo.callback(wrap_method(theirs[0], "forward", self._lend))
+        if len(ours) == len(theirs) == 1 and _resize_alike(ours[0], theirs[0]):
+            undo.callback(wrap_method(theirs[0], "forward", self._reuse))
 
     def clear(self) -> None:
-        self.results, self._lent = [], 0
+        self.results, self._reused = [], 0
 
     def _keep(self, output: tuple[Any, Any]) -> None:
         if self.active:
             self.results.append(output)
 
-    def _lend(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._lent >= len(self.results):
+    def _reuse(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._reused >= len(self.results):
             return forward(*args, **kwargs)
-        self._lent += 1
-        return detached_copy(self.results[self._lent - 1])
+        self._reused += 1
+        return detached_copy(self.results[self._reused - 1])
 
 
 def _transforms(network: nn.Module) -> list[nn.Module]:
@@ -56,7 +56,7 @@ def _transforms(network: nn.Module) -> list[nn.Module]:
     return [module for module in network.modules() if home and isinstance(module, home.GeneralizedRCNNTransform)]
 
 
-def _can_stand_in(ours: Any, theirs: Any) -> bool:
+def _resize_alike(ours: Any, theirs: Any) -> bool:
     def agree(*names: str) -> bool:
         return all(repr(getattr(ours, name)) == repr(getattr(theirs, name)) for name in names)
 
@@ -71,7 +71,7 @@ def needed_targets(term: Term) -> list[str]:
         parameters = inspect.signature(getattr(term.loss, "forward", term.loss)).parameters
     except (TypeError, ValueError):  # a built-in function
         return []
-    return [p.name for p in list(parameters.values())[2:] if p.name in _FOUND_UNAIDED and p.default is p.empty]
+    return [p.name for p in list(parameters.values())[2:] if p.name in _FOUND_IN_THE_STEP and p.default is p.empty]
 
 
 def loss_arguments(

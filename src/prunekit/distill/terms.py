@@ -1,4 +1,4 @@
-"""How a user says what is compared and what is handed over."""
+"""`Term`, `Tap` and `Delivery`: which values of the two networks are compared, and which are handed over."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -43,10 +43,10 @@ class DistillationRun:
             # The module's own `on_fit_start` comes after the callbacks', and may have loaded weights.
             load_resized(self.distiller.teacher, self.distiller.student.state_dict(), "layers")
         self._teacher_is_provisional = False
-        self._meet_optimizer(trainer)
+        self._join_optimizer(trainer)
 
-    def _meet_optimizer(self, trainer: pl.Trainer) -> None:
-        """Once the optimizer has its own state back from the checkpoint."""
+    def _join_optimizer(self, trainer: pl.Trainer) -> None:
+        """Hand the connectors' parameters to the optimizer, which by now has its state back from any checkpoint."""
         if self._extra_parameters or self.distiller.teacher is None or not self.distiller.parameters():
             return
         extra = self._extra_parameters = ExtraParameters(
@@ -64,7 +64,7 @@ class DistillationRun:
             self._extra_parameters.join()
 
     def synchronise(self) -> None:
-        """Do for the connectors what DDP does for the module."""
+        """Average the connectors' gradients and share their buffers across ranks, as DDP does for the module."""
         if self._trains_modules:
             if parameters := self.distiller.parameters():
                 average_gradients(parameters)
@@ -76,7 +76,7 @@ class DistillationRun:
 
     def follow(self, trainer: pl.Trainer, cut: Cut) -> None:
         self._teacher_is_provisional = False
-        self._meet_optimizer(trainer)
+        self._join_optimizer(trainer)
         if self._extra_parameters:
             self._extra_parameters.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))
         else:

@@ -33,7 +33,7 @@ class DistillationLoss(nn.Module):
     def _pair(
         self, student: Tensor, teacher: Tensor, *, min_ndim: int = 0, channels: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Both in at least float32, since sums of squares overflow float16, and the teacher's detached."""
+        """The two tensors in at least float32, since sums of squares overflow float16. The teacher's is detached."""
         name, shape = type(self).__name__, tuple(student.shape)
         if student.shape != teacher.shape:
             raise ConfigError(f"{name} needs equal shapes, not {shape} and {tuple(teacher.shape)}. Add a connector.")

@@ -42,9 +42,9 @@ def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> No
     """Load a `state_dict` that was saved from the same architecture at other widths."""
     ours = {plain(key): key for key in module.state_dict()}
     theirs = {plain(key): value for key, value in weights.items()}
-    if strangers := sorted(ours.keys() ^ theirs.keys()):
+    if unknown := sorted(ours.keys() ^ theirs.keys()):
         raise CheckpointError(
-            f"The checkpoint holds other {what} than this run has: they differ in {listing(strangers)}. "
+            f"The checkpoint holds other {what} than this run has: they differ in {listing(unknown)}. "
             "Resume with the model and the terms that it was saved with."
         )
     renamed = {ours[key]: value for key, value in theirs.items()}

@@ -37,7 +37,7 @@ class Call:
     outputs: list[tuple[Address, Tensor, int]] = field(default_factory=list)
     # Worked out once the step is over:
     links: dict[int, tuple["Call", Address]] = field(default_factory=dict)
-    in_doubt: bool = False
+    is_ambiguous: bool = False
     is_student: bool = False  # false for an augmentation, whose result is data
 
 
@@ -58,7 +58,7 @@ class CallWatcher:
                 self._hooks[id(module)] = intercept(self.student, module, before, self._leave, order=1)
         undo.callback(lambda: self._unhook(list(self._hooks)))
 
-    def narrow(self) -> None:
+    def unhook_inner_modules(self) -> None:
         """Stop watching the insides of what the step has been seen to call whole, which costs time in every layer."""
         modules = modules_by_path(self.student)
         called = {modules[call.path] for call in self.calls}
@@ -94,14 +94,14 @@ class CallWatcher:
             self.calls[-1].outputs = [(address, tensor, _version(tensor)) for address, tensor in addressed(output)]
 
 
-class Replay:
+class CallReplay:
     """Makes on the teacher the calls that were made on the student."""
 
     def __init__(self, student: Taps, teacher: Taps) -> None:
         self.teacher = teacher.network
         self._modules = modules_by_path(teacher.network)
-        self._mirrors = _is_entered_like(teacher.network, student.network)
-        self._holds_tap = _paths_around_taps(teacher if self._mirrors else student)
+        self._has_same_paths = _has_same_paths(teacher.network, student.network)
+        self._holds_tap = _paths_around_taps(teacher if self._has_same_paths else student)
         self._results: dict[Call, dict[Address, Tensor]] = {}
 
     def clear(self) -> None:
@@ -110,42 +110,44 @@ class Replay:
     def run(self, calls: list[Call], batch: Any) -> None:
         """Make those of `calls` that the teacher's taps depend on, and that have not been made in this step."""
         _link(calls, batch)
-        if self._mirrors:
+        if self._has_same_paths:
             wanted = [call for call in calls if call.path in self._holds_tap]
-            if not wanted and (strangers := [c for c in calls if c.is_student and c.path not in self._modules]):
-                raise _doubt(f"the step calls {strangers[0].path!r}, and the teacher has no such module")
+            if not wanted and (unknown := [c for c in calls if c.is_student and c.path not in self._modules]):
+                raise _unclear_call(f"the step calls {unknown[0].path!r}, and the teacher has no such module")
         else:
-            wanted = _entrances(calls, self._holds_tap)
+            wanted = _calls_with_data(calls, self._holds_tap)
         for call in wanted:
             self._make(call)
 
     def _make(self, call: Call) -> dict[Address, Tensor]:
         if call in self._results:
             return self._results[call]
-        if call.in_doubt:
-            raise _doubt(
+        if call.is_ambiguous:
+            raise _unclear_call(
                 f"the step gives {call.path!r} a tensor that the student may have computed, and that is neither "
                 "from the batch nor the unchanged output of a module"
             )
-        if self._mirrors and call.path not in self._modules:
-            raise _doubt(f"the step calls {call.path!r}, and the teacher has no such module")
+        if self._has_same_paths and call.path not in self._modules:
+            raise _unclear_call(f"the step calls {call.path!r}, and the teacher has no such module")
 
         def counterpart(tensor: Tensor) -> Tensor:
             if id(tensor) not in call.links:
                 return call.seen[id(tensor)].value
             source, address = call.links[id(tensor)]
             if address not in self._make(source):
-                raise _doubt(f"in eval mode the teacher's {source.path!r} does not return what the student's does")
+                raise _unclear_call(
+                    f"in eval mode the teacher's {source.path!r} does not return what the student's does"
+                )
             return self._results[source][address]
 
         args, kwargs = map_nested(counterpart, call.arguments).split()
-        module = self._modules[call.path] if self._mirrors else self.teacher
+        module = self._modules[call.path] if self._has_same_paths else self.teacher
         try:
             self._results[call] = dict(addressed(module(*args, **kwargs)))
         except (TypeError, RuntimeError, NotImplementedError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise _doubt(f"it failed on the arguments that the step gave to {call.path!r} ({error})") from error
+            raise _unclear_call(f"it failed on the arguments that the step gave to {call.path!r} ({error})") from error
         return self._results[call]
 
 
@@ -161,14 +163,14 @@ def _link(calls: list[Call], batch: Any) -> None:
             source = next(((c, at, v) for c in reversed(earlier) for at, t, v in c.outputs if _same(t, tensor)), None)
             if source:
                 call.links[key] = source[:2]
-                call.in_doubt |= source[2] != argument.version
+                call.is_ambiguous |= source[2] != argument.version
             elif _depends_on_parameter(tensor):
-                call.in_doubt = True
+                call.is_ambiguous = True
             elif key in data or takes_data or not tensor.dtype.is_floating_point:
                 data.add(key)
             else:
-                call.in_doubt = True
-        call.is_student = call.has_weights or call.in_doubt or bool(call.links)
+                call.is_ambiguous = True
+        call.is_student = call.has_weights or call.is_ambiguous or bool(call.links)
         if call.is_student:
             earlier.append(call)
         else:
@@ -180,18 +182,18 @@ def _paths_around_taps(taps: Taps) -> set[str]:
     return {path for path, module in modules_by_path(taps.network).items() if not tapped.isdisjoint(module.modules())}
 
 
-def _entrances(calls: list[Call], holds_tap: set[str]) -> list[Call]:
+def _calls_with_data(calls: list[Call], holds_tap: set[str]) -> list[Call]:
     """The calls whose arguments a separate teacher takes: the first, and later views through the same module."""
     networks = [call for call in calls if call.has_weights]
     if not networks:
         return []
     first = networks[0]
     if first.links:
-        raise _doubt(f"the step gives {first.path!r} a tensor that the student computed")
-    fed = [first, *(call for call in networks[1:] if not call.links and not call.in_doubt)]
+        raise _unclear_call(f"the step gives {first.path!r} a tensor that the student computed")
+    fed = [first, *(call for call in networks[1:] if not call.links and not call.is_ambiguous)]
     for call in fed:
         if call.path != first.path and call.path in holds_tap and not call.seen.keys() <= first.seen.keys():
-            raise _doubt(f"the step feeds different data to {first.path!r} and to {call.path!r}")
+            raise _unclear_call(f"the step feeds different data to {first.path!r} and to {call.path!r}")
     return [call for call in fed if call.path == first.path]
 
 
@@ -224,7 +226,7 @@ def _is_unhookable(module: nn.Module, path: str) -> bool:
     return isinstance(module, torch.jit.ScriptModule) and ("." in path or not hasattr(module, "forward"))
 
 
-def _is_entered_like(teacher: nn.Module, student: nn.Module) -> bool:
+def _has_same_paths(teacher: nn.Module, student: nn.Module) -> bool:
     """Whether the teacher is of the student's class, or can only be entered through its parts."""
     teacher, student = (getattr(network, "_orig_mod", network) for network in (teacher, student))
     if isinstance(teacher, torch.jit.ScriptModule):
@@ -232,7 +234,7 @@ def _is_entered_like(teacher: nn.Module, student: nn.Module) -> bool:
     return type(teacher) is type(student) or not has_forward(teacher)
 
 
-def _doubt(reason: str) -> ConfigError:
+def _unclear_call(reason: str) -> ConfigError:
     return ConfigError(
         f"It is not clear how to call the teacher: {reason}. "
         "Pass teacher_forward=lambda teacher, batch: ... to run the teacher yourself."

@@ -13,8 +13,11 @@ from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import Hook, HookSet
 
 
-class Shortcut:
-    """The first step of each kind runs the whole teacher, to check it and to find its first spare module."""
+class TeacherEarlyExit:
+    """Skips the teacher's modules that come after its last tap.
+
+    The first step of each kind runs the whole teacher, to check it and to find the first module that no tap needs.
+    """
 
     def __init__(self, taps: Taps, undo: ExitStack) -> None:
         self._taps = taps
@@ -23,7 +26,7 @@ class Shortcut:
         self._exits: set[nn.Module] = set()
         self._hooks = HookSet()
         undo.callback(self._hooks.remove)
-        self._possible = _can_be_cut_short(taps)
+        self._possible = _can_exit_early(taps)
 
     def run(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
         """`kind` sums up what the student recorded; `is_complete()` says whether the teacher has matched it."""
@@ -37,9 +40,9 @@ class Shortcut:
             finally:
                 self._goal = None
         else:
-            self._survey(teacher_pass, kind, is_complete)
+            self._find_exit(teacher_pass, kind, is_complete)
 
-    def _survey(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
+    def _find_exit(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
         first_after: dict[tuple[int, ...], nn.Module] = {}
 
         def note(module: nn.Module, *_: Any) -> None:
@@ -54,17 +57,17 @@ class Shortcut:
             hooks.remove()
         if is_complete():
             self._goals[kind] = self._taps.counts()
-            spare = first_after.get(self._goals[kind])
-            if spare is not None and spare not in self._exits:
-                self._exits.add(spare)
-                self._hooks.before(spare, self._leave_if_done)
+            unneeded = first_after.get(self._goals[kind])
+            if unneeded is not None and unneeded not in self._exits:
+                self._exits.add(unneeded)
+                self._hooks.before(unneeded, self._exit_if_done)
 
-    def _leave_if_done(self, *_: Any) -> None:
+    def _exit_if_done(self, *_: Any) -> None:
         if self._goal is not None and self._taps.counts() == self._goal:
             raise StopForward
 
 
-def _can_be_cut_short(taps: Taps) -> bool:
+def _can_exit_early(taps: Taps) -> bool:
     modules = list(taps.network.modules())
     hooks = (hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values()))
     return (

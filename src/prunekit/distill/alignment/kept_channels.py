@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunekit.distill.channels import modules_of, route_of, stateful
+from prunekit.distill.alignment.connector_axes import modules_of, route_of, stateful
 from prunekit.distill.taps import Feature, Place, Taps
 from prunekit.distill.terms import Tap, Term, as_tap
 from prunekit.distill.values import Arguments
@@ -19,10 +19,10 @@ from prunekit.utils.names import plain
 from prunekit.utils.nested import Address
 
 # For each axis that has shrunk: its size when distillation began, and which of those indices are left.
-Survivors = dict[int, tuple[int, list[int]]]
+KeptChannels = dict[int, tuple[int, list[int]]]
 
 
-class Narrowing:
+class ChannelAlignment:
     """Slices the teacher's features to the student's channels, and shrinks connectors and losses with them.
 
     A module that serves several tensors keeps the channels that any of them still has, and one whose layout is not
@@ -32,8 +32,8 @@ class Narrowing:
     def __init__(self, terms: Sequence[Term], taps: Taps) -> None:
         self._terms, self._taps = terms, taps
         self._routes = [route_of(term) for term in terms]
-        self._teams = _sharing_modules(terms)
-        self._survivors: list[dict[Place, Survivors]] = [{} for _ in terms]
+        self._term_groups = _sharing_modules(terms)
+        self._kept: list[dict[Place, KeptChannels]] = [{} for _ in terms]
         self._held: list[KeptAxes] = [{} for _ in terms]  # what a term's modules take, on the axes where they shrank
         self._feature_shapes: list[dict[Place, torch.Size]] = [{} for _ in terms]
         self._weight_shapes = _weight_shapes(taps.network)
@@ -43,7 +43,7 @@ class Narrowing:
         """One pair of the term at `index`, as its connectors and its loss take it."""
         place, student = feature
         self._feature_shapes[index][place] = student.shape
-        known = self._survivors[index]
+        known = self._kept[index]
         if known and place not in known:  # a call more than the pruner saw
             place = next((other for other in reversed(known) if other[1] == place[1]), place)
         for axis, (size, _) in known.get(place, {}).items():
@@ -58,8 +58,8 @@ class Narrowing:
     ) -> tuple[Tensor, Tensor | None, int]:
         key = (index, place, axis, device)
         if key not in self._indices:
-            size, kept = self._survivors[index][place][axis]
-            has_modules = any(index in team for team in self._teams)
+            size, kept = self._kept[index][place][axis]
+            has_modules = any(index in group for group in self._term_groups)
             held = self._held[index].get(axis, list(range(size))) if has_modules else kept
             positions = None if held == kept else torch.tensor(_positions(kept, held), device=device)
             self._indices[key] = (torch.tensor(kept, device=device), positions, len(held))
@@ -69,15 +69,15 @@ class Narrowing:
         optimizers = list(optimizers)
         for index, term in enumerate(self._terms):
             for place, axes in kept_by_place(cut, self._taps, as_tap(term.student)).items():
-                survivors = self._survivors[index].setdefault(place, {})
+                by_axis = self._kept[index].setdefault(place, {})
                 for axis, kept in axes.items():
-                    if axis in survivors:
-                        size, before = survivors[axis]
-                        survivors[axis] = (size, [before[position] for position in kept])
+                    if axis in by_axis:
+                        size, before = by_axis[axis]
+                        by_axis[axis] = (size, [before[position] for position in kept])
                     else:
-                        survivors[axis] = (self._size_before(cut, index, place, axis, kept), list(kept))
-        for team in self._teams:
-            self._shrink_modules(team, optimizers)
+                        by_axis[axis] = (self._size_before(cut, index, place, axis, kept), list(kept))
+        for group in self._term_groups:
+            self._shrink_modules(group, optimizers)
         self._weight_shapes = _weight_shapes(self._taps.network)
         self._indices.clear()
 
@@ -93,15 +93,15 @@ class Narrowing:
         )
         return next(sizes, max(kept) + 1)
 
-    def _shrink_modules(self, team: list[int], optimizers: list[Optimizer]) -> None:
-        tensors = [survivors for index in team for survivors in self._survivors[index].values()]
-        axes = {axis for survivors in tensors for axis in survivors}
-        if len(axes) != 1 or not all(tensors) or not all(self._routes[index].is_understood for index in team):
+    def _shrink_modules(self, group: list[int], optimizers: list[Optimizer]) -> None:
+        tensors = [by_axis for index in group for by_axis in self._kept[index].values()]
+        axes = {axis for by_axis in tensors for axis in by_axis}
+        if len(axes) != 1 or not all(tensors) or not all(self._routes[index].is_understood for index in group):
             return
         (axis,) = axes
-        before = self._held[team[0]].get(axis, list(range(tensors[0][axis][0])))
-        held = sorted({channel for survivors in tensors for channel in survivors[axis][1]})
-        targets = [target for index in team for target in self._routes[index].axes]
+        before = self._held[group[0]].get(axis, list(range(tensors[0][axis][0])))
+        held = sorted({channel for by_axis in tensors for channel in by_axis[axis][1]})
+        targets = [target for index in group for target in self._routes[index].axes]
         fits = all(
             (axis == 1 or isinstance(module, nn.Linear)) and slots(module)[key].tensor.shape[along] == len(before)
             for module, key, along in targets
@@ -113,17 +113,17 @@ class Narrowing:
             for module, key, along in targets:
                 kept.setdefault(f"{list(owners).index(module)}.{key}", {})[along] = positions
             shrink(owners, kept, optimizers)
-            for index in team:
+            for index in group:
                 self._held[index] = {axis: held}
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "survivors": [{place: dict(axes) for place, axes in term.items()} for term in self._survivors],
+            "survivors": [{place: dict(axes) for place, axes in term.items()} for term in self._kept],
             "held": [dict(held) for held in self._held],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._survivors = [{place: dict(axes) for place, axes in term.items()} for term in state["survivors"]]
+        self._kept = [{place: dict(axes) for place, axes in term.items()} for term in state["survivors"]]
         self._held = [dict(held) for held in state["held"]]
         self._weight_shapes = _weight_shapes(self._taps.network)
         self._feature_shapes = [{} for _ in self._terms]
@@ -138,34 +138,34 @@ def kept_by_place(cut: Cut, taps: Taps, tap: Tap) -> dict[Place, KeptAxes]:
     found = {}
     for call, by_address in calls:
         try:
-            start = taps.select(tap, _outline(by_address))[0]
+            start = taps.select(tap, _skeleton(by_address))[0]
         except ConfigError:  # the next step says so, and lists the real items
             continue
         found.update({(call, at): axes for at, axes in by_address.items() if at[: len(start)] == start})
     return found
 
 
-def _outline(addresses: Iterable[Address]) -> Arguments:
+def _skeleton(addresses: Iterable[Address]) -> Arguments:
     """Nested dicts with the keys of the value that had tensors at these addresses."""
-    outline = Arguments()
+    skeleton = Arguments()
     for address in addresses:
-        level: dict[Any, Any] = outline
+        level: dict[Any, Any] = skeleton
         for key in address:
             level = level.setdefault(key, {})
-    return outline
+    return skeleton
 
 
 def _sharing_modules(terms: Sequence[Term]) -> list[list[int]]:
     """The terms that have weights, grouped so that those with a module in common are together."""
-    teams: list[tuple[list[int], set[nn.Module]]] = []
+    groups: list[tuple[list[int], set[nn.Module]]] = []
     for index, term in enumerate(terms):
         members, modules = [index], stateful(modules_of(term))
-        for team in [team for team in teams if team[1] & modules]:
-            teams.remove(team)
-            members, modules = team[0] + members, team[1] | modules
+        for group in [group for group in groups if group[1] & modules]:
+            groups.remove(group)
+            members, modules = group[0] + members, group[1] | modules
         if modules:
-            teams.append((members, modules))
-    return [members for members, _ in teams]
+            groups.append((members, modules))
+    return [members for members, _ in groups]
 
 
 def _weight_shapes(network: nn.Module) -> dict[str, torch.Size]:

@@ -19,7 +19,7 @@ _CHANNELWISE = (
 
 
 @dataclass
-class Route:
+class ChannelRoute:
     """The way that the student's channels take through one term."""
 
     axes: list[tuple[nn.Module, str, int]] = field(default_factory=list)  # (module, key, axis) to cut with them
@@ -35,8 +35,8 @@ def stateful(modules: Sequence[nn.Module]) -> set[nn.Module]:
     return {slot.module for module in modules for slot in slots(module).values()}
 
 
-def route_of(term: Term) -> Route:
-    route = Route()
+def route_of(term: Term) -> ChannelRoute:
+    route = ChannelRoute()
     if not stateful(modules_of(term)):
         return route
     _walk(route, list(_layers(term.student_connectors)), input_side=True)
@@ -58,7 +58,7 @@ def _layers(connectors: Sequence[nn.Module]) -> Iterator[nn.Module]:
             yield connector
 
 
-def _walk(route: Route, layers: list[nn.Module], *, input_side: bool) -> None:
+def _walk(route: ChannelRoute, layers: list[nn.Module], *, input_side: bool) -> None:
     for layer in layers:
         if isinstance(layer, NormConnector | NormBase):
             route.axes += [(layer, key, 0) for key, slot in slots(layer).items() if slot.tensor.ndim == 1]

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunekit.distill.calls import CallWatcher, Replay
-from prunekit.distill.shortcut import Shortcut
 from prunekit.distill.taps import Taps
 from prunekit.distill.targets import DetectorInputs
+from prunekit.distill.teacher.calls import CallReplay, CallWatcher
+from prunekit.distill.teacher.early_exit import TeacherEarlyExit
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap
 from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
 
 
-class Lesson:
-    """The teacher runs after the student's step, or within it once the student reaches something that it delivers."""
+class StepRecording:
+    """The tapped values of both networks in one training step.
+
+    The teacher runs after the student, or earlier if the student reaches a value that the teacher delivers.
+    """
 
     def __init__(
         self,
@@ -43,9 +46,9 @@ class Lesson:
             receiver.receive(target, partial(self._supply, giver, source))
         self._teacher_forward = teacher_forward
         self._watcher = CallWatcher(student, self.student.modules.values())
-        self._replay = Replay(self.student, self.teacher)
+        self._replay = CallReplay(self.student, self.teacher)
         self._teacher_modules = list(teacher.modules())
-        self._has_run = self._is_surveying = False
+        self._has_run = self._watches_every_module = False
 
     def attach(self, undo: ExitStack) -> None:
         replays = self._teacher_forward is None
@@ -54,36 +57,36 @@ class Lesson:
         self.teacher.attach(undo)
         if replays:
             self._watcher.attach(undo)
-        self._shortcut = Shortcut(self.teacher, undo)
-        self._is_surveying = replays
+        self._early_exit = TeacherEarlyExit(self.teacher, undo)
+        self._watches_every_module = replays
         undo.callback(self.clear)
 
     @contextmanager
-    def listening(self, batch: Any) -> Iterator[None]:
+    def watching(self, batch: Any) -> Iterator[None]:
         self.clear()
         self.batch, self.is_open = batch, True
-        self._listen(True)
+        self._set_active(True)
         try:
             yield
         finally:
-            self._listen(False)
+            self._set_active(False)
 
-    def _listen(self, active: bool) -> None:
+    def _set_active(self, active: bool) -> None:
         self.student.active = self._watcher.active = self.detector.active = active
 
     def finish(self) -> None:
-        """End the student's part, and bring the teacher's taps up to it."""
-        self._listen(False)
-        if self._is_surveying and self._watcher.calls:
-            self._is_surveying = False
-            self._watcher.narrow()
+        """Stop recording the student, and run the teacher until it has given every matching value."""
+        self._set_active(False)
+        if self._watches_every_module and self._watcher.calls:
+            self._watches_every_module = False
+            self._watcher.unhook_inner_modules()
         if not any(self.student.counts()):
             return
         if self._teacher_forward or self._has_run:
             self._run_teacher()
         else:
             kind = (self.student.counts(), tuple(call.path for call in self._watcher.calls))
-            self._shortcut.run(self._run_teacher, kind, self._is_matched)
+            self._early_exit.run(self._run_teacher, kind, self._is_matched)
 
     def clear(self) -> None:
         for part in (self.student, self.teacher, self.detector, self._watcher, self._replay):
