@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from prunekit.data import VOCDataModule, listing, read
-from prunekit.data import voc as reader
+from prunekit.data.formats import voc as reader
 from prunekit.errors import DataError, PrunekitWarning
 from tests.data.files import image, objects, voc, voc_object, voc_xml, write
 

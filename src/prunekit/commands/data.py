@@ -5,22 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from prunekit.commands import Parser
-from prunekit.data.layouts import READERS, read
+from prunekit.data.layouts import LAYOUTS, read
 from prunekit.data.records import Catalog, counted
-
-_MODULES = {
-    "voc": "VOCDataModule",
-    "coco": "COCODataModule",
-    "idx": "IDXDataModule",
-    "folders": "ImageFolderDataModule",
-}
-_TITLES = {"voc": "Pascal VOC", "coco": "COCO JSON", "idx": "IDX files", "folders": "image folders"}
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("data", "Detect a data set's layout, and summarise it with every warning.")
-    parser.add_argument("path", help="the data set's folder, or one COCO JSON file")
-    parser.add_argument("--layout", choices=READERS, help="read it as this layout")
+    parser.add_argument("path", help="the data set's folder, one COCO JSON file, or a YOLO data.yaml")
+    parser.add_argument("--layout", choices=LAYOUTS, help="read it as this layout")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(argv)
     summary = summarise(read(options.path, options.layout))
@@ -28,7 +20,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def summarise(catalog: Catalog) -> dict[str, Any]:
-    counts, has_boxes = catalog.class_counts(), catalog.layout in ("voc", "coco")
+    counts, has_boxes = catalog.class_counts(), catalog.has_boxes
     return {
         "layout": catalog.layout,
         "images": len(catalog.samples),
@@ -42,14 +34,13 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
 
 
 def _text(path: str, summary: dict[str, Any]) -> str:
-    counts = summary["boxes"] or summary["labels"]
+    layout, counts = LAYOUTS[summary["layout"]], summary["boxes"] or summary["labels"]
     background = f" ({summary['background_images']:,} without objects)" if summary["background_images"] else ""
     splits = ", ".join(f"{name} {count:,}" for name, count in summary["splits"].items())
     lines = [
-        f"{path}: {_TITLES[summary['layout']]}, {counted(summary['images'], 'image')}{background}, "
-        f"{counted(len(counts), 'class')}",
+        f"{path}: {layout.title}, {counted(summary['images'], 'image')}{background}, {counted(len(counts), 'class')}",
         f"splits: {splits or 'none; a seeded split is made for training'}",
-        f"data module: prunekit.data.{_MODULES[summary['layout']]}",
+        f"data module: prunekit.data.{layout.data_module}",
         "",
         f"{'images' if summary['labels'] else 'boxes':>10}  class",
         *(f"{count:>10,}  {name}" for name, count in counts.items()),

@@ -1,7 +1,8 @@
 """Ready data modules, and the readers behind them."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from prunekit.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prunekit.data.classification import IDXDataModule as IDXDataModule
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from prunekit.data.detection import COCODataModule as COCODataModule
     from prunekit.data.detection import DetectionDataModule as DetectionDataModule
     from prunekit.data.detection import VOCDataModule as VOCDataModule
+    from prunekit.data.detection import YOLODataModule as YOLODataModule
     from prunekit.data.layouts import read as read
     from prunekit.data.shapes import write_shapes as write_shapes
 
@@ -19,13 +21,9 @@ _HOMES = {
     "IDXDataModule": "classification",
     "ImageFolderDataModule": "classification",
     "VOCDataModule": "detection",
+    "YOLODataModule": "detection",
     "read": "layouts",
     "write_shapes": "shapes",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"prunekit.data.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'prunekit.data' has no attribute {name!r}")
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

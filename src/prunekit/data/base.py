@@ -12,10 +12,10 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.data import layouts
-from prunekit.data.hyperparameters import Remembering
+from prunekit.data.hyperparameters import HyperparametersMixin
 from prunekit.data.listing import Listing
-from prunekit.data.names import folded
-from prunekit.data.records import Catalog, Sample, some
+from prunekit.data.names import name_key
+from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, nearest, warn
 from prunekit.utils.files import PathLike
@@ -30,11 +30,11 @@ else:
         """Each package's Trainer and CLI accept only their own class."""
 
 
-class ReadyDataModule(Remembering, _LightningDataModule):
+class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
     """Builds the four loaders from a folder. Nothing is read before it is asked for.
 
     Args:
-        root: The data set's folder, or one COCO JSON file.
+        root: The data set's folder, one COCO JSON file, or a YOLO data.yaml.
         train_split: One name or several; by default `train`, or else `trainval`.
         val_split: By default `val`; where there is none, a tenth of the training images.
         test_split: By default `test`.
@@ -120,25 +120,26 @@ class ReadyDataModule(Remembering, _LightningDataModule):
 
     def model_labels(self) -> np.ndarray:
         """For each class of the catalog, its place in `classes`; -1 for an unused one that the model lacks."""
-        places = {folded(name): place for place, name in enumerate(self.classes)}
+        places = {name_key(name): place for place, name in enumerate(self.classes)}
+        exact = {name: place for place, name in enumerate(self.classes)}  # YOLO may number both `a` and `A`
         counts = self.catalog.class_counts()
-        if unknown := [name for name, count in counts.items() if count and folded(name) not in places]:
+        if unknown := [name for name, count in counts.items() if count and name_key(name) not in places]:
             raise DataError(
-                f"{self.hparams['root']} has classes that the model was not trained on: {some(unknown)}. It knows "
-                f"{some(self.classes, 10)}. To learn new classes, pass its file as `weights`."
+                f"{self.hparams['root']} has classes that the model was not trained on: {first_few(unknown)}. It knows "
+                f"{first_few(self.classes, 10)}. To learn new classes, pass its file as `weights`."
             )
-        return np.array([places.get(folded(name), -1) for name in counts], int)
+        return np.array([exact.get(name, places.get(name_key(name), -1)) for name in counts], int)
 
     def dataset(self, split: str) -> Any:
         """The `train` (augmented), `val`, `test` or `predict` images."""
         if split == "predict" and self.hparams["predict_images"]:
-            return self.build_dataset(_unlabelled(Path(self.hparams["predict_images"])), np.zeros(0, int), False)
+            return self.build_dataset(_images_to_predict(Path(self.hparams["predict_images"])), np.zeros(0, int), False)
         name = "test" if split == "predict" else split
         if not self.splits[name]:
             other = ", or give --data.predict_images" if split == "predict" else ""
             raise DataError(
                 f"{self.hparams['root']} has no {name} images; its splits are: "
-                f"{some(self.catalog.splits, 20) or 'none'}. Name one with --data.{name}_split{other}."
+                f"{first_few(self.catalog.splits, 20) or 'none'}. Name one with --data.{name}_split{other}."
             )
         return self.build_dataset(self.splits[name], self.model_labels(), split == "train")
 
@@ -179,7 +180,7 @@ def check_augmentations(names: Sequence[str], known: Sequence[str]) -> list[str]
     return list(names)
 
 
-def _unlabelled(path: Path) -> list[Sample]:
+def _images_to_predict(path: Path) -> list[Sample]:
     path = path.expanduser()
     if path.is_file():
         return [Sample(path, path.name, np.zeros(0, int))]

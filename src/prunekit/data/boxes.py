@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prunekit.data.records import Sample, counted, some
+from prunekit.data.records import Sample, counted, first_few
 
 
 @dataclass
@@ -21,7 +21,7 @@ class BoxTable:
 
 
 def attach_boxes(samples: Sequence[Sample], sizes: np.ndarray, table: BoxTable, names: Sequence[str]) -> str | None:
-    """Give each sample its boxes, clipped to its (width, height). Returns one warning about all that was mended."""
+    """Give each sample its boxes, clipped to its (width, height). Returns one warning about all corrections."""
     first, second = table.boxes[:, :2], table.boxes[:, 2:]
     swapped = (first > second).any(1)
     ordered = np.hstack([np.minimum(first, second), np.maximum(first, second)])
@@ -46,9 +46,9 @@ def attach_boxes(samples: Sequence[Sample], sizes: np.ndarray, table: BoxTable, 
         ("Clipped {} to the image", usable & clipped),
         ("Reordered the corners of {}", usable & swapped),
     )
-    sentences = [
-        f"{what.format(counted(int(found.sum()), 'box'))}: {some(names[i] for i in np.unique(table.image[found]))}."
-        for what, found in faults
-        if found.any()
-    ]
+    sentences = []
+    for what, found in faults:
+        if found.any():
+            files = first_few(names[place] for place in np.unique(table.image[found]))
+            sentences.append(f"{what.format(counted(int(found.sum()), 'box'))}: {files}.")
     return " ".join(sentences) or None

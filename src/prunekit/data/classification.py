@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from prunekit.data.base import ReadyDataModule, check_augmentations
-from prunekit.data.idx import read_array
+from prunekit.data.formats.idx import read_array
 from prunekit.data.images import load_image
 from prunekit.data.records import Sample
 from prunekit.errors import ConfigError

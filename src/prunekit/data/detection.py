@@ -74,10 +74,10 @@ class DetectionDataset(Dataset):
 
 
 class DetectionDataModule(ReadyDataModule):
-    """Boxes from a Pascal VOC or a COCO folder, whichever `root` holds.
+    """Boxes from a Pascal VOC, a COCO or a YOLO folder, whichever `root` holds.
 
     Args:
-        root: The data set's folder, or one COCO JSON file.
+        root: The data set's folder, one COCO JSON file, or a YOLO data.yaml.
         augment: Random changes to the training images.
     """
 
@@ -88,7 +88,7 @@ class DetectionDataModule(ReadyDataModule):
         self.remember(augment=check_augmentations(augment, list(_AUGMENTATIONS)))
 
     def build_dataset(self, samples: Sequence[Sample], labels: np.ndarray, training: bool) -> DetectionDataset:
-        if len(labels) and self.catalog.layout not in ("voc", "coco"):
+        if len(labels) and not self.catalog.has_boxes:
             raise DataError(f"{self.catalog.root} has no boxes. To classify its images, use ImageFolderDataModule.")
         return DetectionDataset(samples, labels, training=training, augment=self.hparams["augment"])
 
@@ -107,3 +107,9 @@ class COCODataModule(DetectionDataModule):
     """COCO JSON: one file, or a folder with one file a split."""
 
     layout = "coco"
+
+
+class YOLODataModule(DetectionDataModule):
+    """YOLO text labels: a data.yaml or its folder, or a Darknet folder. Batches are as for VOC and COCO."""
+
+    layout = "yolo"

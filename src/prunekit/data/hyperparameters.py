@@ -3,8 +3,8 @@
 from typing import Any
 
 
-class Remembering:
-    """For a LightningModule or a LightningDataModule."""
+class HyperparametersMixin:
+    """Lets a LightningModule or a LightningDataModule name its hyperparameters one by one."""
 
     def remember(self: Any, **options: Any) -> None:
         """Add to the hyperparameters, from which a checkpoint builds this module again.
@@ -13,3 +13,6 @@ class Remembering:
         """
         self._set_hparams(options)
         self._hparams_initial = dict(self.hparams)
+
+
+Remembering = HyperparametersMixin

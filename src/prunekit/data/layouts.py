@@ -3,30 +3,44 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from unicodedata import normalize
 
-from prunekit.data.coco import read_coco
-from prunekit.data.folders import read_folders
-from prunekit.data.idx import read_idx
+from prunekit.data.formats.coco import read_coco
+from prunekit.data.formats.folders import read_folders
+from prunekit.data.formats.idx import read_idx
+from prunekit.data.formats.voc import read_voc
+from prunekit.data.formats.yolo import read_yolo
+from prunekit.data.formats.yolo.config import CONFIG_SUFFIXES
 from prunekit.data.listing import Listing
-from prunekit.data.records import Catalog, some
-from prunekit.data.voc import read_voc
+from prunekit.data.records import Catalog, first_few
 from prunekit.errors import ConfigError, DataError
 from prunekit.utils.files import PathLike
 
+
+class Layout(NamedTuple):
+    reader: Callable[[Listing], Catalog | None]
+    title: str
+    files: str
+    data_module: str
+
+
 # In the order in which they are tried: annotated images often lie in several folders too.
-READERS: dict[str, tuple[Callable[[Listing], Catalog | None], str]] = {
-    "voc": (read_voc, "Pascal VOC XML files"),
-    "coco": (read_coco, "COCO JSON file"),
-    "idx": (read_idx, "IDX files"),
-    "folders": (read_folders, "folders of images for two or more classes"),
+LAYOUTS = {
+    "voc": Layout(read_voc, "Pascal VOC", "Pascal VOC XML files", "VOCDataModule"),
+    "coco": Layout(read_coco, "COCO JSON", "COCO JSON file", "COCODataModule"),
+    "yolo": Layout(read_yolo, "YOLO", "YOLO label files", "YOLODataModule"),
+    "idx": Layout(read_idx, "IDX files", "IDX files", "IDXDataModule"),
+    "folders": Layout(
+        read_folders, "image folders", "folders of images for two or more classes", "ImageFolderDataModule"
+    ),
 }
 
 
 def read(path: PathLike, layout: str | None = None) -> Catalog:
-    """Index the data set in a folder, or in one COCO file. `layout` is a key of `READERS`; None detects it."""
-    if layout is not None and layout not in READERS:
-        raise ConfigError(f"layout must be one of {', '.join(READERS)}, not {layout!r}.")
+    """Index a data set: a folder, a COCO file or a data.yaml. `layout` is a key of `LAYOUTS`; None detects it."""
+    if layout is not None and layout not in LAYOUTS:
+        raise ConfigError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
     root = Path(path).expanduser()
     # A path typed on one system may spell its accents otherwise than the disk of another.
     spellings = (root, Path(normalize("NFC", str(root))), Path(normalize("NFD", str(root))))
@@ -36,22 +50,29 @@ def read(path: PathLike, layout: str | None = None) -> Catalog:
     if not root.is_dir():
         raise DataError(f"There is no folder or file at {root}. Check the path of the data (--data.root).")
     listing = Listing(root)
-    for name in [layout] if layout else READERS:
-        if catalog := READERS[name][0](listing):
+    names = [layout] if layout else list(LAYOUTS)
+    for name in names:
+        if catalog := LAYOUTS[name].reader(listing):
             if layout is None and name == "voc" and (others := listing.ending(".json")):
-                catalog.warnings.append(f"Read as Pascal VOC; to read {some(others)} as COCO, name that file.")
+                catalog.warnings.append(f"Read as Pascal VOC; to read {first_few(others)} as COCO, name that file.")
+            if layout is None and name != "yolo" and catalog.has_boxes and "data.yaml" in listing.files:
+                catalog.warnings.append(f"Read as {LAYOUTS[name].title}; to read data.yaml as YOLO, name that file.")
             return catalog
-    wanted = [READERS[layout][1]] if layout else [what for _, what in READERS.values()]
+    wanted = [LAYOUTS[name].files for name in names]
     suffixes = Counter(Path(file).suffix.lower() or "other" for file in listing.files).most_common(4)
     holds = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes) or "no"
-    advice = f"`prunekit data {root}` tells its layout." if layout else "Export the labels as Pascal VOC or COCO."
+    advice = f"`prunekit data {root}` tells its layout." if layout else "Export the labels as VOC, COCO or YOLO."
     raise DataError(f"{root} has no {', no '.join(wanted)}: it holds {holds} files. {advice}")
 
 
 def _read_file(file: Path, layout: str | None) -> Catalog:
-    if file.suffix.lower() != ".json" or layout not in (None, "coco"):
-        raise DataError(f"{file} is a file. Name the data set's folder (unpacked), or one COCO .json file.")
     file = file.absolute()
+    if file.suffix.lower() in CONFIG_SUFFIXES and layout in (None, "yolo"):
+        if catalog := read_yolo(Listing(file.parent, depth=0), only=file.name):
+            return catalog
+        raise DataError(f"{file} describes no YOLO boxes: it needs the key 'train' or 'val', and label files.")
+    if file.suffix.lower() != ".json" or layout not in (None, "coco"):
+        raise DataError(f"{file} is a file. Name the data set's folder (unpacked), a COCO .json file or a data.yaml.")
     root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent
     # The folder may be a home or a download folder, full of other things.
     catalog = read_coco(Listing(root, depth=3), only=file.relative_to(root).as_posix())

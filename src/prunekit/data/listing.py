@@ -6,15 +6,15 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from prunekit.data.names import folded, split_of_folders
-from prunekit.data.records import some
+from prunekit.data.names import name_key, split_of_folders
+from prunekit.data.records import first_few
 from prunekit.errors import DataError
 
 MAX_FILES = 20_000_000
 MAX_FOLDER_DEPTH = 16
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
-_STRAY = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 # These hold pictures under the images' own names.
 _VOC_MASKS = {"segmentationclass", "segmentationobject", "segmentationclassaug"}
 
@@ -42,7 +42,7 @@ class Listing:
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith((".", "~$")) or entry.name.lower() in _STRAY:
+                    if entry.name.startswith((".", "~$")) or entry.name.lower() in _SYSTEM_FOLDERS:
                         continue
                     if entry.is_file():
                         self.files.append(prefix + entry.name)
@@ -69,7 +69,7 @@ class Listing:
     def _by_stem(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for file in self.images:
-            index.setdefault(folded(image_stem(file)), []).append(file)
+            index.setdefault(name_key(image_stem(file)), []).append(file)
         return index
 
     def find_image(self, name: str, annotation: str, split: str | None, likely: Sequence[str] = ()) -> str | None:
@@ -80,7 +80,7 @@ class Listing:
         for path in likely:
             if path in self._by_path:
                 return path
-        candidates = self._by_stem.get(folded(image_stem(name)), [])
+        candidates = self._by_stem.get(name_key(image_stem(name)), [])
         if len(candidates) > 1 or split:
             candidates = [file for file in candidates if _may_belong(file, split)]
         if len(candidates) < 2:
@@ -90,7 +90,7 @@ class Listing:
         best = [file for file, rank in zip(candidates, ranks, strict=True) if rank == closest]
         if len(best) > 1:
             raise DataError(
-                f"{self.root / annotation}: the image {name!r} could be any of {some(best)}. Keep one of them."
+                f"{self.root / annotation}: the image {name!r} could be any of {first_few(best)}. Keep one of them."
             )
         return best[0]
 

@@ -4,7 +4,11 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
+
+# Folders that hold images of any class.
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 
 _SPLITS = {
     "train": "train",
@@ -18,7 +22,7 @@ _SPLITS = {
 }
 
 
-def tidy(name: str) -> str:
+def normalize_name(name: str) -> str:
     """With single, plain, inner spaces only, and composed: macOS writes an accent as a character of its own."""
     if not name.isascii():
         # Under an ASCII locale, Python hands over a file name's UTF-8 bytes undecoded.
@@ -26,20 +30,20 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.strip("\ufeff\u200b").split()))
 
 
-def folded(name: str) -> str:
+def name_key(name: str) -> str:
     """Equal for names that differ only in case, in spacing or in Unicode form."""
-    return tidy(name).casefold()
+    return normalize_name(name).casefold()
 
 
 def merge_classes(uses: Mapping[str, int], warnings: list[str]) -> tuple[list[str], dict[str, int]]:
     """The classes, in the order given and each under its commonest spelling, and every spelling's label."""
     spellings: dict[str, Counter[str]] = {}
     for name, count in uses.items():
-        spellings.setdefault(folded(name), Counter())[name] += count
+        spellings.setdefault(name_key(name), Counter())[name] += count
     if merged := [" = ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
         warnings.append(f"Class names that differ only in case or in spaces are one class: {'; '.join(merged)}.")
     labels = {name: label for label, names in enumerate(spellings.values()) for name in names}
-    return [tidy(names.most_common(1)[0][0]) for names in spellings.values()], labels
+    return [normalize_name(names.most_common(1)[0][0]) for names in spellings.values()], labels
 
 
 def split_of_folders(folders: Iterable[str]) -> str | None:
@@ -52,3 +56,10 @@ def split_of_file(stem: str) -> str | None:
     """The split that one word of a file's name gives: `train` for `instances_train2017`."""
     found = {_SPLITS[word] for word in re.findall("[a-z]+", stem.lower()) if word in _SPLITS}
     return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else None
+
+
+def unique_stems(files: Sequence[str]) -> list[str]:
+    """Each file's name without its extension; with its folders too, where two files share one."""
+    stems = [PurePosixPath(file).stem for file in files]
+    uses = Counter(stems)
+    return [stem if uses[stem] == 1 else file.rpartition(".")[0] for stem, file in zip(stems, files, strict=True)]

@@ -44,15 +44,23 @@ class Catalog:
     warnings: list[str]
     has_images: bool = True
 
+    @property
+    def has_boxes(self) -> bool:
+        return self.layout in ("voc", "coco", "yolo")
+
     def class_counts(self) -> dict[str, int]:
         labels = np.concatenate([sample.labels for sample in self.samples])
         return dict(zip(self.classes, np.bincount(labels, minlength=len(self.classes)).tolist(), strict=True))
 
 
-def some(names: Iterable[object], limit: int = 5) -> str:
+def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few distinct names, for a message."""
     return listing(dict.fromkeys(map(str, names)), limit)
 
 
+some = first_few
+
+
 def counted(count: int, noun: str) -> str:
+    """`1 box`, `2,000 boxes`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("x", "s")) else "s")

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from prunekit.data.records import Catalog, Sample, some
+from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.errors import ConfigError, DataError, warn
 
 SplitNames = str | list[str] | None
@@ -36,11 +36,21 @@ def choose_splits(
         if not catalog.splits and len(train_set) > 2:
             train_set, test_set = _hold_out(catalog, train_set, DEFAULT_HOLD_OUT, seed)
             warn(f"{catalog.root} has no splits: {len(test_set)} images are held out for test (split_seed={seed}).")
+    # coco128 and many a data.yaml name one folder for every split.
+    if len(train_set) > 2 and set(train_set) == set(test_set):
+        train_set, test_set = _hold_out(catalog, train_set, DEFAULT_HOLD_OUT, seed)
+        val_set = [] if set(val_set) == {*train_set, *test_set} else val_set
+        warn(f"{catalog.root} tests on its training images: {len(test_set)} are held out instead (split_seed={seed}).")
+    if len(train_set) > 1 and set(train_set) == set(val_set):
+        train_set, val_set = _hold_out(catalog, train_set, DEFAULT_HOLD_OUT, seed)
+        warn(
+            f"{catalog.root} validates on its training images: {len(val_set)} are held out instead (split_seed={seed})."
+        )
     for name, held_out in (("test", test_set), ("validation", val_set)):
         if shared := set(train_set) & set(held_out):
             warn(
                 f"{len(shared)} {name} images are in the training split too, and are left out of training: "
-                f"{some(sorted(sample.path.name for sample in shared))}."
+                f"{first_few(sorted(sample.path.name for sample in shared))}."
             )
             train_set = [sample for sample in train_set if sample not in shared]
     if not val_set and len(train_set) > 1:
@@ -57,7 +67,7 @@ def _named(catalog: Catalog, names: SplitNames, *defaults: str) -> list[Sample]:
     samples: list[Sample] = []
     for name in [names] if isinstance(names, str) else names:
         if not (matching := _matching(catalog, name)):
-            raise DataError(f"{catalog.root} has no split {name!r}. It has: {some(catalog.splits, 20) or 'none'}.")
+            raise DataError(f"{catalog.root} has no split {name!r}. It has: {first_few(catalog.splits, 20) or 'none'}.")
         samples += matching
     return list(dict.fromkeys(samples))
 

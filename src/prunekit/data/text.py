@@ -1,56 +1,47 @@
 """Reading text files, and the numbers and flags in them, as editors and labelling tools write them."""
 
-import codecs
+import json
 import math
 import re
 from pathlib import Path
 
 from prunekit.errors import DataError
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (b"<\0", "utf-16-le"),
-    (b"\0<", "utf-16-be"),
-)
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([^"']+)["']""")
-# Windows tools declare these and write their supersets.
-_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
+MAX_LIST_BYTES = 512 << 20
 
 
-def read_text(path: Path, limit: int) -> str:
-    """The file's text, by its byte-order mark or its XML declaration, or else as UTF-8. `limit` is in bytes."""
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The content of a file of at most `limit` bytes."""
     try:
         if path.stat().st_size > limit:
             raise DataError(f"{path} is over the limit of {limit >> 20:,} MiB for such a file. Split or remove it.")
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32. XML and JSON go to their parsers as bytes instead."""
+    data = read_bytes(path, limit)
     try:
-        encoding = _encoding(data)
-        return data.decode(encoding)
-    except LookupError as error:
-        raise DataError(f"{path} declares an {error}. Save it as UTF-8.") from error
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise DataError(f"{path}, line {line}, is not {encoding} text. Save the file as UTF-8.") from error
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise undecodable(path, error) from error
 
 
-def _encoding(data: bytes) -> str:
-    if marked := next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None):
-        return marked
-    if not (declared := _DECLARED.match(data[:1024])):
-        return "utf-8"
-    name = codecs.lookup(declared[1].decode("ascii", "replace")).name
-    # .NET declares UTF-16 in files that it saves as UTF-8. A declaration that could be read as bytes is not UTF-16.
-    return "utf-8" if name.startswith(("utf-16", "utf-32")) else _SUPERSETS.get(name, name)
+def undecodable(path: Path, error: UnicodeDecodeError) -> DataError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return DataError(f"{path}, line {line}, is not {error.encoding} text. Save the file as UTF-8.")
 
 
-def number(value: object) -> float:
+def read_lines(path: Path, limit: int = MAX_LIST_BYTES) -> list[tuple[int, str]]:
+    """Each line of a list with its number, stripped, without blank lines and `#` comments."""
+    # Joining two files leaves a byte-order mark inside; old Windows tools end a file with Ctrl-Z.
+    lines = (line.strip("\ufeff\x1a\0").strip() for line in re.split(r"\r*\n|\r", read_text(path, limit)))
+    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+
+
+def parse_number(value: object) -> float:
     """A finite number, also from text with a decimal comma. Raises ValueError, with the cause, otherwise."""
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", value):
         raise ValueError(f"{value.strip()!r} may have a decimal comma or a thousands separator")
@@ -63,14 +54,14 @@ def number(value: object) -> float:
     return result
 
 
-def flag(value: object) -> bool:
+def parse_flag(value: object) -> bool:
     return value.strip().lower() in ("1", "1.0", "true", "yes") if isinstance(value, str) else value == 1
 
 
 def stated_size(width: object, height: object) -> tuple[int, int] | None:
     """None where a tool wrote nothing useful, such as 0x0."""
     try:
-        size = round(number(width)), round(number(height))
+        size = round(parse_number(width)), round(parse_number(height))
     except ValueError:
         return None
     return size if min(size) > 0 else None

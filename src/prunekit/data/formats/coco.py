@@ -14,9 +14,9 @@ import numpy as np
 from prunekit.data.boxes import BoxTable, attach_boxes
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing
-from prunekit.data.names import merge_classes, split_of_file, split_of_folders, tidy
-from prunekit.data.records import Catalog, Sample, counted, some
-from prunekit.data.text import flag, number, read_text, stated_size
+from prunekit.data.names import merge_classes, normalize_name, split_of_file, split_of_folders
+from prunekit.data.records import Catalog, Sample, counted, first_few
+from prunekit.data.text import parse_flag, parse_number, read_bytes, stated_size, undecodable
 from prunekit.errors import DataError
 
 MAX_JSON_BYTES = 4 << 30
@@ -62,7 +62,9 @@ def _without_cycle_collection() -> Iterator[None]:
 def _parse(root: Path, name: str) -> _File | None:
     path = root / name
     try:
-        data = json.loads(read_text(path, MAX_JSON_BYTES))
+        data = json.loads(read_bytes(path, MAX_JSON_BYTES))
+    except UnicodeDecodeError as error:
+        raise undecodable(path, error) from error
     except RecursionError as error:
         raise DataError(f"{path} is nested too deeply: a COCO file needs six levels. Mend or remove it.") from error
     except ValueError as error:
@@ -82,7 +84,7 @@ def _parse(root: Path, name: str) -> _File | None:
 
     sections = {key: _section(data, key, path) for key in ("images", "annotations", "categories")}
     if "annotations" not in data and any(key.lower().startswith("annot") for key in data):
-        raise DataError(f"{path} has no 'annotations', only {some(data)}. Rename that key.")
+        raise DataError(f"{path} has no 'annotations', only {first_few(data)}. Rename that key.")
     image_ids, category_ids = column("images", "id", _id), column("categories", "id", _id)
     sizes = [stated_size(image.get("width"), image.get("height")) for image in sections["images"]]
     boxes = _plain_boxes(sections["annotations"])
@@ -93,8 +95,8 @@ def _parse(root: Path, name: str) -> _File | None:
         image=np.array(column("annotations", "image_id", _finder(image_ids, "images", path)), int),
         labels=np.array(column("annotations", "category_id", _finder(category_ids, "categories", path)), int),
         boxes=boxes,
-        difficult=np.array([flag(entry.get("difficult")) for entry in sections["annotations"]], bool),
-        crowd=np.array([flag(entry.get("iscrowd")) for entry in sections["annotations"]], bool),
+        difficult=np.array([parse_flag(entry.get("difficult")) for entry in sections["annotations"]], bool),
+        crowd=np.array([parse_flag(entry.get("iscrowd")) for entry in sections["annotations"]], bool),
         area=np.array(column("annotations", "area", _area), float),
     )
     categories = list(zip(category_ids, column("categories", "name", _name), strict=True))
@@ -122,7 +124,7 @@ def _finder(ids: Sequence[Id], section: str, path: Path) -> Callable[[Any], int]
     places = {str(value): place for place, value in enumerate(ids)}
     if len(places) < len(ids):
         repeated = [value for value, count in Counter(map(str, ids)).items() if count > 1]
-        raise DataError(f"{path}: several {section} share the id {some(repeated)}. Give each its own.")
+        raise DataError(f"{path}: several {section} share the id {first_few(repeated)}. Give each its own.")
     exact = {value: place for place, value in enumerate(ids)}
 
     def find(value: Any) -> int:
@@ -135,14 +137,14 @@ def _finder(ids: Sequence[Id], section: str, path: Path) -> Callable[[Any], int]
 
 
 def _name(value: Any) -> str:
-    if type(value) not in (str, int) or not tidy(str(value)):
+    if type(value) not in (str, int) or not normalize_name(str(value)):
         raise ValueError("it is missing" if value is None else f"{value!r:.40} is not a name")
     return str(value)
 
 
 def _area(value: Any) -> float:
     try:
-        return number(value)
+        return parse_number(value)
     except ValueError:
         return 0.0
 
@@ -150,7 +152,7 @@ def _area(value: Any) -> float:
 def _box(value: Any) -> list[float]:
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError("it is missing" if value is None else f"{value!r:.60} is not [x, y, width, height]")
-    return [number(item) for item in value]
+    return [parse_number(item) for item in value]
 
 
 def _plain_boxes(annotations: list[dict[str, Any]]) -> np.ndarray | None:
@@ -196,9 +198,9 @@ def _catalog(listing: Listing, files: list[_File]) -> Catalog:
     if not known and not missing:
         raise DataError(f"{listing.root / files[0].name} lists no images.")
     if not known:
-        warnings.append(f"None of the annotated images is under {listing.root}: {some(missing)}.")
+        warnings.append(f"None of the annotated images is under {listing.root}: {first_few(missing)}.")
     elif missing:
-        warnings.append(f"Left out {counted(len(missing), 'image')} whose file is missing: {some(missing)}.")
+        warnings.append(f"Left out {counted(len(missing), 'image')} whose file is missing: {first_few(missing)}.")
     samples = list((known or missing).values())
     usable = set(samples)
     splits = {name: [s for s in dict.fromkeys(members) if s in usable] for name, members in splits.items()}
@@ -226,8 +228,8 @@ def _samples(listing: Listing, file: _File, split: str | None, warnings: list[st
         result[key] = Sample(path, image_id, empty, empty, empty, empty, empty, size), found is not None
         sizes.append(size or (image_size(path) if found else (np.inf, np.inf)))
     samples = [sample for sample, _ in result.values()]
-    if mended := attach_boxes(samples, np.array(sizes, float).reshape(-1, 2), file.table, list(result)):
-        warnings.append(f"{file.name}: {mended}")
+    if corrections := attach_boxes(samples, np.array(sizes, float).reshape(-1, 2), file.table, list(result)):
+        warnings.append(f"{file.name}: {corrections}")
     return result
 
 

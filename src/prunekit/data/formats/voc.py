@@ -4,26 +4,26 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 
 import numpy as np
-from defusedxml import DefusedXmlException
-from defusedxml.ElementTree import DefusedXMLParser
+from lxml import etree
 
 from prunekit.data.boxes import BoxTable, attach_boxes
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing, image_stem
-from prunekit.data.names import folded, merge_classes, split_of_folders, tidy
-from prunekit.data.records import Catalog, Sample, counted, some
-from prunekit.data.text import flag, number, read_text, stated_size
+from prunekit.data.names import merge_classes, name_key, normalize_name, split_of_folders, unique_stems
+from prunekit.data.records import Catalog, Sample, counted, first_few
+from prunekit.data.text import parse_flag, parse_number, read_bytes, read_lines, stated_size
 from prunekit.errors import DataError
 
 MAX_XML_BYTES = 16 << 20
 MAX_XML_DEPTH = 64
-MAX_LIST_BYTES = 512 << 20
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# Not XML, but common: blank lines before the declaration, and .NET's "utf-16" at the top of a single-byte file.
+_INVALID_START = re.compile(rb"""(?i)\A(?:\xef\xbb\xbf(?=\s))?\s*(?:<\?xml[^>]*["']utf-16["'][^>]*>)?""")
+_TOO_DEEP = f"its elements are over the limit of {MAX_XML_DEPTH} deep"
+_is_too_deep = etree.XPath("/*" * (MAX_XML_DEPTH + 1))
 
 
 @dataclass
@@ -43,17 +43,18 @@ def read_voc(listing: Listing) -> Catalog | None:
     if not annotations:
         return None
     if others := [file for file, annotation in parsed.items() if not annotation]:
-        warnings.append(f"Skipped {counted(len(others), 'XML file')} with no <annotation> at the top: {some(others)}.")
+        warnings.append(
+            f"Skipped {counted(len(others), 'XML file')} with no <annotation> at the top: {first_few(others)}."
+        )
     annotations = _pair_with_images(listing, annotations, warnings)
 
     uses = Counter(name for annotation in annotations for name, _, _ in annotation.objects)
-    classes, labels = merge_classes({name: uses[name] for name in sorted(uses, key=folded)}, warnings)
-    stems = Counter(PurePosixPath(annotation.file).stem for annotation in annotations)
-    samples = []
-    for annotation in annotations:
-        stem = PurePosixPath(annotation.file).stem
-        name = stem if stems[stem] == 1 else annotation.file[:-4]
-        samples.append(Sample(root / (annotation.image or stem), name, np.zeros(0, int), size=annotation.size))
+    classes, labels = merge_classes({name: uses[name] for name in sorted(uses, key=name_key)}, warnings)
+    files = [annotation.file for annotation in annotations]
+    samples = [
+        Sample(root / (annotation.image or Path(annotation.file).stem), name, np.zeros(0, int), size=annotation.size)
+        for annotation, name in zip(annotations, unique_stems(files), strict=True)
+    ]
 
     rows = [(index, *found) for index, annotation in enumerate(annotations) for found in annotation.objects]
     table = BoxTable(
@@ -64,39 +65,38 @@ def read_voc(listing: Listing) -> Catalog | None:
         crowd=np.zeros(len(rows), bool),
         area=np.zeros(len(rows)),
     )
-    files = [annotation.file for annotation in annotations]
-    if mended := attach_boxes(samples, _sizes(root, annotations, warnings), table, files):
-        warnings.append(mended)
+    if corrections := attach_boxes(samples, _sizes(root, annotations, warnings), table, files):
+        warnings.append(corrections)
     splits = _splits(listing, annotations, samples, warnings)
     return Catalog(root, "voc", classes, samples, splits, warnings, has_images=annotations[0].image is not None)
 
 
-class _PlainTree(TreeBuilder):
-    """Lower-case tags without namespaces, to a limited depth."""
-
-    depth = 0
-
-    def start(self, tag: str, attributes: dict[Any, Any], /) -> Element:
-        self.depth += 1
-        if self.depth > MAX_XML_DEPTH:
-            raise ParseError(f"its elements are over the limit of {MAX_XML_DEPTH} deep")
-        return super().start(tag.rpartition("}")[2].lower(), attributes)
-
-    def end(self, tag: str, /) -> Element:
-        self.depth -= 1
-        return super().end(tag.rpartition("}")[2].lower())
+def _read_xml(path: Path) -> etree._Element:
+    """The top element. Tags are in lower case, without namespaces."""
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+    try:
+        top = etree.fromstring(_INVALID_START.sub(b"", read_bytes(path, MAX_XML_BYTES)).rstrip(b"\x1a"), parser)
+    except etree.XMLSyntaxError as error:
+        causes = {
+            "Invalid bytes": f"line {error.lineno} is not utf-8 text, nor in a declared encoding. Save it as UTF-8",
+            "Unsupported encoding": "it declares an unknown encoding. Save it as UTF-8",
+            "Excessive depth": _TOO_DEEP,
+        }
+        cause = next((causes[start] for start in causes if error.msg.startswith(start)), None)
+        raise DataError(f"{path} is not readable XML: {cause or f'{error.msg}. Mend or remove it'}.") from error
+    doctype = top.getroottree().docinfo.internalDTD
+    if doctype is not None and (doctype.entities() or any(True for _ in top.iter(etree.Entity))):
+        raise DataError(f"{path} defines XML entities, which prunekit never expands. Remove its DOCTYPE.")
+    if _is_too_deep(top):
+        raise DataError(f"{path} is not readable XML: {_TOO_DEEP}.")
+    for element in top.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return top
 
 
 def _parse(root: Path, file: str) -> _Annotation | None:
     path = root / file
-    parser = DefusedXMLParser(target=_PlainTree())
-    try:
-        parser.feed(read_text(path, MAX_XML_BYTES).strip(" \t\r\n\0\x1a\ufeff"))
-        top = parser.close()
-    except DefusedXmlException as error:
-        raise DataError(f"{path} defines XML entities, which prunekit never expands. Remove its DOCTYPE.") from error
-    except ParseError as error:
-        raise DataError(f"{path} is not readable XML: {error}. Mend or remove it.") from error
+    top = _read_xml(path)
     if top.tag != "annotation":
         return None
     # Direct children only: a <part> has a name and a box of its own.
@@ -106,20 +106,22 @@ def _parse(root: Path, file: str) -> _Annotation | None:
     return _Annotation(file, (top.findtext("filename") or "").strip(), size, objects)
 
 
-def _object(element: Element, where: str) -> tuple[str, list[float], bool]:
+def _object(element: etree._Element, where: str) -> tuple[str, list[float], bool]:
     name = element.findtext("name") or ""
-    if not tidy(name):
+    if not normalize_name(name):
         raise DataError(f"{where} has no <name>. Give it its class, or remove it.")
     boxes = element.findall("bndbox")
     if len(boxes) != 1:
-        raise DataError(f"{where} ({tidy(name)}) has {len(boxes)} <bndbox> elements. Give it one, or remove it.")
+        raise DataError(
+            f"{where} ({normalize_name(name)}) has {len(boxes)} <bndbox> elements. Give it one, or remove it."
+        )
     corners = []
     for corner in _CORNERS:
         try:
-            corners.append(number(boxes[0].findtext(corner)))
+            corners.append(parse_number(boxes[0].findtext(corner)))
         except ValueError as error:
             raise DataError(f"{where}, <{corner}>: {error}. Write it like 1234.5.") from error
-    return name, corners, flag(element.findtext("difficult"))
+    return name, corners, parse_flag(element.findtext("difficult"))
 
 
 def _pair_with_images(listing: Listing, annotations: list[_Annotation], warnings: list[str]) -> list[_Annotation]:
@@ -143,10 +145,10 @@ def _pair_with_images(listing: Listing, annotations: list[_Annotation], warnings
         warnings.append(f"None of the annotated images is under {listing.root}. Name the folder that holds both.")
         return annotations
     if lost := [annotation.file for annotation in annotations if not annotation.image]:
-        warnings.append(f"Left out {counted(len(lost), 'annotation')} whose image is missing: {some(lost)}.")
+        warnings.append(f"Left out {counted(len(lost), 'annotation')} whose image is missing: {first_few(lost)}.")
     if bare := [image for image in listing.images if image not in owners]:
         warnings.append(
-            f"Left out {counted(len(bare), 'image')} with no XML file: {some(bare)}. "
+            f"Left out {counted(len(bare), 'image')} with no XML file: {first_few(bare)}. "
             "To train on one as background, give it an annotation without objects."
         )
     return [annotation for annotation in annotations if annotation.image]
@@ -156,8 +158,8 @@ def _sizes(root: Path, annotations: list[_Annotation], warnings: list[str]) -> n
     sizes = [image_size(root / a.image, a.size) if a.image else a.size or (np.inf, np.inf) for a in annotations]
     if wrong := [a.file for a, size in zip(annotations, sizes, strict=True) if a.size and a.size != size]:
         warnings.append(
-            f"<size> is not the image's size in {counted(len(wrong), 'file')}: {some(wrong)}. The boxes are taken as "
-            "pixels of the image as it is; if it was resized after labelling, scale them."
+            f"<size> is not the image's size in {counted(len(wrong), 'file')}: {first_few(wrong)}. The boxes are "
+            "taken as pixels of the image as it is; if it was resized after labelling, scale them."
         )
     return np.array(sizes, float)
 
@@ -168,31 +170,34 @@ def _splits(
     by_name: dict[str, dict[str, Sample]] = {}
     for annotation, sample in zip(annotations, samples, strict=True):
         for name in (PurePosixPath(annotation.file).stem, image_stem(annotation.image or "")):
-            by_name.setdefault(folded(name), {})[annotation.file] = sample
+            by_name.setdefault(name_key(name), {})[annotation.file] = sample
 
     splits: dict[str, list[Sample]] = {}
     for file, (scope, split) in _split_lists(listing).items():
-        lines = [line.strip(" \t\"'\x1a") for line in read_text(listing.root / file, MAX_LIST_BYTES).splitlines()]
-        lines = [line for line in lines if line.strip() and not line.startswith("#")]
+        lines = [name for _, line in read_lines(listing.root / file) if (name := line.strip(" \t\"'"))]
         if "_" in split and all(re.fullmatch(r".+\s(-1|0|1)", line) for line in lines):
             continue  # One class's list, such as aeroplane_train.txt.
         members: list[Sample] = []
         unknown = []
         for line in lines:
             stem = image_stem(re.sub(r"(?i)\.xml$", "", line))
-            matches = {xml: s for xml, s in by_name.get(folded(stem), {}).items() if xml.startswith(scope)}
+            matches = {xml: s for xml, s in by_name.get(name_key(stem), {}).items() if xml.startswith(scope)}
             if len(matches) > 1:
                 tail = "/" + "/".join([*line.replace("\\", "/").split("/")[-2:-1], stem]) + "."
                 narrowed = {xml: s for xml, s in matches.items() if tail in f"/{xml}"}
                 if len(narrowed) != 1:
-                    raise DataError(f"{listing.root / file}: {line!r} could be any of {some(matches)}. Rename them.")
+                    raise DataError(
+                        f"{listing.root / file}: {line!r} could be any of {first_few(matches)}. Rename them."
+                    )
                 matches = narrowed
             members += matches.values()
             unknown += [line] * (not matches)
         if not lines:
             warnings.append(f"{file} is empty.")
         if unknown:
-            warnings.append(f"{file} lists {counted(len(unknown), 'name')} with no annotated image: {some(unknown)}.")
+            warnings.append(
+                f"{file} lists {counted(len(unknown), 'name')} with no annotated image: {first_few(unknown)}."
+            )
         # Two lists may name one split: val.txt and valid.txt.
         splits[scope + split] = list(dict.fromkeys([*splits.get(scope + split, []), *members]))
     if not splits:

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from prunekit.data.listing import Listing
-from prunekit.data.names import folded, merge_classes, split_of_folders
-from prunekit.data.records import Catalog, Sample, counted, some
+from prunekit.data.names import merge_classes, name_key, split_of_folders
+from prunekit.data.records import Catalog, Sample, counted, first_few
 
 
 def read_folders(listing: Listing) -> Catalog | None:
@@ -32,10 +32,10 @@ def read_folders(listing: Listing) -> Catalog | None:
     uses = Counter(name for _, name, _ in placed)
     # By code point, as torchvision's ImageFolder numbers them, so that weights trained with it fit.
     classes, labels = merge_classes({name: uses[name] for name in sorted(uses)}, warnings)
-    if len(classes) < 2 or all(split_of_folders([name]) or folded(name) == "images" for name in classes):
+    if len(classes) < 2 or all(split_of_folders([name]) or name_key(name) == "images" for name in classes):
         return None
     if loose:
-        warnings.append(f"Left out {counted(len(loose), 'image')} in no class folder: {some(loose)}.")
+        warnings.append(f"Left out {counted(len(loose), 'image')} in no class folder: {first_few(loose)}.")
     arrays = [np.array([label]) for label in range(len(classes))]
     empty = np.zeros(0)
     samples, splits = [], dict[str, list[Sample]]()

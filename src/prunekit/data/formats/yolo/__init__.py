@@ -1,0 +1,122 @@
+"""YOLO: one text file of labels an image, described by a data.yaml or by Darknet's files."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from prunekit.data.boxes import BoxTable, attach_boxes
+from prunekit.data.formats.yolo.config import Config, class_names, find_config, is_names_file
+from prunekit.data.formats.yolo.paths import Locator, stated_splits
+from prunekit.data.formats.yolo.rows import looks_like_labels, read_rows
+from prunekit.data.images import image_size
+from prunekit.data.listing import Listing
+from prunekit.data.names import IMAGE_FOLDERS, split_of_folders, unique_stems
+from prunekit.data.records import Catalog, Sample, counted, first_few
+from prunekit.errors import DataError
+
+
+def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
+    """The folder's data set, or the one that the file `only` describes. None where there are no YOLO labels."""
+    root, locator, warnings = listing.root, Locator(), list[str]()
+    config = find_config(listing, only)
+    if config is None and (only or not listing.ending(".txt")):
+        return None
+    stated = stated_splits(config, locator, warnings) if config else {}
+    splits = stated or _folder_splits(listing)
+    on_disk = [root / file for file in listing.images]
+    images = list(dict.fromkeys(image for members in stated.values() for image in members))
+    if not {"train", "trainval"} & set(stated):
+        images = list(dict.fromkeys([*images, *on_disk]))
+    label_files = {image: file for image in images if (file := locator.label_file(image))}
+    label_files = {image: file for image, file in label_files.items() if not is_names_file(file.name)}
+    if not _is_yolo(config, images, label_files):
+        return None
+
+    folders = dict.fromkeys(folder for image in images for folder in locator.label_folders(image.parent))
+    nearby = [folder / name for folder in folders for names in locator.entries(folder).values() for name in names]
+    nearby = list(dict.fromkeys([*(root / file for file in listing.ending(".txt", ".names", ".labels")), *nearby]))
+    classes = class_names(config, [file for file in nearby if is_names_file(file.name)], warnings)
+    _check_pairs(root, splits, label_files, nearby, warnings)
+    if unused := sorted(set(map(os.path.abspath, on_disk)) - set(map(os.path.abspath, images))):
+        names = first_few(_relative(Path(image), root) for image in unused)
+        warnings.append(f"Left out {counted(len(unused), 'image')} in no split: {names}.")
+
+    ids = unique_stems([_relative(image, root) for image in images])
+    samples = {image: Sample(image, name, np.zeros(0, int)) for image, name in zip(images, ids, strict=True)}
+    count = _attach_labels(root, samples, label_files, classes, config, warnings)
+    if classes is None:
+        classes = [str(number) for number in range(count)]
+        warnings.append("The classes are named by their numbers. To name them, add a data.yaml or a classes.txt.")
+    members = {split: [samples[image] for image in splits[split]] for split in splits}
+    return Catalog(root, "yolo", classes, list(samples.values()), members, warnings)
+
+
+def _relative(path: Path, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix() if path.anchor == root.anchor else path.as_posix()
+
+
+def _folder_splits(listing: Listing) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for file in listing.images:
+        if split := split_of_folders(file.split("/")[:-1]):
+            splits.setdefault(split, []).append(listing.root / file)
+    return splits
+
+
+def _is_yolo(config: Config | None, images: list[Path], label_files: dict[Path, Path]) -> bool:
+    """Image folders may have text files beside their images too (captions), or a data.yaml of their own."""
+    if config is None:
+        in_labels = any(file.parent != image.parent and "labels" in file.parts for image, file in label_files.items())
+        return in_labels or any(map(looks_like_labels, label_files.values()))
+    folders = {image.parent.name for image in images}
+    if label_files or len([f for f in folders if f.lower() not in IMAGE_FOLDERS and not split_of_folders([f])]) > 1:
+        return bool(label_files)
+    raise DataError(
+        f"{config.file} describes {counted(len(images), 'image')}, and none has a label file. "
+        "The labels of images/train/a.jpg belong in labels/train/a.txt, or beside the image."
+    )
+
+
+def _check_pairs(
+    root: Path, splits: dict[str, list[Path]], label_files: dict[Path, Path], nearby: list[Path], warnings: list[str]
+) -> None:
+    """An image without a label file is background, so labels that were not found must not pass in silence."""
+    owners: dict[Path, Path] = {}
+    for image, file in label_files.items():
+        if owners.setdefault(file, image) != image:
+            warnings.append(f"{_relative(file, root)} labels both {owners[file].name} and {image.name}.")
+    used = set(map(os.path.abspath, owners))
+    spare = [file for file in nearby if file.suffix.lower() == ".txt" and os.path.abspath(file) not in used]
+    if lost := [_relative(file, root) for file in spare if looks_like_labels(file)]:
+        warnings.append(
+            f"Left out {counted(len(lost), 'label file')} whose image is missing or in no split: {first_few(lost)}."
+        )
+    for split, images in splits.items():
+        if not any(image in label_files for image in images):
+            message = f"None of the {split} images, such as {images[0]}, has a label file."
+            if lost and split != "test":
+                raise DataError(f"{message} Are they {first_few(lost)}? Give labels/ the folders and names of images/.")
+            warnings.append(f"{message} They count as background.")
+
+
+def _attach_labels(
+    root: Path,
+    samples: dict[Path, Sample],
+    label_files: dict[Path, Path],
+    classes: list[str] | None,
+    config: Config | None,
+    warnings: list[str],
+) -> int:
+    """Give each sample its boxes in pixels. Returns the number of classes that the rows imply."""
+    class_count, keypoints = len(classes) if classes else None, config.keypoints if config else 0
+    labelled = [samples[image] for image in label_files]
+    found = [np.array(read_rows(file, class_count, keypoints)).reshape(-1, 5) for file in label_files.values()]
+    sizes = np.array([image_size(image) for image in label_files], float)
+    rows, image = np.concatenate(found), np.repeat(np.arange(len(found)), [len(own) for own in found])
+    unset = np.zeros(len(rows), bool)
+    boxes = rows[:, 1:] * np.tile(sizes[image], 2)
+    table = BoxTable(image, rows[:, 0].astype(int), boxes, difficult=unset, crowd=unset, area=np.zeros(len(rows)))
+    if corrections := attach_boxes(labelled, sizes, table, [_relative(file, root) for file in label_files.values()]):
+        warnings.append(corrections)
+    return int(table.labels.max(initial=-1)) + 1

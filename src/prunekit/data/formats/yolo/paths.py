@@ -1,0 +1,142 @@
+"""Finding the images that a data.yaml means, and each image's label file."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from prunekit.data.formats.yolo.config import Config
+from prunekit.data.listing import IMAGE_SUFFIXES, Listing
+from prunekit.data.names import IMAGE_FOLDERS, name_key, split_of_file
+from prunekit.data.records import counted, first_few
+from prunekit.data.text import read_lines
+from prunekit.errors import DataError
+
+_LABEL_FOLDERS = ("labels", "label", "annotations")
+
+
+class Locator:
+    """Looks files up whatever the case and Unicode form of their names, listing each folder once."""
+
+    def __init__(self) -> None:
+        self.entries = cache(_entries)
+        self.label_folders = cache(self._label_folders)
+
+    def child(self, folder: Path, name: str) -> Path | None:
+        found = self.entries(folder).get(name_key(name), [])
+        return folder / name if name in found else folder / found[0] if len(found) == 1 else None
+
+    def follow(self, start: Path, written: str) -> Path | None:
+        """The file or folder that the path `written` names from `start`."""
+        written = os.path.expanduser(written.replace("\\", "/"))
+        if os.path.exists(path := start / written):
+            # Without `..` where that is the same file, so that an image has one path however it is reached.
+            short = Path(os.path.normpath(path))
+            return short if short == path or os.path.realpath(short) == os.path.realpath(path) else path
+        found: Path | None = None if written.startswith("/") else start
+        for part in Path(written).parts:
+            found = found and self.child(found, part)
+        return found
+
+    def find(self, starts: list[Path], written: str) -> Path | None:
+        """As `follow`, from the first start that has it. Leading folders from another machine are dropped."""
+        parts = re.split(r"[/\\]", written)
+        for first in range(len(parts)):
+            tail = "/".join(parts[first:])
+            # What is left of `val/images` without `val` would be another split's.
+            dropped = parts[max(first - 2, 0) : first]
+            if not tail or (any(map(split_of_file, dropped)) and not any(map(split_of_file, parts[first:]))):
+                continue
+            if found := next(filter(None, (self.follow(start, tail) for start in starts)), None):
+                return found
+        return None
+
+    def label_file(self, image: Path) -> Path | None:
+        for folder in self.label_folders(image.parent):
+            for name in (image.stem, image.name):
+                # `A.txt` is not `a.jpg`'s where there is an `A.jpg` too.
+                found = self.child(folder, f"{name}.txt")
+                if found and (found.stem == name or len(self.entries(image.parent)[name_key(image.name)]) == 1):
+                    return found
+        return None
+
+    def _label_folders(self, images: Path) -> list[Path]:
+        """`labels/train` for `images/train`, then the images' own folder and a `labels` in it."""
+        parts = images.parts
+        last = max((place for place, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS), default=None)
+        folders: list[Path | None] = []
+        if last is not None:
+            folders += [
+                self.follow(Path(*parts[:last]), "/".join([name, *parts[last + 1 :]])) for name in _LABEL_FOLDERS
+            ]
+        return list(filter(None, [*folders, images, self.child(images, "labels")]))
+
+
+def _entries(folder: Path) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    try:
+        for name in sorted(os.listdir(folder)):
+            if not name.startswith("."):
+                entries.setdefault(name_key(name), []).append(name)
+    except PermissionError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}.") from error
+    except OSError:
+        pass
+    return entries
+
+
+def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict[str, list[Path]]:
+    """The images of each split that `config` names."""
+    home = config.file.parent
+    # `path` is written from the file, from a `datasets` folder near it, or for another machine.
+    origins = [home, home / "datasets", home / "..", home / "../datasets"]
+    bases = (locator.follow(origin, config.path) for origin in (origins if config.path else []))
+    starts = list(dict.fromkeys([*filter(None, bases), home]))
+    if config.path and (moved := locator.find([home], config.path)):
+        starts.append(moved)
+    splits: dict[str, list[Path]] = {}
+    for split, entries in config.splits.items():
+        for entry in entries:
+            found = _find_entry(entry, starts, locator, warnings)
+            images = _images(found, starts, locator, warnings) if found else []
+            if images:
+                splits.setdefault(split, []).extend(images)
+                continue
+            fault = f"has no images ({found})" if found else f"is not under {' or '.join(map(str, starts))}"
+            message = f"{config.file}: {split} is {entry!r}, which {fault}."
+            if split != "test":
+                raise DataError(f"{message} Correct that line or `path`, or remove the line.")
+            warnings.append(message)  # Roboflow names a test folder even where it writes none.
+    return {split: list(dict.fromkeys(images)) for split, images in splits.items()}
+
+
+def _find_entry(entry: str, starts: list[Path], locator: Locator, warnings: list[str]) -> Path | None:
+    found = locator.find(starts, entry)
+    # Roboflow writes `../train/images` for a folder beside data.yaml.
+    if entry.startswith(("../", "..\\")) and (inside := locator.follow(starts[0], entry[3:])) and inside != found:
+        warnings.append(f"{entry!r} is taken as {inside}, not as {found}. For the latter, write its full path.")
+        return inside
+    return found
+
+
+def _images(source: Path, starts: list[Path], locator: Locator, warnings: list[str]) -> list[Path]:
+    """The images in a folder, or those that a text file lists."""
+    if source.is_dir():
+        return [source / file for file in Listing(source).images]
+    if source.suffix.lower() in IMAGE_SUFFIXES:
+        return [source]
+    images, missing = [], []
+    for number, line in read_lines(source):
+        line = line.strip("\"'")
+        order = [source.parent, *starts] if line.startswith(".") else [*starts, source.parent]
+        found = locator.find(order, line)
+        if found and found.suffix.lower() in IMAGE_SUFFIXES:
+            images.append(found)
+        else:
+            missing.append(f"{line} (line {number})")
+    if missing:
+        message = f"{source} lists {counted(len(missing), 'image')} that cannot be found: {first_few(missing)}."
+        if not images:
+            raise DataError(f"{message} Write each path from the list's own folder.")
+        warnings.append(message)
+    return images
