@@ -9,17 +9,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prunekit.cost.formulas import MACS
+from prunekit.cost.formulas import LINEAR, MACS
 from prunekit.errors import TraceError
 from prunekit.graph.layers import op_name
 from prunekit.graph.program import Program, does_not_run
+from prunekit.graph.recurrent import unrolled
 from prunekit.graph.samples import per_sample
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import set_path, working_copy
 from prunekit.utils.names import plain
-
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Cost:
     Attributes:
         macs: Multiply-adds of convolutions and matrix products, attention's and recurrent layers' included.
         params: Elements of the parameters, each counted once.
-        activations: Output elements of the convolutions and linear layers.
+        activations: Output elements of the convolutions and linear layers, a recurrent layer's gates included.
         layers: The same for each module that has a cost of its own, by path.
     """
 
@@ -70,7 +69,7 @@ def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program
 
 def _count_run(model: nn.Module, program: Program) -> Cost:
     counter = _Counter()
-    with around_every_forward(model, counter.stack.run), counter, _PythonOps(counter):
+    with around_every_forward(model, counter.stack.run), unrolled(model), counter, _PythonOps(counter):
         program.run(model)
     params: Counter[str] = Counter()
     for key, parameter in model.named_parameters():
@@ -93,13 +92,17 @@ class _Counter(TorchDispatchMode):
         self.stack = CallStack()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        inside, name = self.python_op, op_name(function).lstrip("_")
-        output = function(*args, **(kwargs or {}))
-        if name in MACS:
-            self.macs[self.stack.innermost] += MACS[name](args, output)
-            is_linear = inside == "linear" or (name in ("mm", "addmm") and not inside.startswith(_RECURRENT))
-            if isinstance(output, Tensor) and (is_linear or "conv" in name):
-                self.activations[self.stack.innermost] += output.numel()
+        name, kwargs = op_name(function).lstrip("_"), kwargs or {}
+        if name not in MACS:
+            # A device may have a kernel of its own for an op that is made of others elsewhere. Count those others.
+            with self:
+                output = function.decompose(*args, **kwargs)
+            return function(*args, **kwargs) if output is NotImplemented else output
+        output = function(*args, **kwargs)
+        self.macs[self.stack.innermost] += MACS[name](args, output)
+        is_linear = self.python_op == "linear" or name in ("mm", "addmm", *LINEAR)
+        if isinstance(output, Tensor) and (is_linear or "conv" in name):
+            self.activations[self.stack.innermost] += output.numel()
         return output
 
 

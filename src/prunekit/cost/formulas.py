@@ -30,7 +30,10 @@ def _recurrent(sequence: Tensor, weights: Sequence[Tensor]) -> int:
     return sequence.shape[:-1].numel() * sum(weight.numel() for weight in weights if weight.ndim == 2)
 
 
+LINEAR = ("linear", "mkldnn_linear")  # on most devices `linear` arrives as `mm` or `addmm`, but not on MPS
+
 MACS: dict[str, Formula] = {
+    **dict.fromkeys(LINEAR, lambda args, output: output.numel() * args[0].shape[-1]),
     "convolution": _convolution,
     "torchvision::deform_conv2d": lambda args, output: output.numel() * args[1].shape[1:].numel(),
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product(0)),
@@ -41,6 +44,9 @@ MACS: dict[str, Formula] = {
     "scaled_dot_product_efficient_attention": _attention,
     "scaled_dot_product_cudnn_attention": _attention,
     "scaled_dot_product_attention_math_for_mps": _attention,
+    "scaled_dot_product_fused_attention_overrideable": _attention,
+    # The stock recurrent layers are counted unrolled. These serve TorchScript, and calls of the bare functions.
     "mkldnn_rnn_layer": lambda args, output: _recurrent(args[0], args[1:3]),
-    "cudnn_rnn": lambda args, output: _recurrent(args[0], args[1]),
+    **dict.fromkeys(("cudnn_rnn", "miopen_rnn"), lambda args, output: _recurrent(args[0], args[1])),
+    "lstm_mps": lambda args, output: _recurrent(args[0], args[2]),
 }

@@ -1,5 +1,6 @@
 """Recognising a layer, that is a convolution or a product with a weight matrix, among the ops of a forward pass."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from prunekit.surgery.tensors import slots
 from prunekit.utils.torch_compat import ConvNd
 
+DEFORMABLE = "torchvision::deform_conv2d"
 KINDS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), "conv_transpose"),
@@ -34,9 +36,13 @@ class LayerCall(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     groups: int
+    # For a layer that reads no fixed window: what each output position reads, with (input, tap) as the channels.
+    unfold: Callable[[], Tensor] | None = None
 
     @classmethod
     def of(cls, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "LayerCall | None":
+        if name == DEFORMABLE:
+            return cls("conv", args[0], args[1], args[4], args[11], functools.partial(_deformed_patches, *args))
         kind = KINDS.get(name)
         if kind is None:
             return None
@@ -59,6 +65,17 @@ class LayerCall(NamedTuple):
 
     def macs(self, output: Tensor) -> int:
         return (self.input if self.weight_axes[0] == 0 else output).numel() * self.weight.shape[1:].numel()
+
+
+def _deformed_patches(x: Tensor, weight: Tensor, offsets: Tensor, mask: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    """By the same deformable convolution, with a filter for each channel and tap that reads that one alone."""
+    *window, _, offset_groups, uses_mask = options
+    channels, kernel = x.shape[1], weight.shape[2:]
+    picks = torch.eye(kernel.numel(), dtype=x.dtype, device=x.device).view(-1, 1, *kernel).repeat(channels, 1, 1, 1)
+    no_bias = x.new_zeros(len(picks))
+    return torch.ops.torchvision.deform_conv2d(
+        x, picks, offsets, mask, no_bias, *window, channels, offset_groups, uses_mask
+    )
 
 
 def is_stock_layer(module: nn.Module) -> bool:

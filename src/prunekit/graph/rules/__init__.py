@@ -1,15 +1,29 @@
 """What each family of ops does to channels. An op without a rule freezes the channels that it touches."""
 
-from prunekit.graph.op import RULES, Op
-from prunekit.graph.rules import elementwise, indexing, joining, mixing, norms, reducing, reshaping, spatial
+from prunekit.graph.op import RULES, Op, Rule
 
-__all__ = ["apply_rule", "elementwise", "indexing", "joining", "mixing", "norms", "reducing", "reshaping", "spatial"]
+# Importing a family registers its rules.
+from prunekit.graph.rules import (  # noqa: F401
+    elementwise,
+    indexing,
+    joining,
+    mixing,
+    norms,
+    recurrent,
+    reducing,
+    reshaping,
+    spatial,
+)
 
 
 def apply_rule(op: Op) -> None:
     known = RULES.get(op.name)
     if known is None and elementwise.is_pointwise(op.name):
         known = elementwise.broadcast
+    _run(op, known)
+
+
+def _run(op: Op, known: Rule | None) -> None:
     if known is None:
         is_loss = op.name.endswith("_loss") or "cross_entropy" in op.name or op.name == "kl_div"
         op.freeze_all("reaches the loss" if is_loss else f"passes through `{op.name}`, which has no rule")

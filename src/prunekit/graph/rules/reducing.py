@@ -7,15 +7,19 @@ from torch import Tensor
 from prunekit.graph.op import Op, rule
 from prunekit.graph.rules.elementwise import broadcast
 
+# Over channels these have other values once some are gone, as LayerNorm's statistics have.
+STATISTICS = ("mean", "nanmean", "std", "var", "std_mean", "var_mean", "max", "min", "amax", "amin")
+# These lose nothing with a channel that is zero. The rehearsal finds those that are not, as in a softmax.
+_TOTALS = ("sum", "nansum", "norm", "linalg_vector_norm", "linalg_norm")
 
-def _named_axes(dims: Any, ndim: int) -> set[int]:
+
+def named_axes(dims: Any, ndim: int) -> set[int]:
     if dims is None or isinstance(dims, bool) or dims in ((), []):
         return set(range(ndim))
     return {dim % ndim for dim in ([dims] if isinstance(dims, int) else dims)}
 
 
-@rule("sum", "mean", "nansum", "nanmean", "prod", "logsumexp", "std", "var", "std_mean", "var_mean", "median")
-@rule("max", "min", "amax", "amin", "argmax", "argmin", "all", "any", "norm", "linalg_vector_norm", "linalg_norm")
+@rule(*STATISTICS, *_TOTALS, "prod", "logsumexp", "median", "argmax", "argmin", "all", "any")
 def reduce(op: Op) -> None:
     if op.name in ("max", "min") and isinstance(op.arg(1, "other"), Tensor):
         broadcast(op)
@@ -23,7 +27,9 @@ def reduce(op: Op) -> None:
     if op.output.ndim == 0 and (op.name in ("all", "any") or op.is_weight(op.input)):
         return  # a check for NaNs, or a weight penalty: neither depends on the width
     ndim = op.input.ndim
-    reduced = _named_axes(op.arg(2 if op.name.endswith("norm") else 1, "dim", "axis"), ndim)
+    if not ndim:
+        return
+    reduced = named_axes(op.arg(2 if op.name.endswith("norm") else 1, "dim", "axis"), ndim)
     axes = op.carry(*set(range(ndim)) - reduced, because=f"is reduced over by `{op.name}`")
     op.label(axes if op.output.ndim == ndim else [axes[axis] for axis in range(ndim) if axis not in reduced])
 
@@ -34,4 +40,4 @@ def along(op: Op) -> None:
     if op.name == "flip" and len(op.args) > 2:
         dims = op.args[1:]
     ndim = op.input.ndim
-    op.label(op.carry(*set(range(ndim)) - _named_axes(dims, ndim), because=f"is mixed or moved by `{op.name}`"))
+    op.label(op.carry(*set(range(ndim)) - named_axes(dims, ndim), because=f"is mixed or moved by `{op.name}`"))
