@@ -2,19 +2,20 @@
 
 import json
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from prunekit.checkpoint.keys import common_prefixes, dotted, only_fit, prefixes
+from prunekit.checkpoint.keys import dotted
+from prunekit.checkpoint.prefixes import match_prefix
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError
 from prunekit.surgery import shrink
-from prunekit.surgery.origins import origin_of
-from prunekit.surgery.tensors import Slot, slots
-from prunekit.utils.files import PathLike, write_text
+from prunekit.surgery.origins import Origin, origins
+from prunekit.surgery.parent_attributes import changed_numbers, dense_numbers_of, key_of
+from prunekit.utils.files import PathLike, read_bytes, write_text
 from prunekit.utils.names import listing, plain
 
 FORMAT = "prunekit-plan"
@@ -30,25 +31,29 @@ class Plan:
         input_shapes: The shapes of the input on which the budget was measured.
         from_dense: False if pruning started from weights that were pruned before and came without their plan.
             The indices then refer to that model.
+        attributes: The numbers that parents keep about their children and that changed, such as
+            `{"blocks.0.attn.num_heads": 5}`.
+        dense_attributes: Those numbers before pruning.
     """
 
     kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
     shapes: dict[str, list[int]] = field(default_factory=dict)
     input_shapes: list[list[int]] = field(default_factory=list)
     from_dense: bool = True
+    attributes: dict[str, int] = field(default_factory=dict)
+    dense_attributes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module, input_shapes: list[list[int]] | None = None) -> "Plan":
         """Everything that has been cut from `model` so far; empty for a dense one."""
         plan = cls(input_shapes=input_shapes or [])
-        for key, (module, name, tensor) in slots(model).items():
-            if nn.parameter.is_lazy(tensor):
-                continue
-            origin = origin_of(module, name)
+        for key, origin in origins(model).items():
             plan.from_dense &= origin["base"] == origin["dense"]
             if origin["kept"]:
                 plan.kept[plain(key)] = {axis: list(kept) for axis, kept in sorted(origin["kept"].items())}
                 plan.shapes[plain(key)] = list(origin["base"])
+        for key, (dense, today) in changed_numbers(model).items():
+            plan.dense_attributes[plain(key)], plan.attributes[plain(key)] = dense, today
         return plan
 
     def pruned_shape(self, key: str) -> list[int]:
@@ -56,38 +61,40 @@ class Plan:
 
     def apply(self, model: nn.Module, prefix: str | None = None) -> nn.Module:
         """Shrink `model` in place. `prefix="net."` takes a module's plan to its network; it is inferred if unique."""
-        places = {plain(key): (key, slot) for key, slot in slots(model).items()}
-        cuts = {}
-        for key, target in self._match(set(places), prefix).items():
-            own_key, slot = places[target]
-            if cut := self._cut_from_today(key, slot):
-                cuts[own_key] = cut
-        shrink(model, cuts)
-        return model
-
-    def _match(self, model_keys: set[str], prefix: str | None) -> dict[str, str]:
         keys = [key for key in self.kept if key.startswith(dotted(prefix or ""))]
         if not keys:
             if self.kept:
                 raise CheckpointError(f"No key of the plan starts with {prefix!r}; it has {listing(self.kept, 3)}.")
-            return {}
+            return model
+        known = origins(model)
+        own_keys = {plain(key): key for key in known}
+        match = match_prefix(keys, own_keys, "The plan", removed=prefix, added=None if prefix is None else "")
+        if match.missing:
+            raise _other_architecture(match.missing)
+        targets = {key: own_keys[match.rename(key)] for key in keys}
+        cuts = {own: cut for key, own in targets.items() if (cut := self.cut_from(key, known[own]))}
+        shrink(model, cuts, attributes=self.attributes_for(model, match.removed, match.rename))
+        return model
 
-        def renamed(theirs: str, ours: str) -> dict[str, str]:
-            return {key: ours + key.removeprefix(theirs) for key in keys}
+    def attributes_for(self, model: nn.Module, prefix: str, rename: Callable[[str], str]) -> dict[str, int]:
+        """The attributes under `prefix`, by `model`'s keys. Raises unless it was built with the same numbers."""
+        wanted = {rename(key): key for key in self.attributes if key.startswith(prefix)}
+        found = {}
+        for path, module in model.named_modules(remove_duplicate=False) if wanted else ():
+            for name, dense in dense_numbers_of(module).items():
+                if key := wanted.pop(plain(key_of(path, name)), None):
+                    if dense != self.dense_attributes[key]:
+                        raise CheckpointError(
+                            f"The plan expects '{key}' to be {self.dense_attributes[key]}, but it is {dense}. "
+                            "Apply it to the model that it was made from, built with the same arguments."
+                        )
+                    found[key_of(path, name)] = self.attributes[key]
+        if wanted:
+            raise _other_architecture(list(wanted.values()))
+        return found
 
-        stripped = common_prefixes(keys) if prefix is None else [dotted(prefix)]
-        added = sorted({start for key in model_keys for start in prefixes(key)} - {""}) if prefix is None else []
-        for pairs in ([(stripped[0], "")], [(theirs, "") for theirs in stripped] + [("", ours) for ours in added]):
-            if fits := [pair for pair in pairs if model_keys.issuperset(renamed(*pair).values())]:
-                return renamed(*only_fit(fits, "The plan"))
-        missing = [key for key, target in renamed(stripped[0], "").items() if target not in model_keys]
-        raise CheckpointError(
-            f"The plan was made for another architecture: this model has no {listing(missing)}. "
-            "Build the model that was pruned, or pass the right prefix."
-        )
-
-    def _cut_from_today(self, key: str, slot: Slot) -> dict[int, list[int]]:
-        origin = origin_of(slot.module, slot.name)
+    def cut_from(self, key: str, origin: Origin) -> dict[int, list[int]]:
+        """The indices of a tensor with this origin that leave what the plan keeps of `key`."""
         if origin["base"] != self.shapes[key]:
             raise CheckpointError(
                 f"The plan expects '{key}' to have shape {self.shapes[key]}, but it has {origin['base']}. "
@@ -112,7 +119,9 @@ class Plan:
             for key, axes in self.kept.items()
         }
         header = {"format": FORMAT, "version": VERSION}
-        return {**header, "input_shapes": self.input_shapes, "from_dense": self.from_dense, "tensors": tensors}
+        attributes = {key: {"dense": self.dense_attributes[key], "value": now} for key, now in self.attributes.items()}
+        body = {"tensors": tensors, "attributes": attributes}
+        return {**header, "input_shapes": self.input_shapes, "from_dense": self.from_dense, **body}
 
     @classmethod
     def from_dict(cls, data: Any, source: str = "The plan") -> "Plan":
@@ -128,6 +137,10 @@ class Plan:
                 plan.shapes[key] = list(tensor["shape"])
                 plan.kept[key] = {int(axis): list(kept) for axis, kept in tensor["kept"].items()}
                 plan._check_indices(key)
+            for key, number in data.get("attributes", {}).items():  # format 1 has none
+                dense, value = plan.dense_attributes[key], plan.attributes[key] = number["dense"], number["value"]
+                if not (type(dense) is int and type(value) is int and 0 < value <= dense):
+                    raise ValueError(f"'{key}' must be a whole number from 1 to its dense value")
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{source} is damaged ({type(error).__name__}: {error}). Save it again.") from error
         return plan
@@ -147,9 +160,17 @@ class Plan:
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
         try:
-            data = json.loads(Path(path).read_bytes())
+            data = json.loads(read_bytes(path))
         except OSError as error:
-            raise CheckpointError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
+            cause = error.strerror or "there is no such file"
+            raise CheckpointError(f"Cannot read the plan {path}: {cause}. Check the path.") from error
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is truncated or is not JSON ({error}). Save the plan again.") from error
         return cls.from_dict(data, str(path))
+
+
+def _other_architecture(missing: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"The plan was made for another architecture: this model has no {listing(missing)}. "
+        "Build the model that was pruned, or pass the right prefix."
+    )

@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunekit.checkpoint.inferred_attributes import infer_attributes
+from prunekit.checkpoint.keys import prefixes
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import CheckpointError
-from prunekit.surgery import resize
-from prunekit.surgery.origins import ORIGINS, origin_of, set_origin
+from prunekit.surgery import resize, shrink
+from prunekit.surgery.origins import ORIGINS, back_up_origins, origin_of, origins, set_origin
+from prunekit.surgery.parent_attributes import changed_numbers
 from prunekit.surgery.tensors import Slot, slots
 from prunekit.utils.names import plain
 from prunekit.utils.torch_compat import ConvNd
@@ -20,31 +23,52 @@ _MOST_IMAGE_CHANNELS = 4
 def resize_to_match(
     model: nn.Module, weights: Mapping[str, Any], plan: Plan | None, *, source: str, names: Mapping[str, str] = {}
 ) -> None:
-    """Resize `model` so that `weights` load into it, and record their plan. `names` gives the plan's key for ours."""
-    places = {key: slot for key, slot in slots(model).items() if isinstance(weights.get(key), Tensor)}
-    places = {key: slot for key, slot in places.items() if not nn.parameter.is_lazy(slot.tensor)}
+    """Resize `model` so that `weights` load into it, and record their plan. `names` gives the plan's key for ours.
+
+    Tensors that `weights` leave out are cut as the plan says. After an error the model is untouched.
+    """
+    known = origins(model)
+    places = {key: slot for key, slot in slots(model).items() if key in known and isinstance(weights.get(key), Tensor)}
     shapes = {key: list(weights[key].shape) for key in places}
-    dense = {key: origin_of(slot.module, slot.name)["dense"] for key, slot in places.items()}
-    planned = {key: plain(names.get(key, key)) for key in places}
-    if plan and not plan.from_dense:
-        plan = None
+    dense = {key: known[key]["dense"] for key in places}
+    ours, theirs = _prefixes(names)
+    planned = {key: plain(names[key]) if key in names else theirs + plain(key).removeprefix(ours) for key in known}
+    indexed = plan if plan and plan.from_dense else None  # the indices of any other refer to a model that is gone
     for key, slot in places.items():
-        if plan and planned[key] in plan.kept:
-            fits = plan.shapes[planned[key]] == dense[key] and plan.pruned_shape(planned[key]) == shapes[key]
+        if indexed and planned[key] in indexed.kept:
+            fits = indexed.shapes[planned[key]] == dense[key] and indexed.pruned_shape(planned[key]) == shapes[key]
         else:
-            fits = shapes[key] == dense[key] or (plan is None and _could_be_pruned(slot, dense[key], shapes[key]))
+            fits = shapes[key] == dense[key] or (indexed is None and _could_be_pruned(slot, dense[key], shapes[key]))
         if not fits:
             raise _mismatch(source, key, shapes[key], dense[key])
-    if plan is None and (key := _changed_end(places, dense, shapes)):
+    if indexed is None and (key := _changed_end(places, dense, shapes)):
         raise _mismatch(source, key, shapes[key], dense[key])
 
-    resize(model, {key: shape for key, shape in shapes.items() if shape != list(places[key].tensor.shape)})
+    attributes = {key: value for key, (value, _) in changed_numbers(model).items()}
+    if plan:
+        attributes |= plan.attributes_for(model, theirs, lambda key: ours + key.removeprefix(theirs))
+    else:
+        attributes |= infer_attributes(model, dense, shapes, source)
+    if indexed:
+        left_out = [key for key in known if key not in places and planned[key] in indexed.kept]
+        shrink(model, {key: cut for key in left_out if (cut := indexed.cut_from(planned[key], known[key]))})
+    resized = {key: shape for key, shape in shapes.items() if shape != list(places[key].tensor.shape)}
+    resize(model, resized, attributes)
     for key, (module, name, _) in places.items():
         if name in vars(module).get(ORIGINS, {}):
-            if plan:
-                set_origin(module, name, plan.kept.get(planned[key], {}))
-            elif shapes[key] != list(places[key].tensor.shape):
+            if indexed:
+                set_origin(module, name, indexed.kept.get(planned[key], {}))
+            elif key in resized:
                 set_origin(module, name, None)
+    back_up_origins(model)
+
+
+def _prefixes(names: Mapping[str, str]) -> tuple[str, str]:
+    """The model's prefix, and the one that the file has in its place."""
+    ours, theirs = (plain(key) for key in next(iter(names.items()), ("", "")))
+    rests = (ours.removeprefix(start) for start in prefixes(ours))
+    shared = next((rest for rest in rests if f".{theirs}".endswith(f".{rest}")), "")
+    return ours.removesuffix(shared), theirs.removesuffix(shared)
 
 
 def _mismatch(source: str, key: str, shape: list[int], dense: list[int]) -> CheckpointError:

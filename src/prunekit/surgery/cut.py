@@ -1,7 +1,7 @@
 """What one pruning event removed, for whatever must shrink along with the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prunekit.utils.nested import Address
 
@@ -22,3 +22,15 @@ class Cut:
     A bare tensor output has the address `()`, and `output["0"][1]` has `("0", 1)`. Inputs start with the argument's
     position or keyword: the first is `(0,)`.
     """
+
+    attributes: dict[str, int] = field(default_factory=dict)
+    """The new values of the numbers that parents keep about their children, such as "blocks.0.attn.num_heads"."""
+
+    def under(self, path: str) -> "Cut":
+        """The part of this cut that lies in the submodule at `path`, as a cut of that submodule or of a copy of it."""
+        prefix = f"{path}." if path else ""
+        return Cut(
+            {key.removeprefix(prefix): axes for key, axes in self.kept.items() if key.startswith(prefix)},
+            lambda inner, is_input: self.kept_at(prefix + inner if inner else path, is_input),
+            {key.removeprefix(prefix): value for key, value in self.attributes.items() if key.startswith(prefix)},
+        )

@@ -1,7 +1,8 @@
 """Where a shrunk tensor came from.
 
 The record is plain data on the layer itself, so it follows the layer through copies and pickles, under any prefix.
-It is what lets a model that is pruned twice have one plan.
+It is what lets a model that is pruned twice have one plan. The layer's parent keeps a second copy, for when the layer
+is replaced by an equal one, as BatchNorm is by SyncBatchNorm.
 """
 
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from typing import TypedDict
 import torch
 from torch import nn
 
-from prunekit.surgery.tensors import AxisIndices
+from prunekit.surgery.tensors import AxisIndices, slots
 
 ORIGINS = "_prunekit_origins"
+_CHILDREN = "_prunekit_child_origins"
 
 
 class Origin(TypedDict):
@@ -22,7 +24,15 @@ class Origin(TypedDict):
     kept: dict[int, list[int]]
 
 
+def origins(model: nn.Module) -> dict[str, Origin]:
+    """The origin of every tensor whose size is set, by state_dict key."""
+    recover_origins(model)
+    places = slots(model).items()
+    return {key: origin_of(module, name) for key, (module, name, x) in places if not nn.parameter.is_lazy(x)}
+
+
 def origin_of(module: nn.Module, name: str) -> Origin:
+    """The origin of one tensor. A module that replaced another knows it only after `recover_origins`."""
     known: Origin | None = vars(module).get(ORIGINS, {}).get(name)
     if known:
         return known
@@ -47,3 +57,29 @@ def set_origin(module: nn.Module, name: str, kept: dict[int, list[int]] | None) 
     before = origin_of(module, name)
     base = list(getattr(module, name).shape) if kept is None else before["dense"]
     vars(module)[ORIGINS] = {**vars(module).get(ORIGINS, {}), name: {**before, "base": base, "kept": kept or {}}}
+
+
+def back_up_origins(model: nn.Module) -> None:
+    """Give every parent a copy of its children's records, with the shapes that they describe."""
+    for parent in model.modules():
+        copies = {
+            name: (vars(child)[ORIGINS], _shapes(child))
+            for name, child in parent._modules.items()
+            if child is not None and ORIGINS in vars(child)
+        }
+        if copies:
+            vars(parent)[_CHILDREN] = copies
+
+
+def recover_origins(model: nn.Module) -> None:
+    """Give a module the record of the one that it replaced, if their tensors have the same names and shapes."""
+    for parent in model.modules():
+        for name, (record, shapes) in vars(parent).get(_CHILDREN, {}).items():
+            child = parent._modules.get(name)
+            if child is not None and ORIGINS not in vars(child) and _shapes(child) == shapes:
+                vars(child)[ORIGINS] = record
+
+
+def _shapes(module: nn.Module) -> dict[str, list[int]]:
+    own = {**module._parameters, **module._buffers}
+    return {name: list(x.shape) for name, x in own.items() if x is not None and not nn.parameter.is_lazy(x) and x.ndim}

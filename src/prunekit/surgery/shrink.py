@@ -9,16 +9,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from prunekit.surgery.attributes import resized_attributes
+from prunekit.surgery.cut import Cut
+from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
-from prunekit.surgery.origins import ORIGINS, next_origin, origin_of
-from prunekit.surgery.tensors import AxisIndices, Slot, in_layout_of, select, slots
+from prunekit.surgery.origins import ORIGINS, back_up_origins, next_origin, origin_of, origins, recover_origins
+from prunekit.surgery.parent_attributes import changed_numbers, locate, set_number
+from prunekit.surgery.tensors import AxisIndices, in_layout_of, select, slots
 
 Kept = Mapping[str, AxisIndices]
 
 
-def shrink(model: nn.Module, kept: Kept, optimizers: Iterable[Optimizer] = ()) -> None:
+def apply_cut(model: nn.Module, cut: Cut, optimizers: Iterable[Optimizer] = ()) -> None:
+    """Make a whole cut on the model that it was worked out for, or on a copy of that model."""
+    shrink(model, cut.kept, optimizers, cut.attributes)
+
+
+def shrink(
+    model: nn.Module, kept: Kept, optimizers: Iterable[Optimizer] = (), attributes: Mapping[str, int] = {}
+) -> None:
     """Keep the given indices of today's tensors, `{state_dict key: {axis: indices}}`, and of their optimizer state.
 
+    `attributes` are the new values of the numbers that parents keep about their children.
     Everything new is built before anything is replaced, so a failure leaves the model and the optimizers as they were.
     """
     places = slots(model)
@@ -30,12 +41,12 @@ def shrink(model: nn.Module, kept: Kept, optimizers: Iterable[Optimizer] = ()) -
             if old.is_leaf and old.grad is not None:
                 new[old].grad = select(old.grad, axes)
         states = [sliced_state(optimizer, cuts) for optimizer in optimizers]
-        _install(places.values(), new, cuts)
+        _install(model, new, cuts, attributes)
     for optimizer, state in zip(optimizers, states, strict=True):
         replace_parameters(optimizer, new, state)
 
 
-def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]], attributes: Mapping[str, int] = {}) -> None:
     """Give tensors new shapes and no meaningful values, ahead of loading weights whose plan is not known."""
     places = slots(model)
     with torch.inference_mode(False), torch.no_grad():
@@ -43,7 +54,7 @@ def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
         for key, shape in shapes.items():
             old = places[key].tensor
             new[old] = _like(old, in_layout_of(old, old.new_zeros(tuple(shape))))
-        _install(places.values(), new, {})
+        _install(model, new, {}, attributes)
 
 
 def _like(old: Tensor, values: Tensor) -> Tensor:
@@ -59,28 +70,42 @@ def _like(old: Tensor, values: Tensor) -> Tensor:
     return parameter
 
 
-def _install(places: Iterable[Slot], new: Mapping[Tensor, Tensor], cuts: Mapping[Tensor, AxisIndices]) -> None:
+def _install(
+    model: nn.Module, new: Mapping[Tensor, Tensor], cuts: Mapping[Tensor, AxisIndices], numbers: Mapping[str, int]
+) -> None:
+    recover_origins(model)
+    located = locate(model, numbers)
     changed: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
-    for module, name, tensor in places:
+    for module, name, tensor in slots(model).values():
         if tensor in new:
             changed[module][name] = tensor
     attributes = {}
     for module, tensors in changed.items():
-        origins = dict(vars(module).get(ORIGINS, {}))
+        record = dict(vars(module).get(ORIGINS, {}))
         for name, old in tensors.items():
-            origins[name] = next_origin(origin_of(module, name), new[old].shape, cuts.get(old))
+            record[name] = next_origin(origin_of(module, name), new[old].shape, cuts.get(old))
         shapes = {name: new[old].shape for name, old in tensors.items()}
-        attributes[module] = {**resized_attributes(module, shapes), ORIGINS: origins}
+        attributes[module] = {**resized_attributes(module, shapes), ORIGINS: record}
     for module, tensors in changed.items():
         vars(module).update(attributes[module])
         for name, old in tensors.items():
             store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
             store[name] = new[old]
+    for number in located:
+        set_number(*number)
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention) and not changed.keys().isdisjoint(module.modules()):
+            fit_to_tensors(module, is_dense=not _dense_shapes_of_shrunk(module))
+    back_up_origins(model)
+
+
+def _dense_shapes_of_shrunk(model: nn.Module) -> dict[str, list[int]]:
+    places = slots(model)
+    return {key: was["dense"] for key, was in origins(model).items() if was["dense"] != list(places[key].tensor.shape)}
 
 
 def regrow(model: nn.Module) -> list[str]:
-    """`resize` a pruned model to its dense shapes. Returns the keys of the tensors that grew."""
-    dense = {key: (origin_of(module, name)["dense"], tensor) for key, (module, name, tensor) in slots(model).items()}
-    grown = {key: shape for key, (shape, tensor) in dense.items() if shape != list(tensor.shape)}
-    resize(model, grown)
+    """`resize` a pruned model to its dense shapes, attributes and classes. Returns the keys of the grown tensors."""
+    grown = _dense_shapes_of_shrunk(model)
+    resize(model, grown, {key: dense for key, (dense, _) in changed_numbers(model).items()})
     return list(grown)

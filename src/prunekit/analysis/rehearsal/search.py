@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.analysis.rehearsal.trial import Failure, Route, try_cut
-from prunekit.graph import Graph
+from prunekit.graph import Graph, Tracer, resolve
 from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.rules.mixing import EMBEDDING
 from prunekit.utils.isolation import isolated
@@ -159,3 +159,10 @@ class _Search:
             if fits and not any(self._try({place: count}, self.paths) for count in (floor, floor + 1)):
                 return floor
         return None
+
+
+def proven_graph(copy: nn.Module, tracer: Tracer, routes: Sequence[Route]) -> Graph:
+    """The groups that `tracer` has found, rehearsed on `copy`, whose values are changed."""
+    graph = resolve(tracer, copy)
+    rehearse(copy, graph, routes)
+    return graph

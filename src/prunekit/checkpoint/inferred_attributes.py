@@ -1,0 +1,110 @@
+"""Working out `num_heads`, a split size and their like from the shapes of weights that came without their plan."""
+
+from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+from torch import nn
+
+from prunekit.errors import CheckpointError
+from prunekit.surgery import attribute_uses as uses
+from prunekit.surgery.parent_attributes import constant_buffers, dense_numbers_of, key_of
+
+Shapes = Mapping[str, list[int]]
+
+
+class _Axis(NamedTuple):
+    key: str  # of its tensor, within the module
+    dense: int
+    share: Fraction  # that is left
+    side: str  # "out" or "in" for a layer's weight, and otherwise empty
+
+
+def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) -> dict[str, int]:
+    """The parents' numbers that go with the `new` shapes. Raises if one of them could have several values."""
+    found = {}
+    changed = [key for key in new if new[key] != dense[key]]
+    for path, module in model.named_modules(remove_duplicate=False) if changed else ():
+        prefix = key_of(path, "")
+        numbers = {name: value for name, value in dense_numbers_of(module).items() if value > 1}
+        if not numbers or not any(key.startswith(prefix) for key in changed):
+            continue
+        axes = [
+            _Axis(key.removeprefix(prefix), size, Fraction(left, size), _side(key, axis, dense[key]))
+            for key in new
+            if key.startswith(prefix)
+            for axis, (size, left) in enumerate(zip(dense[key], new[key], strict=True))
+            if size
+        ]
+        for name, shares in _possible_shares(module, numbers, axes).items():
+            values = {numbers[name] * share for share in shares}
+            if len(values) != 1 or (value := values.pop()).denominator != 1:
+                raise CheckpointError(
+                    f"{source} holds pruned weights without their plan, and their shapes do not say what "
+                    f"'{prefix}{name}' must become. Load a checkpoint or a .safetensors export, which hold the plan; "
+                    "or keep `Plan.of(pruned)` with `plan.save`, and apply it before loading. In a `save_pretrained` "
+                    "folder, save it as prunekit_plan.json."
+                )
+            if value != numbers[name]:
+                found[prefix + name] = int(value)
+    return found
+
+
+def _side(key: str, axis: int, shape: list[int]) -> str:
+    return ("out", "in")[axis] if key.endswith("weight") and len(shape) > 1 and axis < 2 else ""
+
+
+def _possible_shares(module: nn.Module, numbers: dict[str, int], axes: list[_Axis]) -> dict[str, set[Fraction]]:
+    """For each number that may have changed, the shares of it that may be left."""
+    read, sized, buffers = uses.names_read(type(module)), uses.size_arguments(type(module)), constant_buffers(module)
+    shares: dict[str, set[Fraction]] = {}
+    counts = [name for name in numbers if uses.names_head_count(name) and ("head" in name or name in sized)]
+    channels = _shares_of_head_channels(axes) if counts else set()
+    is_attention = bool(counts) and (len(channels) == 1 or not read.isdisjoint(counts))
+    for name, value in numbers.items():
+        attribute = uses.attribute_of(name)
+        as_long = [axis for axis in axes if axis.dense == value]
+        if name in buffers:
+            own = [axis for axis in as_long if "." not in axis.key]
+            shares[name] = {axis.share for axis in own or as_long}
+        elif is_attention and name in counts:
+            shares[name] = _shares_of_heads(value, channels, numbers, axes, read) or {Fraction(0), Fraction(1)}
+        elif is_attention and uses.names_attention_width(name):
+            if any(axis.side and axis.share in channels for axis in as_long):
+                shares[name] = channels
+        elif attribute in sized and uses.names_width(attribute) is not False:
+            # The layers that the same methods name are the ones that the number is likely to be about.
+            named = [axis for axis in as_long if axis.key.partition(".")[0] in sized[attribute]]
+            outputs = [axis for axis in axes if axis.side == "out" and axis.key.partition(".")[0] in sized[attribute]]
+            if "split" in sized[attribute] and outputs and outputs[0].dense in (2 * value, 3 * value):
+                named = outputs[:1]
+            shares[name] = {axis.share for axis in named or as_long}
+            if shares[name] and uses.names_width(attribute) is None:
+                shares[name].add(Fraction(1))  # it may equal a width by chance
+    return {name: found for name, found in shares.items() if found}
+
+
+def _shares_of_head_channels(axes: list[_Axis]) -> set[Fraction]:
+    """Queries, keys and values are written by more rows than read them, unlike an embedding or an MLP's channels."""
+    surplus: Counter[Fraction] = Counter()
+    for axis in axes:
+        if axis.side:
+            surplus[axis.share] += axis.dense if axis.side == "out" else -axis.dense
+    return {share for share, rows in surplus.items() if rows > 0} or set(surplus)
+
+
+def _shares_of_heads(
+    heads: int, channels: set[Fraction], numbers: dict[str, int], axes: list[_Axis], read: frozenset[str]
+) -> set[Fraction]:
+    """Where the embedding lost the same share as the heads' channels, each head may have become narrower instead."""
+    if channels == {1} or any(axis.side and axis.share not in channels for axis in axes):
+        return channels
+    if by_head := {axis.share for axis in axes if axis.dense == heads and not axis.side and axis.share != 1}:
+        return by_head  # a bias or a scale for each head
+    widths = {axis.dense for axis in axes if axis.side}
+    if any(name in read and "head" in name and value * heads in widths for name, value in numbers.items()):
+        return channels  # the code fixes the size of a head
+    if any(axis.dense == heads and "table" in axis.key for axis in axes):
+        return {Fraction(1)}
+    return {Fraction(1), *(share for share in channels if (heads * share).denominator == 1)}

@@ -1,0 +1,83 @@
+"""What an attribute's name, and the code of its module's class, say about the number in it.
+
+These are hints. With a trace the rehearsal proves them; without one, doubt is an error.
+"""
+
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType
+
+from torch import nn
+
+_TAKE_SIZES = {"view", "reshape", "unflatten", "rearrange", "split", "split_with_sizes", "tensor_split", "narrow"}
+_TAKE_SIZES |= {"expand", "zeros", "new_zeros", "layer_norm", "rms_norm"}
+
+_HEAD_COUNT = re.compile(r"(?!.*(dim|size|width|chan|feat|ratio|hidden)).*head.*|n_?h|h", re.IGNORECASE)
+_ALL_HEADS = re.compile(r"(head|attn|attention|inner|qkv)", re.IGNORECASE)
+_WIDTH = re.compile(r"dim|width|chan|feat|hid|embe?d|planes|split|half|flat|d_model|(^|_)n?ch?\d?(_|$)", re.IGNORECASE)
+_NO_WIDTH = re.compile(
+    r"ima?ge?|patch|window|grid|kernel|stride|batch|seq|token|quer|class|anchor|point|level|layer|group|frame|height"
+    r"|resolution|area|pool|shift|ratio|(^|_)(h|w|hw|nc|len|length|max)$",
+    re.IGNORECASE,
+)
+
+
+def names_head_count(name: str) -> bool:
+    return bool(_HEAD_COUNT.fullmatch(name))
+
+
+def names_attention_width(name: str) -> bool:
+    """As `attn_dim` and `all_head_size` do, and `head_dim` too: only the value tells those apart."""
+    return bool(_ALL_HEADS.search(name)) and not names_head_count(name)
+
+
+def names_width(name: str) -> bool | None:
+    """Whether the name is that of a number of channels; None if it does not say."""
+    return False if _NO_WIDTH.search(name) else True if _WIDTH.search(name) else None
+
+
+def attribute_of(name: str) -> str:
+    """The attribute that holds a number: "sizes" for "sizes[1]"."""
+    return name.partition("[")[0]
+
+
+@functools.cache
+def names_read(kind: type) -> frozenset[str]:
+    """Every attribute and global that the class's methods name, leaving out its constructor."""
+    return frozenset(name for code in _methods(kind) for name in code.co_names)
+
+
+@functools.cache
+def size_arguments(kind: type) -> dict[str, frozenset[str]]:
+    """The attributes that a method hands to `view`, `split` and their like, with all the names in such methods."""
+    found: dict[str, frozenset[str]] = {}
+    for code in _methods(kind):
+        if _TAKE_SIZES.isdisjoint(code.co_names):
+            continue
+        instructions, in_call = list(dis.get_instructions(code)), False
+        for this, following in zip(instructions, instructions[1:], strict=False):  # noqa: RUF007
+            if this.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and this.argval in _TAKE_SIZES:
+                in_call = True
+            elif this.opname.startswith(("STORE_", "RETURN_", "POP_TOP")):
+                in_call = False
+            elif this.opname == "LOAD_ATTR" and (in_call or following.opname.startswith("STORE_FAST")):
+                found[this.argval] = found.get(this.argval, frozenset()).union(code.co_names)
+    return found
+
+
+def _methods(kind: type) -> Iterator[CodeType]:
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if base is not nn.Module else ():
+            function = member.fget if isinstance(member, property) else member
+            if name != "__init__" and inspect.isfunction(function):
+                yield from _with_nested(getattr(inspect.unwrap(function), "__code__", function.__code__))
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
