@@ -6,7 +6,7 @@ import torch
 
 import prunekit
 from tests.graph.random_graphs import RandomGraph
-from tests.oracles import assert_equals_twin, randomized, torch_macs
+from tests.oracles import assert_equals_twin, kept_twin, randomized, torch_macs
 
 
 def check(seed, with_cost=False):
@@ -18,7 +18,7 @@ def check(seed, with_cost=False):
     gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
     analysis.remove(model, np.concatenate(gone))
     try:
-        assert_equals_twin(model, dense, prunekit.Plan.of(model), x, tolerance=1e-3)
+        assert_equals_twin(model, dense, prunekit.Plan.of(model), x, tolerance=1e-3, twin_of=kept_twin)
         if with_cost:
             assert analysis.share("flops") == pytest.approx(torch_macs(model, x) / torch_macs(dense, x))
     except Exception as error:

@@ -31,6 +31,8 @@ class Group:
         first, size: The number of the first unit, and how many there are.
         fewest: How many units must remain.
         is_cropped: Whether a slice takes all of them, by a bound that may shrink faster than they do.
+        narrowest: The greatest common divisor of the channels that a unit has in each layer that reads or writes it.
+            It is below `unit_width` where the output is cut into chunks or gates. 0 in format 1.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
     """
 
@@ -43,6 +45,7 @@ class Group:
     fewest: int = field(default=1, repr=False)
     narrows_attention: bool = field(default=False, repr=False)
     is_cropped: bool = field(default=False, repr=False)
+    narrowest: int = field(default=0, repr=False)
 
     @property
     def frozen_because(self) -> str | None:
@@ -52,8 +55,8 @@ class Group:
         return self.freeze_reason is not None and self.freeze_reason.kind == kind
 
     def stride(self, round_to: int) -> int:
-        """The fewest units whose channels are a multiple of `round_to`."""
-        return round_to // math.gcd(round_to, self.unit_width)
+        """The fewest units whose channels are a multiple of `round_to` in every layer."""
+        return round_to // math.gcd(round_to, self.unit_width, self.narrowest)
 
     @property
     def units(self) -> slice:

@@ -118,9 +118,12 @@ class Op:
         """Keep these positions. `because` completes a sentence that begins "The group ..."."""
         known = [labels for labels in axes if labels is not None and labels.size]
         if known:
-            reason = FreezeReason(kind, because, self.name, self.watch.path, users_line(_stack()))
+            reason = self.reason(because, kind)
             for labels in known:
                 self.ledger.freeze(labels, reason)
+
+    def reason(self, because: str, kind: str = OP) -> FreezeReason:
+        return FreezeReason(kind, because, self.name, self.watch.path, users_line(_stack()))
 
     def carry(self, *kept: int, because: str, of: Tensor | None = None, kind: str = OP) -> Axes:
         """The labels of the input (or `of`) on the `kept` axes, and None on the others, which are frozen."""

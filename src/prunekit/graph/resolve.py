@@ -40,6 +40,7 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
         },
         unseen_modules(tracer, model),
     )
+    _find_narrowest(graph)
     for labels in tracer.cropped:
         for place in graph.groups_in(unit_of[labels]):
             groups[place].is_cropped = True
@@ -53,6 +54,15 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
             if path not in groups[place].members[-4:]:
                 groups[place].members.append(path)
     return graph
+
+
+def _find_narrowest(graph: Graph) -> None:
+    channels = np.zeros(len(graph.group_of), int)
+    for layer in graph.layers.values():
+        for units in (layer.inputs, layer.outputs):
+            np.gcd.at(channels, *np.unique(units, return_counts=True))
+    for group in graph.groups:
+        group.narrowest = int(np.gcd.reduce(channels[group.units]))
 
 
 def _tie_attention_to_its_embedding(tracer: Tracer) -> None:

@@ -18,7 +18,9 @@ from prunekit.graph.op import Op
 from prunekit.graph.outputs import OutputFilter
 from prunekit.graph.reasons import IS_EXCLUDED, FreezeReason, reaches_output
 from prunekit.graph.recorder import Recorder
+from prunekit.graph.recurrent import unrolled
 from prunekit.graph.rules import apply_rule
+from prunekit.graph.statistics import ChannelStatistics
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
 
@@ -54,8 +56,11 @@ class Tracer:
     def watch(self, model: nn.Module, *, samples: int = 1, recorder: Recorder | None = None) -> Iterator["Watch"]:
         """Follow whatever `model` runs inside the block, on a batch of `samples`."""
         watch = Watch(self, model, samples, recorder)
-        with around_every_forward(model, watch.around_forward), watch.hidden_ops, watch:
-            yield watch
+        try:
+            with around_every_forward(model, watch.around_forward), unrolled(model), watch.hidden_ops, watch:
+                yield watch
+        finally:
+            watch.statistics.freeze_pooled(self.ledger)
 
     def keep_boundaries(self, watch: "Watch") -> None:
         """Remember the channels at each module's input and output, unless an earlier pass showed them."""
@@ -70,6 +75,7 @@ class Watch(TorchFunctionMode):
         self.tracer, self.model, self.samples, self.recorder = tracer, model, samples, recorder
         self.sources = WeightSources(model)
         self.hidden_ops = _HiddenOps(self)
+        self.statistics = ChannelStatistics()
         self.paused = False
         self.calls: list[Call] = []
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
@@ -99,6 +105,7 @@ class Watch(TorchFunctionMode):
         """Freeze every channel of the tensors in `value`."""
         with self._pause():
             for tensor in tensors_in(value):
+                self.statistics.note_output(tensor)
                 for labels in self.axes(tensor):
                     if labels is not None:
                         self.tracer.ledger.freeze(labels, reason)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from prunekit.surgery.attributes import resized_attributes
+from prunekit.surgery.attributes import resized_attributes, update_derived
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
@@ -91,6 +91,7 @@ def _install(
         for name, old in tensors.items():
             store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
             store[name] = new[old]
+    update_derived(model, changed)
     for number in located:
         set_number(*number)
     for module in model.modules():

@@ -5,7 +5,7 @@ alike in both, a signal that dies in an untrained network can be revived, and a 
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS
+from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
 from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall, op_name
 from prunekit.graph.outputs import OutputFilter
 from prunekit.graph.program import Program
 from prunekit.graph.reasons import REHEARSAL, FreezeReason
+from prunekit.graph.recurrent import unrolled
 from prunekit.surgery import shrink
 from prunekit.surgery.tensors import slots
 from prunekit.utils.isolation import isolated
@@ -74,7 +75,7 @@ def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[R
 
 def _run(model: nn.Module, path: Route, mode: TorchFunctionMode) -> list[Tensor]:
     set_path(model, training=path.training)
-    with isolated(path.seed), mode:
+    with isolated(path.seed), unrolled(model), mode:
         return [tensor for _, tensor in OutputFilter(path.ignore_outputs).fixed(path.program.run(model))]
 
 
@@ -120,6 +121,8 @@ def _same_outputs(actual: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 class _LayerMode(TorchFunctionMode):
+    after_statistic: Callable[..., Any]
+
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -131,6 +134,8 @@ class _LayerMode(TorchFunctionMode):
         if name in SKIPPED:
             return tensors_in((args, kwargs))[0]
         output = function(*args, **kwargs)
+        if name in TwinStatistics.OPS:
+            return self.after_statistic(name, output, args, kwargs)
         if name in STAND_INS:
             return STAND_INS[name](output, args, kwargs)
         if name in ("view", "reshape", "unflatten") and args:
@@ -145,6 +150,8 @@ class _Recording(_LayerMode):
     def __init__(self, twin: nn.Module) -> None:
         super().__init__()
         self.steps: list[_Step] = []
+        self.statistics = TwinStatistics()
+        self.after_statistic = self.statistics.record
         self.reshapes: list[tuple[torch.Size, torch.Size]] = []
         self._keys = {id(slot.tensor): key for key, slot in reversed(slots(twin).items())}
 
@@ -172,6 +179,7 @@ class _Replay(_LayerMode):
         super().__init__()
         self.steps, self.position = recording.steps, 0
         self._reshapes = iter(recording.reshapes)
+        self.after_statistic = recording.statistics.replay
 
     def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
         """A size that follows another group's width may divide evenly in every trial, and not in the real cut."""
