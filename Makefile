@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The accuracy benchmark's data: see docs/accuracy.md.
 BENCH_OPTIONS ?=
 
-.PHONY: install demo test test-slow test-gpu lint zoo zoo-further bench bench-gpu
+.PHONY: install demo test test-slow test-integrations test-gpu lint zoo zoo-further bench bench-gpu
 
 install: $(VENV)/.dev
 
@@ -21,6 +21,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m slow
+
+test-integrations: $(VENV)/.integrations
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs -m integrations
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -rs -m gpu
