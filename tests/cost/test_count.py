@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -45,6 +46,42 @@ def zero(module):
 def test_macs_are_per_sample_whatever_the_batch(layer, shape, macs):
     cost = prunekit.count(layer, torch.zeros(shape))
     assert (cost.macs, cost.flops) == (macs, 2 * macs)
+
+
+@pytest.fixture
+def kernels_as_on_mps():
+    """There `linear` and LSTM do not arrive as matrix products, but as kernels of their own."""
+
+    def lstm(x, state, weights, *options):
+        return x.new_zeros(*x.shape[:-1], state[0].shape[-1]), *map(torch.clone, state)
+
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("linear", lambda x, weight, bias=None: x @ weight.T + (0 if bias is None else bias), "CPU")
+        library.impl("lstm.input", lstm, "CPU")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("layer", "macs"),
+    [
+        (nn.Linear(8, 10), 5 * 80),
+        (nn.LSTM(8, 16, batch_first=True), 7680),
+        (nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 5 * (4 * 64 + 2 * 5 * 8 + 2 * 128)),
+    ],
+    ids=["linear", "lstm", "transformer"],
+)
+def test_count_does_not_depend_on_the_devices_kernels(layer, macs, request):
+    here = prunekit.count(layer, torch.zeros(3, 5, 8))
+    request.getfixturevalue("kernels_as_on_mps")
+    there = prunekit.count(layer, torch.zeros(3, 5, 8))
+    assert (there.macs, there.activations) == (macs, here.activations)
+
+
+def test_budget_is_met_where_linear_has_a_kernel_of_its_own(kernels_as_on_mps):
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten(), nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4))
+    prunekit.prune(model, torch.zeros(1, 1, 2, 2), keep=0.55)
+    assert model[2].out_features == 32
 
 
 def test_shared_layer_has_its_parameters_once_and_its_macs_once_a_call():

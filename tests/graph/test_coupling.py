@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.parametrizations import spectral_norm
 from torchvision.models import SwinTransformer
 from torchvision.ops import FrozenBatchNorm2d, roi_align
 
@@ -121,13 +121,12 @@ FROZEN = {
     "split by a constant": (lambda: Around(lambda m, x: sum(x.split(8, 1)), 8), "rehearsal"),
     "unequal split": (lambda: Around(lambda m, x: torch.cat(x.split([4, 12], 1)[::-1], 1)), "unequal"),
     "softmax over channels": (lambda: Around(lambda m, x: x.softmax(1)), "softmax"),
-    "mean over channels": (lambda: Around(lambda m, x: x - x.mean(1, keepdim=True)), "mean"),
+    "mean over channels": (lambda: Around(lambda m, x: x.mean(1, keepdim=True), 1), "mean"),
     "roll": (lambda: Around(lambda m, x: x.roll(1, 1)), "roll"),
     "no rule": (lambda: Around(lambda m, x: torch.fft.fft(x, dim=1).real), "no rule"),
     "through numpy": (lambda: Around(lambda m, x: torch.from_numpy(x.detach().numpy())), "numpy"),
     "plain tensor": (lambda: Around(lambda m, x: x * m.t, t=torch.rand(16, 1, 1)), "size is fixed"),
-    "one norm group": (lambda: Around(lambda m, x: m.op(x), op=nn.GroupNorm(1, 16)), "all together"),
-    "weight norm": (lambda: Around(lambda m, x: m.op(x), op=weight_norm(conv(16, 16))), ""),
+    "spectral norm": (lambda: Around(lambda m, x: m.op(x), op=spectral_norm(conv(16, 16))), ""),
     "torchscript": (lambda: Around(lambda m, x: m.op(x), op=torch.jit.script(conv(16, 16))), "TorchScript"),
     "attention": (lambda: Around(lambda m, x: x @ x), "attention"),
 }

@@ -1,5 +1,6 @@
 """What each family of ops does to channels. An op without a rule freezes the channels that it touches."""
 
+from prunekit.graph.layers import KINDS
 from prunekit.graph.op import RULES, Op, Rule
 
 # Importing a family registers its rules.
@@ -20,6 +21,9 @@ def apply_rule(op: Op) -> None:
     known = RULES.get(op.name)
     if known is None and elementwise.is_pointwise(op.name):
         known = elementwise.broadcast
+    if statistics := op.watch.statistics:
+        meets = [labels for tensor in op.inputs for labels in op.axes(tensor)] if known is elementwise.broadcast else []
+        statistics.follow(op.inputs, op.outputs, meets, is_layer=op.name in KINDS)
     _run(op, known)
 
 

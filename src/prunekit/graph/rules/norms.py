@@ -27,8 +27,8 @@ def synchronised(op: Op) -> None:
 def by_groups(op: Op) -> None:
     axes = op.carry(1, because="is averaged over by `group_norm`")
     channels = op.tie(axes[1], *(op.axes(vector)[0] for vector in op.inputs[1:]))
-    if channels is not None:
-        groups = op.arg(1, "num_groups")
+    axes[1], groups = channels, op.arg(1, "num_groups")
+    if channels is not None and groups > 1:  # with one group it is a LayerNorm
         axes[1] = np.repeat(op.tie_rows(channels.reshape(groups, -1)), len(channels) // groups)
     op.label(axes)
 
@@ -40,4 +40,13 @@ def across_channels(op: Op) -> None:
     for affine in op.inputs[1:]:
         for back in range(-affine.ndim, 0):
             axes[back] = op.tie(axes[back], op.axes(affine)[back])
+    op.label(axes)
+
+
+@rule("weight_norm")
+def direction_and_length(op: Op) -> None:
+    direction, length = op.inputs
+    axes, dim = op.axes(direction), op.arg(2, "dim", default=0)
+    if length.numel() > 1:
+        axes[dim] = op.tie(axes[dim], op.axes(length)[dim])
     op.label(axes)

@@ -30,7 +30,13 @@ def reduce(op: Op) -> None:
     if not ndim:
         return
     reduced = named_axes(op.arg(2 if op.name.endswith("norm") else 1, "dim", "axis"), ndim)
-    axes = op.carry(*set(range(ndim)) - reduced, because=f"is reduced over by `{op.name}`")
+    axes, because = op.axes(op.input), f"is reduced over by `{op.name}`"
+    for axis in reduced:
+        labels, axes[axis] = axes[axis], None
+        if labels is not None and op.output.ndim and op.name in (*STATISTICS, *_TOTALS):
+            op.watch.statistics.add(labels, op.reason(because), op.outputs)
+        else:
+            op.freeze(labels, because=because)
     op.label(axes if op.output.ndim == ndim else [axes[axis] for axis in range(ndim) if axis not in reduced])
 
 

@@ -1,8 +1,10 @@
-"""Ops that work on positions, channel by channel: pooling, resizing, padding and RoI pooling."""
+"""Ops that work on positions, channel by channel: pooling, resizing, padding, RoI pooling and deformation."""
 
 import numpy as np
 
+from prunekit.graph.layers import DEFORMABLE
 from prunekit.graph.op import Op, rule
+from prunekit.graph.rules.mixing import layer
 
 _POOLS = [
     f"{kind}_pool{rank}d{suffix}"
@@ -30,6 +32,17 @@ def resample(op: Op) -> None:
     for positions in op.inputs[1:]:
         op.carry(because="is used as coordinates", of=positions)
     op.label(op.carry(1, because=f"is resampled by `{op.name}`"))
+
+
+@rule(DEFORMABLE)
+def deformable_convolution(op: Op) -> None:
+    """A convolution whose input channels come in equal sets, each with offsets of its own."""
+    x, _, offsets, mask = op.args[:4]
+    for positions in (offsets, mask):
+        op.carry(because="is the offsets or the mask of a deformable convolution", of=positions)
+    if (channels := op.axes(x)[1]) is not None:
+        op.tie_rows(channels.reshape(op.args[12], -1).T)
+    layer(op)
 
 
 @rule("pad")
