@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from prunekit.callbacks.distillation import DistillationCallback as DistillationCallback
     from prunekit.callbacks.fisher import GroupFisherPruningCallback as GroupFisherPruningCallback
     from prunekit.callbacks.lasso import LassoPruningCallback as LassoPruningCallback
+    from prunekit.callbacks.pruning import PruningCallback as PruningCallback
     from prunekit.callbacks.report import FLOPsReportCallback as FLOPsReportCallback
     from prunekit.callbacks.restore import RestorePrunedCallback as RestorePrunedCallback
     from prunekit.checkpoint import load_pruned as load_pruned
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from prunekit.pruning.fisher import GroupFisherPruner as GroupFisherPruner
     from prunekit.pruning.lasso import LassoPruner as LassoPruner
     from prunekit.pruning.magnitude import prune as prune
+    from prunekit.pruning.pruner import Pruner as Pruner
+    from prunekit.pruning.resources import Resource as Resource
     from prunekit.utils.gpus import least_busy_gpus as least_busy_gpus
 
 # Imported on first use, so that the algorithms load without Lightning and the command line starts quickly.
@@ -38,6 +41,9 @@ _HOMES = {
     "GroupFisherPruningCallback": "callbacks.fisher",
     "LassoPruner": "pruning.lasso",
     "LassoPruningCallback": "callbacks.lasso",
+    "Pruner": "pruning.pruner",
+    "PruningCallback": "callbacks.pruning",
+    "Resource": "pruning.resources",
     "Plan": "checkpoint.plan",
     "PrunekitError": "errors",
     "PrunekitWarning": "errors",

@@ -71,7 +71,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
     graph = resolve(tracer, copy)
     rehearse(copy, graph, [path._replace(ignore_outputs=tracer.outputs.globs) for path in paths])
     costs = cost_models(graph, copy, measured.calls, program.samples, dense)
-    return Analysis(graph, costs, program.input_shapes(), graph.all_alive())
+    return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program)
 
 
 def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:

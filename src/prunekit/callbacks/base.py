@@ -36,6 +36,9 @@ class PrunekitCallback(_LightningCallback):
     def on_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, cut: Cut) -> None:
         """Called on every rank after a pruner has shrunk the module, between two optimizer steps."""
 
+    def on_restore(self, trainer: pl.Trainer, pl_module: pl.LightningModule, step: int) -> None:
+        """Called on every rank after a pruner has put back the wider model that was validated at `step`."""
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._release()
 

@@ -1,77 +1,99 @@
-"""What the pruning callbacks share: getting the groups from real steps, and cutting inside a running Trainer."""
+"""The callback that drives any pruner."""
 
-import math
+import functools
 import weakref
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from prunekit.analysis import Analysis
-from prunekit.analysis.state import from_state, to_state
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.versions import VERSION, check_version
-from prunekit.errors import PrunekitError, UnsupportedError, warn
-from prunekit.graph.groups import Units
-from prunekit.pruning.budget import NOUNS
-from prunekit.surgery import shrink
+from prunekit.errors import ConfigError, UnsupportedError, warn
+from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.calibration import Calibrator
-from prunekit.trainer.distributed import on_rank_zero, outside_ddp
-from prunekit.trainer.other_callbacks import averaged_copies, early_stopping_waits, forget_best_scores
-from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
-from prunekit.utils.options import as_patterns
+from prunekit.trainer.distributed import outside_ddp
+from prunekit.trainer.gradients import GradientFeed
+from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.other_callbacks import averaged_copies, callbacks_of, early_stopping_waits, forget_best_scores
+from prunekit.trainer.run import run_of
+from prunekit.trainer.step_tracing import StepTracer
+from prunekit.utils.interrupts import run_all, uninterrupted
 
 
 class PruningCallback(RestorePrunedCallback):
-    """Base of the pruners. A subclass checks the analysis, calls `_cut` between steps, and sets `done`.
+    """Runs a `Pruner` during `fit`: it finds the groups from real steps, and cuts between two optimizer steps.
+
+    Args:
+        pruner: One that was built without a model.
+        example_input: The input on which cost is measured; by default the first sample of the first batch.
 
     Attributes:
         plan: What the module has kept so far.
-        analysis: The groups and their costs, from the first training step on.
-        done: Whether pruning is over.
-        history: `(optimizer step, share of the cost left)` after each cut.
     """
 
-    def __init__(self, *, resource: str, start_step: int, exclude: Iterable[str], example_input: Any) -> None:
+    def __init__(self, pruner: Pruner, *, example_input: Any = None) -> None:
+        if not isinstance(pruner, Pruner) or pruner.model is not None:
+            raise ConfigError(
+                "PruningCallback takes a Pruner that was built without a model, such as MyPruner(keep=0.5)."
+            )
         super().__init__()
-        self.resource, self.start_step = resource, start_step
-        self.exclude, self.example_input = as_patterns("exclude", exclude), example_input
+        self.pruner, self.example_input = pruner, example_input
         self._last_module: weakref.ref[pl.LightningModule] | None = None
-        self._watcher: StepTracer | None = None
-        self._this_batch = ExitStack()
-        self._buffers_before: list[tuple[Tensor, Tensor]] = []
-        self._is_watched, self._step_before = False, 0
+        self._tracker: ModelTracker | None = None
         self._calibrator: Calibrator | None = None
+        self._gradients: GradientFeed | None = None
+        self._this_batch = ExitStack()
+        self._step_before = 0
         self._reset()
 
     @property
-    def watcher(self) -> StepTracer | None:
-        """While the first steps are being watched: a second watch of the same steps is not needed."""
-        return self._watcher
+    def analysis(self) -> Analysis | None:
+        """The groups and their costs, from the first training step on."""
+        return self.pruner.analysis
 
-    def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule, analysis: Analysis) -> None:
-        """Called on every rank ahead of the first backward, and again if a later step shows more layers."""
-        raise NotImplementedError
+    @property
+    def done(self) -> bool:
+        return self.pruner.done
+
+    @property
+    def history(self) -> list[tuple[int, float]]:
+        """`(optimizer step, share of the cost left)` after each cut."""
+        return self.pruner.history
+
+    @property
+    def watcher(self) -> StepTracer | None:
+        """The tracer of the first steps, while it runs: a second trace of the same steps is not needed."""
+        return self._tracker and self._tracker.tracer
+
+    def __getattr__(self, name: str) -> Any:
+        """The pruner's options can be read from its callback."""
+        if name == "resource":
+            return self.pruner.budget.resource
+        if name in ("budget", "exclude", "start_step", "calibration_data", *self._pruner_attributes):
+            return getattr(self.pruner, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    _pruner_attributes: tuple[str, ...] = ()
 
     def _reset(self) -> None:
-        self.analysis: Analysis | None = None
-        self.history: list[tuple[int, float]] = []
-        self.done = False
-        self._watched_steps = 0
+        self.pruner.reset()
+        self._refitted = set()
+        self._known_wiring: list[int] | None = []
+        self._is_resumed = self._is_due = False
 
     def _on_weights_replaced(self) -> None:
         self._reset()
+        self._is_resumed = True
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         goes_on = self._last_module and self._last_module() is pl_module and self.plan.kept == Plan.of(pl_module).kept
         if stage == "fit":
-            if sum(isinstance(callback, PruningCallback) for callback in self._callbacks(trainer)) > 1:
+            if len(callbacks_of(trainer, PruningCallback)) > 1:
                 raise UnsupportedError("A fit takes one pruning callback. Prune with each in a fit of its own.")
             if not (goes_on and trainer.global_step):
                 self._reset()
@@ -82,25 +104,37 @@ class PruningCallback(RestorePrunedCallback):
         if not self.done and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise UnsupportedError("LBFGS keeps a flat history that cannot be cut. Prune with SGD, Adam or AdamW.")
         self._cleanup.enter_context(early_stopping_waits(trainer, until=lambda: self.done))
-        self._cleanup.callback(self._stop_watching)
-        if self.analysis is None:
-            self._watcher = StepTracer(pl_module, self.example_input, self.exclude)
+        self._tracker = ModelTracker(trainer, self.pruner, self.example_input, self._known_wiring, self._is_resumed)
+        self._cleanup.callback(self._end_run)
 
-    def _calibrate_with(self, calibrator: Calibrator) -> None:
-        """Show it each step until the run ends."""
-        self._calibrator = calibrator
-        self._cleanup.callback(setattr, self, "_calibrator", None)
-        self._cleanup.callback(calibrator.close)
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        pruner = self.pruner
+        pruner.attach(pl_module, run_of(trainer))
+        if pruner.needs_data and not self.done:
+            self._calibrator = Calibrator(trainer, self._without_data, pruner.calibration_data)
+            pruner.run.calibrate = self._calibrator.collect
+        if pruner.needs_gradients:
+            self._gradients = GradientFeed(trainer, pruner)
+        self._show_progress(trainer)
+        if self._is_due and not self.done:  # the checkpoint was written as an event failed
+            self._event(trainer, pl_module)
 
-    def _stop_watching(self) -> None:
+    _without_data = "give calibration_data"  # the way out where the training data cannot be read twice
+
+    def _end_run(self) -> None:
         self._this_batch.close()
-        self._watcher, self._buffers_before, self._is_watched = None, [], False
+        self.pruner.remove_hooks()
+        self.pruner.detach()
+        if self._tracker:
+            self._known_wiring = self._tracker.known_wiring()
+            self._tracker.close()
+        self._tracker = self._calibrator = self._gradients = None
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._watcher and trainer.sanity_checking and trainer.is_global_zero and batch_idx == 0:
-            self._this_batch.enter_context(self._watcher.watching("validation_step", batch))
+        if self._tracker:
+            self._this_batch.enter_context(self._tracker.validation_batch(batch, batch_idx, dataloader_idx))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._this_batch.close()
@@ -108,37 +142,30 @@ class PruningCallback(RestorePrunedCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        assert self._tracker is not None
         self._this_batch.close()
-        self._is_watched = bool(self._watcher) and (self.analysis is None or trainer.global_step >= self.start_step)
         self._step_before = trainer.global_step
-        if self.analysis is None:
-            self._buffers_before = [(buffer, buffer.clone()) for buffer in pl_module.buffers() if not is_lazy(buffer)]
-        watcher = self._watcher if self._is_watched and trainer.is_global_zero else None
-        if watcher:
-            self._this_batch.enter_context(watcher.watching("training_step", batch))
+        self.pruner.before_forward(trainer.global_step, traced=self.watcher is not None)
+        if self._gradients and not self.done:
+            self._this_batch.enter_context(self._gradients.batch())
+        tracer = self._this_batch.enter_context(self._tracker.training_batch(batch))
         if self._calibrator and not self.done:
-            self._calibrator.before_step(batch, watcher)
+            self._this_batch.callback(self._calibrator.close)
+            self._calibrator.before_step(batch, tracer)
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        if not (self._watcher and self._is_watched):
-            return
-        self._is_watched = False
-        self._watched_steps += 1
-        watcher = self._watcher
-        is_due = watcher.has_news or self.analysis is None
-        try:
-            if analysis := on_rank_zero(trainer, watcher.analyse if is_due else lambda: None):
-                self._on_analysis(trainer, pl_module, analysis)
-                self.analysis = analysis
-                self.plan = Plan.of(pl_module, analysis.input_shapes)
-                self._show_progress(trainer)
-        except PrunekitError:
-            with torch.no_grad():  # the first forward has moved the BatchNorm statistics
-                for buffer, before in self._buffers_before:
-                    buffer.copy_(before)
-            raise
-        finally:
-            self._buffers_before = []
+        if self._tracker and self._tracker.before_backward():
+            self._on_analysis(trainer, pl_module)
+        if self._gradients and not self.done:
+            self._gradients.before_backward()
+
+    def _on_analysis(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.plan = Plan.of(pl_module, self.pruner.analysis.input_shapes)
+        self._show_progress(trainer)
+
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._gradients and not self.done:
+            self._gradients.after_backward()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -146,64 +173,72 @@ class PruningCallback(RestorePrunedCallback):
         if self._calibrator:
             self._calibrator.after_step()
         self._this_batch.close()
+        has_stepped = trainer.global_step > self._step_before
         if self.analysis is None:
-            if not pl_module.automatic_optimization and trainer.global_step > self._step_before:
+            if has_stepped and not pl_module.automatic_optimization:
                 raise UnsupportedError("Pruning needs `self.manual_backward(loss)` in place of `loss.backward()`.")
-        elif not self.analysis.graph.unseen or self._watched_steps >= MOST_TRACED_STEPS:
-            self._stop_watching()
+        elif has_stepped and not self.done and self.pruner.is_due(trainer.global_step):
+            self._event(trainer, pl_module)
 
-    def _cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, units: Units) -> None:
-        """Remove units from the module and everything that mirrors it. Call it on every rank, between two steps."""
-        assert self.analysis is not None
-        self._stop_watching()
-        with outside_ddp(trainer):
-            cut = self.analysis.remove(pl_module, units, trainer.optimizers)
-        for copy in averaged_copies(trainer):
-            shrink(copy, cut.kept)
-        forget_best_scores(trainer)
-        self.plan = Plan.of(pl_module, self.analysis.input_shapes)
-        self.history.append((trainer.global_step, self.analysis.share(self.resource)))
+    def _event(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Let the pruner cut the module and everything that mirrors it. Call it on every rank, between two steps."""
+        assert self._tracker is not None
+        if self._tracker.settle():
+            self._on_analysis(trainer, pl_module)
+            if self.pruner.needs_gradients:
+                return  # the new groups have no scores yet
+        self._is_due, share_before = True, self.pruner.share()
+        event = self.pruner.decide(trainer.global_step)
+        with uninterrupted():
+            with outside_ddp(trainer) if len(event.units) else ExitStack(), self._tracker.cutting(event):
+                cut = self.pruner.apply(event, trainer.global_step, trainer.optimizers, averaged_copies(trainer))
+            self._is_due = False
+            if cut is None:
+                return
+            self._refitted |= event.values.keys()
+            self.plan = Plan.of(pl_module, self.pruner.analysis.input_shapes)
+            forget_best_scores(trainer)
+            followers = callbacks_of(trainer, PrunekitCallback)
+            run_all(functools.partial(callback.on_cut, trainer, pl_module, cut) for callback in followers)
         self._show_progress(trainer)
-        for callback in self._callbacks(trainer):
-            if isinstance(callback, PrunekitCallback):
-                callback.on_cut(trainer, pl_module, cut)
+        self._after_cut(trainer, share_before)
+        if self.done:
+            self.pruner.warn_of_gutted_groups()
+
+    def _after_cut(self, trainer: pl.Trainer, share_before: float) -> None:
+        """Called once an event is complete, so that a checkpoint may be saved."""
 
     def _show_progress(self, trainer: pl.Trainer) -> None:
-        assert self.analysis is not None
-        share = self.analysis.share(self.resource)
-        trainer.progress_bar_metrics[f"{self.resource}_kept"] = share
-        for logger in trainer.loggers:
-            logger.log_metrics({f"pruning/{self.resource}_kept": share}, step=trainer.global_step)
+        if self.analysis is not None:
+            name, share = f"{self.pruner.budget.resource}_kept", self.pruner.share()
+            trainer.progress_bar_metrics[name] = share
+            for logger in trainer.loggers:
+                logger.log_metrics({f"pruning/{name}": share}, step=trainer.global_step)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.pruner.end_run()
         if not self.done and trainer.is_global_zero:
-            share = self.analysis.share(self.resource) if self.analysis else 1.0
             warn(
                 f"The run stopped at step {trainer.global_step}, before the budget was met: the model keeps "
-                f"{share:.1%} of its {NOUNS[self.resource]}. Resume from a checkpoint to finish pruning."
+                f"{self.pruner.share():.1%} of its {self.pruner.budget.noun}. Resume from a checkpoint to finish pruning."
             )
 
     def state_dict(self) -> dict[str, Any]:
-        if self.analysis is None:
-            return {}
-        progress = {"resource": self.resource, "history": list(self.history)}
-        return {"version": VERSION, "analysis": to_state(self.analysis), **progress}
+        state = self.pruner.state_dict()
+        wiring = self._tracker.known_wiring() if self._tracker else self._known_wiring
+        return state and {**state, "is_due": self._is_due, "refitted": sorted(self._refitted), "wiring": wiring}
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        """Take over from another pruning callback, whose budget was a share of the same dense model."""
+        states = checkpoint.get("callbacks", {})
+        for state in states.values() if self.state_key not in states else ():
+            if isinstance(state, dict) and {"analysis", "history", "resource"} <= state.keys():
+                self.load_state_dict({**state, "is_due": False})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict.get("version"), VERSION, f"The checkpoint's state of {type(self).__name__}")
-        self.analysis, self.history = from_state(state_dict["analysis"]), list(state_dict["history"])
-
-    @staticmethod
-    def _callbacks(trainer: Any) -> list[Any]:
-        return trainer.callbacks
+        self.pruner.load_state_dict(state_dict)
+        self._is_due, self._refitted = state_dict.get("is_due", False), set(state_dict.get("refitted", ()))
+        self._known_wiring = state_dict.get("wiring")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_module": None}
-
-
-def total_steps(trainer: pl.Trainer) -> int | None:
-    """The `global_step` at which the run ends, if that is known. Each optimizer's step counts as one."""
-    steps = trainer.estimated_stepping_batches * max(1, len(trainer.optimizers))
-    if steps < 0 or not math.isfinite(steps):
-        return None
-    return int(min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps)

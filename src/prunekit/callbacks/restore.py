@@ -1,23 +1,25 @@
 """Letting a Trainer load and save pruned checkpoints."""
 
 import functools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
-from prunekit.checkpoint import ENTRY, plan_entry, read_checkpoint, stored_plan
+from prunekit.checkpoint import read_checkpoint, store_plan, stored_plan
 from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError
+from prunekit.surgery.tensors import slots
 from prunekit.trainer.other_callbacks import averaged_copies
 from prunekit.trainer.spawn import return_pruned_model_to_parent
-from prunekit.utils.files import PathLike
+from prunekit.utils.files import PathLike, is_file
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.names import listing
+from prunekit.utils.names import listing, plain
 
 
 class RestorePrunedCallback(PrunekitCallback):
@@ -33,6 +35,7 @@ class RestorePrunedCallback(PrunekitCallback):
 
     def __init__(self) -> None:
         self.plan = Plan()
+        self._refitted: set[str] = set()  # the keys of the tensors that a pruner has given new values
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._refuse_sharding(trainer)
@@ -60,6 +63,8 @@ class RestorePrunedCallback(PrunekitCallback):
                 )
         for model in (pl_module, *averaged_copies(trainer)):
             resize_to_match(model, weights, plan, source=source)
+            if plan and plan.from_dense and not pl_module.strict_loading:
+                _cut_omitted_tensors(model, plan, weights)
         self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
         self._on_weights_replaced()
 
@@ -71,16 +76,26 @@ class RestorePrunedCallback(PrunekitCallback):
     ) -> None:
         self.on_save_checkpoint(trainer, pl_module, checkpoint)
         users_hook(checkpoint)
+        # A module may leave frozen layers out of its checkpoints, and could not rebuild those that were refitted.
+        if omitted := self._refitted - checkpoint.get("state_dict", {}).keys():
+            tensors = slots(pl_module)
+            checkpoint["state_dict"].update({key: tensors[key].tensor.detach() for key in omitted & tensors.keys()})
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
-        if self.plan.input_shapes or ENTRY not in checkpoint:
-            checkpoint[ENTRY] = plan_entry(Plan.of(pl_module, self.plan.input_shapes))
+        store_plan(checkpoint, pl_module, self.plan.input_shapes)
+
+
+def _cut_omitted_tensors(model: nn.Module, plan: Plan, weights: Mapping[str, Any]) -> None:
+    """The tensors that a checkpoint leaves out keep the values that the module was built with."""
+    omitted = {plain(key) for key in slots(model)} - {plain(key) for key in weights}
+    replace(plan, kept={key: axes for key, axes in plan.kept.items() if key in omitted}).apply(model, prefix="")
 
 
 def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:
     try:
         return load(path, *args, **kwargs)
     except Exception:
-        if os.path.isfile(path):
-            read_checkpoint(path)  # raises an error that names the cause, where the file is at fault
+        if is_file(path):
+            # Raises an error that names the cause, where the file is at fault.
+            read_checkpoint(path, weights_only=kwargs.get("weights_only") is not False)
         raise

@@ -6,7 +6,7 @@ import numpy as np
 
 from prunekit.analysis import Analysis
 from prunekit.graph.groups import Units
-from prunekit.pruning.budget import Budget, floors
+from prunekit.pruning.budget import Budget
 
 # How far below the budget a cut may land, as a share of the dense cost, while a smaller cut is on offer.
 _SLACK = 0.02
@@ -20,9 +20,9 @@ class _Block(NamedTuple):
 
 def _queues(analysis: Analysis, budget: Budget, priority: np.ndarray) -> dict[int, Units]:
     """The units that each group can still lose, lowest priority first. An infinite priority never goes."""
-    counts = analysis.counts()
-    spare = counts - floors(analysis, budget.round_to)
-    useful = analysis.costs[budget.resource].savings(counts) > 1e-6
+    lowest = budget.floors(analysis)
+    spare = analysis.counts() - lowest
+    useful = budget.savings(analysis, lowest) > 1e-12 * analysis.costs[budget.resource](analysis.counts())
     queues = {}
     for place in np.flatnonzero((spare > 0) & useful).tolist():
         group = analysis.groups[place]
@@ -80,13 +80,12 @@ class _Choice:
         self.counts[block.place] -= len(block.units)
 
     def _give_back(self) -> None:
-        """The last block may have been large enough to make some before it needless."""
+        """The last block may have been large enough to make some before it needless, and some may save nothing."""
         closed = set()
         for index in reversed(range(len(self.taken))):
             _, place, units = self.taken[index]
-            if self.share() >= self.lowest:
-                return
-            if place in closed or self.share(place, len(units)) > self.target:
+            share = self.share()
+            if place in closed or self.share(place, len(units)) > (self.target if share < self.lowest else share):
                 closed.add(place)
             else:
                 self.counts[place] += len(self.taken.pop(index).units)

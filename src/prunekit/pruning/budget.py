@@ -1,59 +1,72 @@
 """How small the model must become, and whether it can."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from prunekit.analysis import Analysis
-from prunekit.cost.widths import RESOURCES
 from prunekit.errors import BudgetError
 from prunekit.graph import Group
 from prunekit.graph.reasons import OUTPUT
-from prunekit.utils.options import check_choice, check_fraction, check_whole
+from prunekit.utils.options import check_fraction, check_whole, store_plain_numbers
 
-NOUNS = {"flops": "FLOPs", "params": "parameters", "activations": "activations"}
-
-
-def floors(analysis: Analysis, round_to: int) -> np.ndarray:
-    """The fewest units that each group may be left with."""
-
-    def floor(group: Group) -> int:
-        step = group.stride(round_to)
-        return group.size if group.frozen_because else min(group.size, math.ceil(group.fewest / step) * step)
-
-    return np.array([floor(group) for group in analysis.groups], int)
+_NOUNS = {"flops": "FLOPs", "params": "parameters", "activations": "activations"}
 
 
 @dataclass(frozen=True)
 class Budget:
+    """`keep` is a share of the dense model's cost, and `resource` a key of the analysis's `costs`."""
+
     keep: float = 0.5
     resource: str = "flops"
     round_to: int = 8
+    min_group_keep: float = 0.0
 
     def __post_init__(self) -> None:
         check_fraction("keep", self.keep)
-        check_choice("resource", self.resource, RESOURCES)
         check_whole("round_to", self.round_to, least=1)
+        if self.min_group_keep != 0:
+            check_fraction("min_group_keep", self.min_group_keep)
+        store_plain_numbers(self)
+
+    @property
+    def noun(self) -> str:
+        return _NOUNS.get(self.resource, self.resource)
+
+    def floors(self, analysis: Analysis) -> np.ndarray:
+        """The fewest units that each group may be left with."""
+
+        def floor(group: Group, dense: int) -> int:
+            step, fewest = group.stride(self.round_to), max(group.fewest, self.min_group_keep * dense - 1e-9)
+            return group.size if group.freeze_reason else math.ceil(fewest / step) * step
+
+        return np.minimum(np.array(list(map(floor, analysis.groups, analysis.full_counts())), int), analysis.counts())
+
+    def savings(self, analysis: Analysis, lowest: np.ndarray) -> np.ndarray:
+        """What each group saves by going down to `lowest` alone. One unit may save nothing, as on a staircase."""
+        cost, counts = analysis.costs[self.resource], analysis.counts()
+        today, places = cost(counts), np.arange(len(counts))
+        return np.array([today - cost(np.where(places == place, lowest, counts)) for place in places])
 
     def is_met(self, analysis: Analysis, counts: np.ndarray | None = None) -> bool:
         return analysis.share(self.resource, counts) <= self.keep + 1e-12
 
     def smallest(self, analysis: Analysis) -> float:
         """The smallest `keep` that can be reached."""
-        return analysis.share(self.resource, floors(analysis, self.round_to))
+        return analysis.share(self.resource, self.floors(analysis))
 
     def check(self, analysis: Analysis) -> None:
         """Raise unless the budget can be met."""
-        if not self.is_met(analysis, floors(analysis, self.round_to)):
+        if not self.is_met(analysis, self.floors(analysis)):
             raise BudgetError(self._explain(analysis))
 
     def _explain(self, analysis: Analysis) -> str:
-        noun, smallest = NOUNS[self.resource], self.smallest(analysis)
+        noun, smallest = self.noun, self.smallest(analysis)
         reach = f"the smallest model has {math.ceil(smallest * 1000) / 10:g}% of the {noun}"
         lines = [f"keep={self.keep:g} cannot be reached: {'nothing is prunable, so ' * (smallest == 1)}{reach}."]
         counts = analysis.counts()
-        held = analysis.costs[self.resource].savings(counts) * counts
+        held = self.savings(analysis, np.minimum(counts, 1))
         frozen = [place for place, group in enumerate(analysis.groups) if group.frozen_because]
         if frozen:
             place = max(frozen, key=lambda place: (not analysis.groups[place].is_frozen_by(OUTPUT), held[place]))
@@ -62,7 +75,12 @@ class Budget:
                 f"{len(frozen)} of {len(counts)} groups are frozen; the largest is '{group.name}', "
                 f"which {group.frozen_because}."
             )
-        unrounded = analysis.share(self.resource, floors(analysis, 1))
-        if unrounded < smallest:
-            lines.append(f"round_to={self.round_to} also sets a floor: round_to=1 reaches {unrounded:.1%}.")
+        for option, loosest in (("round_to", 1), ("min_group_keep", 0)):
+            if (further := replace(self, **{option: loosest}).smallest(analysis)) < smallest:
+                given = f"{option}={getattr(self, option):g}"
+                lines.append(f"{given} also sets a floor: {option}={loosest} reaches {further:.1%}.")
         return "\n".join([*lines, "Raise keep, or run `prunekit inspect` to see every frozen group."])
+
+
+def floors(analysis: Analysis, round_to: int) -> np.ndarray:
+    return Budget(round_to=round_to).floors(analysis)

@@ -2,33 +2,30 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from torch import nn
-from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
-from prunekit.analysis import Analysis, trace
-from prunekit.checkpoint.plan import Plan
+from prunekit.analysis import Analysis
 from prunekit.errors import BudgetError, ConfigError, warn
-from prunekit.graph.program import Program
 from prunekit.pruning.allocation import evenly
-from prunekit.pruning.budget import Budget, floors
+from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.importance.magnitude import magnitudes
+from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.reconstruction.lasso_solver import select
 from prunekit.pruning.reconstruction.refitting import WIDEST
 from prunekit.pruning.reconstruction.statistics import Regression
+from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
-from prunekit.utils.isolation import forked_rng
 from prunekit.utils.names import listing
-from prunekit.utils.options import check_whole
-from prunekit.utils.ranks import Ranks
+from prunekit.utils.options import check_whole, store_plain_numbers
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,7 @@ class LassoOptions:
     samples: int = 5000
     positions: int = 10
     refine: bool = True
+    min_group_keep: float = 0.0
 
     def __post_init__(self) -> None:
         ratio = self.prune_ratio
@@ -53,18 +51,20 @@ class LassoOptions:
             raise ConfigError(f"prune_ratio={ratio!r} must be a fraction above 0 and below 1.{hint}")
         check_whole("samples", self.samples, least=1)
         check_whole("positions", self.positions, least=1)
-        self.budget()
+        store_plain_numbers(self)
 
     def budget(self) -> Budget:
-        return Budget(1.0 if self.keep is None else self.keep, self.resource, self.round_to)
+        return Budget(1.0 if self.keep is None else self.keep, self.resource, self.round_to, self.min_group_keep)
 
-    def settle(self, analysis: Analysis) -> None:
+    def choose_groups(self, analysis: Analysis) -> None:
         """Decide which groups may be cut. Raises unless the model can be pruned as asked."""
         choose_prunable_groups(analysis, self.budget())
-        if self.prune_ratio is None or not self.is_met(analysis):
+        if self.prune_ratio is None or (self.counts(analysis) < analysis.full_counts()).any():
             return
-        if (floors(analysis, 1) < analysis.counts()).any():
-            cause = f"no prunable group is wider than round_to={self.round_to} allows. Lower round_to."
+        if (Budget(round_to=1).floors(analysis) < analysis.counts()).any():
+            cause = (
+                f"no prunable group is wider than round_to={self.round_to} and min_group_keep allow. Lower round_to."
+            )
         else:
             reasons = [f"'{group.name}' {group.frozen_because}" for group in analysis.groups if group.frozen_because]
             cause = f"nothing is prunable ({'; '.join(reasons[:3])}). Run `prunekit inspect` to see every frozen group."
@@ -80,9 +80,9 @@ class LassoOptions:
             alive[evenly(analysis, self.budget(), np.zeros(len(alive)))] = False
             return analysis.graph.counts(alive)
         # The allowance is for products such as 10 * (1 - 0.9), which fall just short of a whole number.
-        wanted = np.array([math.floor(group.size * (1 - self.prune_ratio) + 1e-9) for group in analysis.groups], int)
+        wanted = np.array([math.floor(size * (1 - self.prune_ratio) + 1e-9) for size in analysis.full_counts()], int)
         steps = np.array([group.stride(self.round_to) for group in analysis.groups], int)
-        return np.clip(wanted // steps * steps, floors(analysis, self.round_to), analysis.counts())
+        return np.clip(wanted // steps * steps, self.budget().floors(analysis), analysis.counts())
 
 
 def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *, progress: bool = False) -> Repair:
@@ -148,7 +148,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
     return work.result()
 
 
-class LassoPruner:
+class LassoPruner(OneShotPruner):
     """LASSO pruning without Lightning. The options are those of `LassoPruningCallback`.
 
     With `distributed`, every process of the default group calls `prune` on its own share of the data.
@@ -162,46 +162,34 @@ class LassoPruner:
 
     def __init__(
         self,
-        model: nn.Module,
-        example_input: Any,
+        model: nn.Module | None = None,
+        example_input: Any = None,
         *,
         prune_ratio: float | None = None,
         keep: float | None = None,
-        resource: str = "flops",
+        resource: str | Resource = "flops",
         samples: int = 5000,
         positions: int = 10,
         refine: bool = True,
         round_to: int = 8,
         exclude: Iterable[str] = (),
         distributed: bool = False,
+        min_group_keep: float = 0.0,
+        **options: Any,
     ) -> None:
-        self.options = LassoOptions(prune_ratio, keep, resource, round_to, samples, positions, refine)
-        self.ranks = Ranks.everyone() if distributed else Ranks()
-        self.model, self.analysis = model, trace(model, example_input, exclude=exclude)
-        self.options.settle(self.analysis)
+        name = resource.name if isinstance(resource, Resource) else resource
+        self.options = LassoOptions(prune_ratio, keep, name, round_to, samples, positions, refine, min_group_keep)
+        budget = {**asdict(self.options.budget()), "resource": resource}
+        super().__init__(model, example_input, **budget, exclude=exclude, distributed=distributed, **options)
 
-    @property
-    def plan(self) -> Plan:
-        return Plan.of(self.model, self.analysis.input_shapes)
+    def prepare(self) -> None:
+        self.options.choose_groups(self.analysis)
 
-    @property
-    def done(self) -> bool:
+    def is_met(self) -> bool:
         return self.options.is_met(self.analysis)
 
-    def prune(self, inputs: Iterable[Any], *optimizers: Optimizer, progress: bool = True) -> Plan:
-        """Shrink the model in place, and these optimizers' state. After an error they are untouched.
-
-        Args:
-            inputs: Batches in the form of `example_input`, without labels. They are read once, up to `samples`.
-            optimizers: Any that already hold the model's parameters.
-            progress: Show a progress bar.
-        """
-        if self.done:
-            return self.plan
-        with forked_rng():
-            calibration = Calibration(self.model, map(Program.of, inputs), self.options.samples, self.ranks)
-        with calibration:
-            result = lasso(self.analysis, self.options, calibration, progress=progress and self.ranks.rank == 0)
-        self.analysis.remove(self.model, result.units, optimizers)
-        result.write(self.model)
-        return self.plan
+    def choose(self, step: int) -> Repair:
+        if self.options.keep is not None:
+            self.confirmed(lambda: self.options.counts(self.analysis))
+        with self.calibrate(samples=self.options.samples) as calibration:
+            return lasso(self.analysis, self.options, calibration, progress=self.run.progress)

@@ -1,16 +1,31 @@
-"""Pruning by the size of the weights, with no data."""
+"""Pruning every group alike, by the size of the weights or by the user's own scores."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from prunekit.analysis import trace
 from prunekit.checkpoint.plan import Plan
+from prunekit.graph.groups import Units
 from prunekit.pruning.allocation import evenly
-from prunekit.pruning.budget import Budget
-from prunekit.pruning.importance.magnitude import magnitudes
-from prunekit.pruning.risky_groups import choose_prunable_groups
+from prunekit.pruning.importance import Importance, checked_scores, magnitudes
+from prunekit.pruning.one_shot import OneShotPruner
+from prunekit.pruning.resources import Resource
+
+
+class UniformPruner(OneShotPruner):
+    """Takes about the same share of every group: its units of least importance. The other options are `Pruner`'s."""
+
+    needs_data = False
+
+    def __init__(self, *args: Any, importance: Importance = magnitudes, **options: Any) -> None:
+        self.importance = importance
+        super().__init__(*args, **options)
+
+    def choose(self, step: int) -> Units:
+        scores = self.run.ranks.agree(checked_scores(self.importance, self.model, self.analysis))
+        self.confirmed(lambda: self.analysis.counts_without(evenly(self.analysis, self.budget, scores)))
+        return evenly(self.analysis, self.budget, scores)
 
 
 def prune(
@@ -18,20 +33,27 @@ def prune(
     example_input: Any,
     *,
     keep: float = 0.5,
-    resource: str = "flops",
+    resource: str | Resource = "flops",
     round_to: int = 8,
     exclude: Iterable[str] = (),
+    importance: Importance | None = None,
+    min_group_keep: float = 0.0,
+    ignore_outputs: Iterable[str] = (),
 ) -> Plan:
     """Shrink `model` in place to the share `keep` of its cost. Every group loses about the same share of its channels.
 
-    Parameters are replaced, so build the optimizer afterwards. After an error the model is untouched.
+    The model is unusable until it is fine-tuned. Parameters are replaced, so build the optimizer afterwards.
+    After an error the model is untouched. The options are `Pruner`'s.
 
     >>> net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> prune(net, torch.zeros(1, 4), keep=0.5).pruned_shape("0.weight")
     [16, 4]
+
+    Args:
+        importance: `importance(model, analysis)` gives one score a unit. By default, the size of its weights.
     """
-    budget = Budget(keep, resource, round_to)
-    analysis = trace(model, example_input, exclude=exclude)
-    choose_prunable_groups(analysis, budget)
-    analysis.remove(model, evenly(analysis, budget, magnitudes(model, analysis)))
-    return Plan.of(model, analysis.input_shapes)
+    options = {"keep": keep, "resource": resource, "round_to": round_to, "min_group_keep": min_group_keep}
+    options |= {"exclude": exclude, "ignore_outputs": ignore_outputs}
+    return UniformPruner(
+        model, example_input, importance=magnitudes if importance is None else importance, **options
+    ).prune(())

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from prunekit.analysis import Analysis
+from prunekit.cost.widths import RESOURCES
 from prunekit.errors import ConfigError
-from prunekit.pruning.budget import Budget, floors
-from prunekit.utils.options import check_whole
+from prunekit.pruning.budget import Budget
+from prunekit.utils.options import check_whole, store_plain_numbers
 
 
 @dataclass
@@ -25,6 +26,11 @@ class Schedule:
         check_whole("start_step", self.start_step, least=0)
         check_whole("end_step", self.end_step, least=self.start_step + 1, optional=True)
         check_whole("channels_per_event", self.channels_per_event, least=1, optional=True)
+        store_plain_numbers(self)
+
+    def compressed(self, first: int, total: int) -> "Schedule":
+        """A schedule that fits a trial run, such as `fast_dev_run`, however short it is."""
+        return Schedule(self.interval, first, first + max(1, (total - first) // 3))
 
     def within(self, first: int, total: int | None) -> "Schedule":
         """This schedule for a run from step `first` to step `total`, or of unknown length."""
@@ -63,9 +69,9 @@ class Schedule:
 
     def check_pace(self, analysis: Analysis, budget: Budget, total: int | None) -> None:
         """Raise if `channels_per_event` cannot meet the budget in time, even by taking the dearest channels."""
-        if not self.channels_per_event or total is None:
+        if not self.channels_per_event or total is None or budget.resource not in RESOURCES:
             return
-        counts, lowest = analysis.counts(), floors(analysis, budget.round_to)
+        counts, lowest = analysis.counts(), budget.floors(analysis)
         widths = np.array([group.unit_width for group in analysis.groups])
         savings = analysis.costs[budget.resource].savings(counts)
         per_event = savings * np.ceil(self.channels_per_event / widths)

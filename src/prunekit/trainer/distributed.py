@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.nn.parallel import DistributedDataParallel
 
-from prunekit.errors import PrunekitError
+from prunekit.utils.ddp import rebuilding_ddp
 from prunekit.utils.ranks import Ranks
 
 
@@ -16,29 +16,17 @@ def ranks_of(trainer: pl.Trainer) -> Ranks:
 
 
 def on_rank_zero(trainer: pl.Trainer, work: Callable[[], Any]) -> Any:
-    """Every rank gets the result, or the error, so that none is left waiting."""
-    result = None
-    if trainer.is_global_zero:
-        try:
-            result = work()
-        except PrunekitError as error:
-            result = error
-    result = trainer.strategy.broadcast(result)
-    if isinstance(result, PrunekitError):
-        raise result
-    return result
+    """Every rank gets the result, or the error."""
+    return ranks_of(trainer).from_first(work)
 
 
 @contextmanager
 def outside_ddp(trainer: pl.Trainer) -> Iterator[None]:
-    """DDP averages only the parameters that it was built with, and would let new ones diverge in silence."""
+    """Inside the block, the module's parameters may be replaced."""
     strategy: Any = trainer.strategy
     if not isinstance(strategy.model, DistributedDataParallel):
         yield
         return
-    strategy.model._remove_autograd_hooks()
-    strategy.model = trainer.lightning_module
-    try:
+    with rebuilding_ddp(strategy.model, strategy.configure_ddp):
+        strategy.model = trainer.lightning_module
         yield
-    finally:
-        strategy.configure_ddp()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -12,6 +12,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from prunekit.trainer.compat import is_lightning
 from prunekit.utils.hooks import wrap_method
+
+T = TypeVar("T")
+
+
+def callbacks_of(trainer: Any, kind: type[T]) -> list[T]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
 
 def _callbacks(trainer: Any, *class_names: str) -> list[Any]:
@@ -53,3 +59,7 @@ def early_stopping_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iter
         for stopper in _callbacks(trainer, "EarlyStopping"):
             stack.callback(wrap_method(stopper, "_run_early_stopping_check", check_if_ready))
         yield
+
+
+def checkpoint_folder(trainer: pl.Trainer) -> str:
+    return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)

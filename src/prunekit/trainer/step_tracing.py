@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import pytorch_lightning as pl
@@ -34,9 +34,15 @@ class StepTracer:
     has_news: Whether there are such steps that `analyse` has not had.
     """
 
-    def __init__(self, module: pl.LightningModule, example_input: Any = None, exclude: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        module: pl.LightningModule,
+        example_input: Any = None,
+        exclude: Iterable[str] = (),
+        ignore_outputs: Collection[str] = (),
+    ) -> None:
         self.module, self.example_input = module, example_input
-        self.tracer = Tracer(excluded_paths(module, exclude))
+        self.tracer = Tracer(excluded_paths(module, exclude), ignore_outputs)
         self.paths: list[Route] = []
         self.has_news = False
         self._finish: Callable[[Any], None] | None = None

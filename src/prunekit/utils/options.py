@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 from torch import nn
 
 from prunekit.errors import ConfigError, nearest
@@ -23,6 +25,16 @@ def check_whole(name: str, value: int | None, *, least: int, optional: bool = Fa
         raise ConfigError(f"{name}={value!r} must be a whole number of at least {least}.")
 
 
+def plain_number(value: Any) -> Any:
+    """A NumPy scalar as Python's own number, since a checkpoint that holds the former does not load."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def store_plain_numbers(options: Any) -> None:
+    """Apply `plain_number` to the fields of a dataclass, frozen or not."""
+    vars(options).update({name: plain_number(value) for name, value in vars(options).items()})
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise ConfigError(f"{name}={value!r} is not known. Choose one of {', '.join(map(repr, choices))}.")
@@ -31,7 +43,7 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
 def as_patterns(option: str, globs: str | Iterable[str]) -> tuple[str, ...]:
     patterns = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ConfigError(f"{option} takes globs on module paths, such as ['net.head.*'], not modules.")
+        raise ConfigError(f"{option} takes globs on paths, such as ['net.head.*'], not modules or numbers.")
     return patterns
 
 

@@ -1,11 +1,14 @@
 """Adding up statistics, and agreeing on results, across the processes of a distributed run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from prunekit.errors import PrunekitError, TrainingError
 
 T = TypeVar("T")
 
@@ -40,6 +43,31 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
+
+    def gathered(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run `work` on rank 0 alone. Every rank gets its result or its error, so that none is left waiting."""
+        if self.rank:
+            result, error = self.agree((None, None))
+            if error:
+                raise error
+            return cast(T, result)
+        try:
+            value = work(*args, **kwargs)
+        except Exception as failure:
+            # Another library's error may not survive pickling, and then the others would only see a closed connection.
+            kind = type(failure) if isinstance(failure, PrunekitError) else TrainingError
+            cause = "" if isinstance(failure, PrunekitError) else f"Rank 0 failed with {type(failure).__name__}: "
+            self.agree((None, kind(f"{cause}{failure}")))
+            raise
+        self.agree((value, None))
+        return value
 
     def agree_on_tensor(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -4,14 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunekit.analysis import Analysis
 from prunekit.graph import Layer
 
 
 class FisherScores:
-    """Nothing here makes the host wait for the device.
+    """An importance that is fed gradients step by step, without making the host wait for the device.
 
     Attributes:
         sums: By unit. `sums[group.units]` is one group's accumulator.
@@ -25,6 +25,9 @@ class FisherScores:
         self.layers = {name: x for name, x in analysis.graph.layers.items() if analysis.graph.groups_in(x.inputs)}
         self._pending: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
         self._indices: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, model: nn.Module, analysis: Analysis) -> Tensor:
+        return self.sums
 
     def receive(self, name: str, x: Tensor, gradient: Tensor) -> None:
         layer = self.layers.get(name)

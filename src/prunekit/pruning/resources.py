@@ -1,0 +1,48 @@
+"""Costs other than the counted ones, in which a budget can be set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from prunekit.analysis import Analysis
+from prunekit.cost.widths import RESOURCES
+from prunekit.utils.options import check_choice
+
+CostFunction = Callable[[np.ndarray], float]
+
+
+class Resource:
+    """Any function of the widths that never rises as a group narrows. Pass an instance as `resource`.
+
+    A subclass gives `name` and `cost_function`. One that is measured, not computed, also has `measure` and `correct`.
+
+    >>> class Tiles(Resource):
+    ...     name = "tiles"
+    ...
+    ...     def cost_function(self, analysis, measurements):
+    ...         return lambda counts: analysis.costs["flops"](np.ceil(counts / 16) * 16)
+    """
+
+    name = "cost"
+
+    def cost_function(self, analysis: Analysis, measurements: Any) -> CostFunction:
+        """The cost, from how many units each of `analysis.groups` keeps."""
+        raise NotImplementedError
+
+    def measure(self, model: nn.Module, analysis: Analysis, *, progress: bool) -> Any:
+        """Plain data for `cost_function`. One rank measures it, and checkpoints hold it."""
+        return None
+
+    def correct(self, model: nn.Module, analysis: Analysis, measurements: Any, counts: np.ndarray, keep: float) -> Any:
+        """Check `counts`, which meet the budget `keep` by `cost_function`: better measurements, or None if they hold."""
+        return None
+
+
+def as_resource(resource: str | Resource) -> Resource | None:
+    """The object behind the option; None for what every analysis counts."""
+    if isinstance(resource, Resource):
+        return resource
+    check_choice("resource", resource, RESOURCES)
+    return None

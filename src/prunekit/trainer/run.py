@@ -1,0 +1,32 @@
+"""Describing a Trainer's run to a pruner."""
+
+import math
+from typing import Any
+
+import pytorch_lightning as pl
+
+from prunekit.pruning.run import Run
+from prunekit.trainer.distributed import ranks_of
+
+
+def run_of(trainer: pl.Trainer) -> Run:
+    return Run(
+        first_step=trainer.global_step,
+        total_steps=total_steps(trainer),
+        ranks=ranks_of(trainer),
+        is_trial=bool(getattr(trainer, "fast_dev_run", False) or getattr(trainer, "overfit_batches", 0)),
+        may_scale_loss=grad_scaler(trainer) is not None,
+        progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
+    )
+
+
+def grad_scaler(trainer: pl.Trainer) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def total_steps(trainer: pl.Trainer) -> int | None:
+    """The `global_step` at which the run ends, if that is known. Each optimizer's step counts as one."""
+    steps = trainer.estimated_stepping_batches * max(1, len(trainer.optimizers))
+    if steps < 0 or not math.isfinite(steps):
+        return None
+    return int(min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps)
