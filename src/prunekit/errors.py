@@ -1,8 +1,12 @@
 """The errors that prunekit raises on purpose, and its warning."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
+
+# Control characters, line separators, and the marks that reorder text on a terminal.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 class PrunekitError(Exception):
@@ -26,7 +30,11 @@ class CheckpointError(PrunekitError):
 
 
 class DataError(PrunekitError):
-    """A data set is missing, malformed or ambiguous."""
+    """A data set is missing, malformed or ambiguous. Control characters in the message are escaped."""
+
+    def __init__(self, message: str = "") -> None:
+        # A loader worker's error is built again from its traceback, whose last line is escaped already.
+        super().__init__(message if "Traceback (most recent call last):\n" in message else escape_controls(message))
 
 
 class ExportError(PrunekitError):
@@ -43,6 +51,11 @@ class UnsupportedError(PrunekitError):
 
 class PrunekitWarning(UserWarning):
     """Category of every prunekit warning."""
+
+
+def escape_controls(text: str) -> str:
+    """`text` with its control characters spelled out, so that a name from a file cannot steer a terminal."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def warn(message: str) -> None:

@@ -14,7 +14,7 @@ from prunekit.graph import Graph, Group
 from prunekit.graph.groups import Units
 from prunekit.graph.layers import weight_axes
 from prunekit.graph.program import Program
-from prunekit.surgery import shrink
+from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import slots
@@ -91,6 +91,6 @@ class Analysis:
         alive = self.alive.copy()
         alive[units] = False
         cut = self.graph.cut(self.alive, alive)
-        shrink(model, cut.kept, optimizers)
+        apply_cut(model, cut, optimizers)
         self.alive = alive
         return cut

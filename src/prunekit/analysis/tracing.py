@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from prunekit.analysis.analysis import Analysis
-from prunekit.analysis.rehearsal import Route, rehearse
+from prunekit.analysis.rehearsal import Route, proven_graph
 from prunekit.cost.counting import measure
 from prunekit.cost.widths import cost_models
 from prunekit.errors import TraceError
-from prunekit.graph import Tracer, resolve
+from prunekit.graph import Tracer
 from prunekit.graph.program import Program
+from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.samples import per_sample
 from prunekit.graph.tracer import Watch
@@ -43,6 +44,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
 
     `watched` are real steps that `tracer` has already followed.
     """
+    check_not_quantized(copy, tracer.excluded)
     dense, program, training = measure(copy, for_cost)
     measured = _follow(tracer, copy, Route(program, training))
     paths = [Route(program, training, layers=frozenset(call.layer for call in measured.calls))]
@@ -68,8 +70,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
                 add(trained._replace(seed=seed))
 
     tracer.outputs.check()
-    graph = resolve(tracer, copy)
-    rehearse(copy, graph, [path._replace(ignore_outputs=tracer.outputs.globs) for path in paths])
+    graph = proven_graph(copy, tracer, [path._replace(ignore_outputs=tracer.outputs.globs) for path in paths])
     costs = cost_models(graph, copy, measured.calls, program.samples, dense)
     return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program)
 

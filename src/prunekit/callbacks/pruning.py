@@ -220,7 +220,8 @@ class PruningCallback(RestorePrunedCallback):
         if not self.done and trainer.is_global_zero:
             warn(
                 f"The run stopped at step {trainer.global_step}, before the budget was met: the model keeps "
-                f"{self.pruner.share():.1%} of its {self.pruner.budget.noun}. Resume from a checkpoint to finish pruning."
+                f"{self.pruner.share():.1%} of its {self.pruner.budget.noun}. "
+                "Resume from a checkpoint to finish pruning."
             )
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Letting a Trainer load and save pruned checkpoints."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint import read_checkpoint, store_plan, stored_plan
@@ -19,7 +17,7 @@ from prunekit.trainer.other_callbacks import averaged_copies
 from prunekit.trainer.spawn import return_pruned_model_to_parent
 from prunekit.utils.files import PathLike, is_file
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing
 
 
 class RestorePrunedCallback(PrunekitCallback):
@@ -63,8 +61,6 @@ class RestorePrunedCallback(PrunekitCallback):
                 )
         for model in (pl_module, *averaged_copies(trainer)):
             resize_to_match(model, weights, plan, source=source)
-            if plan and plan.from_dense and not pl_module.strict_loading:
-                _cut_omitted_tensors(model, plan, weights)
         self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
         self._on_weights_replaced()
 
@@ -83,12 +79,6 @@ class RestorePrunedCallback(PrunekitCallback):
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         store_plan(checkpoint, pl_module, self.plan.input_shapes)
-
-
-def _cut_omitted_tensors(model: nn.Module, plan: Plan, weights: Mapping[str, Any]) -> None:
-    """The tensors that a checkpoint leaves out keep the values that the module was built with."""
-    omitted = {plain(key) for key in slots(model)} - {plain(key) for key in weights}
-    replace(plan, kept={key: axes for key, axes in plan.kept.items() if key in omitted}).apply(model, prefix="")
 
 
 def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:

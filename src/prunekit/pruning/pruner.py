@@ -23,7 +23,7 @@ from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.resources import Resource, as_resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.pruning.run import Run
-from prunekit.surgery import shrink
+from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
 from prunekit.utils.ddp import rebuilding_ddp
 from prunekit.utils.interrupts import uninterrupted
@@ -277,7 +277,7 @@ class Pruner:
         if len(event.units):
             cut = self.analysis.remove(self.model, event.units, optimizers)
             for average in averages:
-                shrink(average, cut.kept)
+                apply_cut(average, cut)
             event.write(self.model, averages)
             self.history.append((step, self.share()))
             self._is_done = self.is_met()
@@ -285,7 +285,7 @@ class Pruner:
         return cut
 
     def warn_of_gutted_groups(self) -> None:
-        """Call it once the budget is met. A group that the data hardly exercised may have lost what other data needs."""
+        """A group that the data hardly exercised may have lost what other data needs."""
         shares = self.analysis.counts() / self.analysis.full_counts()
         gutted = [
             f"'{g.name}' keeps {share:.0%}"

@@ -36,7 +36,7 @@ class Resource:
         return None
 
     def correct(self, model: nn.Module, analysis: Analysis, measurements: Any, counts: np.ndarray, keep: float) -> Any:
-        """Check `counts`, which meet the budget `keep` by `cost_function`: better measurements, or None if they hold."""
+        """Check `counts`, which meet `keep` by `cost_function`. Returns better measurements, or None."""
         return None
 
 

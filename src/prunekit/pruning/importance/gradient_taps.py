@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name, op_name
+from prunekit.graph.multihead import sees_into_attention
+from prunekit.graph.recurrent import unrolled
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
 
@@ -48,6 +50,8 @@ def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> 
     with ExitStack() as stack:
         for path in paths:
             module = model.get_submodule(path)
+            if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+                stack.enter_context(unrolled(module))
             around = taps.around_stock if is_stock_layer(module) else taps.around_other
             stack.callback(wrap_method(module, "forward", functools.partial(around, path, module)))
         yield taps
@@ -109,6 +113,7 @@ class Taps(TorchFunctionMode):
             stack.callback(self._running.pop)
             return forward(*args, **kwargs)
 
+    @sees_into_attention
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, (path, module) = kwargs or {}, self._running[-1]
         if is_stock_layer(module):
