@@ -233,7 +233,7 @@ class PruningCallback(RestorePrunedCallback):
         """Take over from another pruning callback, whose budget was a share of the same dense model."""
         states = checkpoint.get("callbacks", {})
         for state in states.values() if self.state_key not in states else ():
-            if isinstance(state, dict) and {"analysis", "history", "resource"} <= state.keys():
+            if isinstance(state, dict) and {"analysis", "history", "version"} <= state.keys():
                 self.load_state_dict({**state, "is_due": False})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -312,7 +312,7 @@ class Pruner:
         traced, self.analysis = self.analysis, from_state(state["analysis"])
         self.analysis.program = traced and traced.program
         self.history, self.steps = [tuple(event) for event in state["history"]], state.get("steps", 0)
-        self._measurements = state.get("measurements") if state["resource"] == self.budget.resource else None
+        self._measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None
         if self.resource and self._measurements is not None:
             self._price(self._measurements)
         self.restore(state)
