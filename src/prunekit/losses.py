@@ -7,8 +7,9 @@ from prunekit.distill.losses.dkd import DKDLoss
 from prunekit.distill.losses.fgd import FGDLoss
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.mgd import MGDLoss
-from prunekit.distill.losses.mse import FeatureMSE
+from prunekit.distill.losses.mse import FeatureMSE, RelativeMSE
 from prunekit.distill.losses.pkd import PKDLoss
+from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
 
 __all__ = [
     "CWDLoss",
@@ -20,4 +21,6 @@ __all__ = [
     "KLDivergence",
     "MGDLoss",
     "PKDLoss",
+    "RelativeMSE",
+    "SigmoidKLDivergence",
 ]

@@ -1,5 +1,6 @@
 """The callback that adds distillation to an unmodified LightningModule."""
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +10,16 @@ import pytorch_lightning as pl
 from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
+from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill import Delivery, Distiller, Term
-from prunekit.distill.terms import term_names
+from prunekit.distill.alignment.connector_axes import term_modules
+from prunekit.distill.teacher import load_resized
+from prunekit.distill.terms import check_terms
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.distillation_run import DistillationRun
+from prunekit.trainer.distributed import ranks_of
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.options import check_whole
@@ -26,11 +31,12 @@ class DistillationCallback(PrunekitCallback):
     """Adds distillation terms to the loss of every training step, alone or beside a pruner.
 
     Example:
+        >>> callback = DistillationCallback()
         >>> from prunekit.losses import KLDivergence
         >>> callback = DistillationCallback(terms=[Term("net.fc", "net.fc", KLDivergence(tau=4))], stop_epoch=8)
 
     Args:
-        terms: What is compared.
+        terms: What is compared. By default they are chosen in the first training step, and printed.
         teacher: By default a frozen copy of the LightningModule from before any pruning.
         teacher_checkpoint: Weights for the teacher, dense or pruned.
         teacher_forward: `teacher_forward(teacher, batch)` runs the teacher. By default it is called as the student is.
@@ -43,7 +49,7 @@ class DistillationCallback(PrunekitCallback):
 
     def __init__(
         self,
-        terms: list[Term],
+        terms: list[Term] | None = None,
         *,
         teacher: nn.Module | None = None,
         teacher_checkpoint: str | Path | None = None,
@@ -54,7 +60,7 @@ class DistillationCallback(PrunekitCallback):
         detach_epoch: int | None = None,
         detach_step: int | None = None,
     ) -> None:
-        self.names = term_names(terms)
+        self.names = check_terms(terms, deliveries)
         moments = {
             "stop_epoch": stop_epoch,
             "stop_step": stop_step,
@@ -67,9 +73,8 @@ class DistillationCallback(PrunekitCallback):
             raise ConfigError(f"teacher must be an nn.Module, not {teacher!r}. A file goes in teacher_checkpoint.")
         if teacher_forward is not None and not callable(teacher_forward):
             raise ConfigError("teacher_forward must be a function of the teacher and the batch.")
-        if not isinstance(deliveries, Sequence) or not all(isinstance(item, Delivery) for item in deliveries):
-            raise ConfigError("deliveries must be a list of Delivery objects.")
-        self.terms, self.deliveries = list(terms), list(deliveries)
+        self.terms, self.deliveries = list(terms or ()), list(deliveries)  # automatic ones, once they are chosen
+        self._is_automatic = terms is None
         self.teacher_checkpoint, self.teacher_forward = teacher_checkpoint, teacher_forward
         self.stop_epoch, self.stop_step = stop_epoch, stop_step
         self.detach_epoch, self.detach_step = detach_epoch, detach_step
@@ -79,6 +84,8 @@ class DistillationCallback(PrunekitCallback):
         self._unpruned: nn.Module | None = None  # the module as it was built, while a checkpoint resizes it
         self._state: dict[str, Any] = {}  # from a checkpoint, or from the last fit
         self._state_is_left_over = False
+        self._last_module: weakref.ref[pl.LightningModule] | None = None
+        self._dense_modules: dict[str, Any] = {}  # the connectors and losses, before a cut first shrank them
 
     @property
     def teacher(self) -> nn.Module | None:
@@ -89,15 +96,19 @@ class DistillationCallback(PrunekitCallback):
 
     @property
     def state_key(self) -> str:
-        return f"DistillationCallback{self.names}"
+        return "DistillationCallback[automatic]" if self._is_automatic else f"DistillationCallback{self.names}"
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         self._refuse_sharding(trainer)
+        if not self._dense_modules:
+            self._dense_modules = copy.deepcopy(term_modules(self.terms).state_dict())
         if self._state_is_left_over:
-            # The same Trainer carries on from its last step, with new optimizers.
-            self._state = {**self._state, "optimizer": None} if self._state and trainer.global_step else {}
+            # The same Trainer carries on with the same module from its last step, with new optimizers.
+            goes_on = trainer.global_step and (self._last_module is None or self._last_module() is pl_module)
+            self._state = {**self._state, "optimizer": None} if self._state and goes_on else {}
+        self._last_module = weakref.ref(pl_module)
 
         def before_loading(load: Callable[..., Any], checkpoint: dict[str, Any]) -> Any:
             self._prepare_resume(trainer, pl_module, checkpoint.get("callbacks", {}))
@@ -118,7 +129,7 @@ class DistillationCallback(PrunekitCallback):
         for key in states.keys() - present:
             if str(key).startswith("DistillationCallback["):
                 raise CheckpointError(
-                    f"The checkpoint was saved with {key}, and this run has the terms {self.names}. Resume with the "
+                    f"The checkpoint was saved with {key}, and this run has {self.state_key}. Resume with the "
                     "same terms, or start a new run from its weights with load_pruned."
                 )
 
@@ -130,27 +141,40 @@ class DistillationCallback(PrunekitCallback):
 
     def _current_run(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> DistillationRun:
         if self._run is None:
-            self._run = DistillationRun(trainer, pl_module, self._make_distiller(pl_module), self._state)
+            self._run = DistillationRun(trainer, pl_module, self._make_distiller(trainer, pl_module), self._state)
+            self._show_terms(self._run.distiller)
             self._state, self._unpruned = {}, None
             if self._run.distiller.teacher is None:
                 self._free_teacher()
         return self._run
 
-    def _make_distiller(self, pl_module: pl.LightningModule) -> Distiller:
+    def _show_terms(self, distiller: Distiller) -> None:
+        self.terms, self.names, self.deliveries = distiller.terms, distiller.names, distiller.deliveries
+
+    def _make_distiller(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> Distiller:
         teacher = self._teacher() if isinstance(self._teacher, weakref.ref) else self._teacher
         if self._has_own_teacher and teacher is None and not self._state.get("stopped"):
             raise ConfigError("This callback freed its teacher when distillation stopped. Make a new one for this fit.")
         self._teacher = teacher
+        if not self._state and not Plan.of(pl_module).kept:
+            self._undo_cuts_of_connectors()
         return Distiller(
             pl_module,
-            self.terms,
+            None if self._is_automatic else self.terms,
             teacher=teacher,
             teacher_checkpoint=self.teacher_checkpoint,
             teacher_forward=self.teacher_forward,
-            deliveries=self.deliveries,
+            deliveries=() if self._is_automatic else self.deliveries,
             state=self._state,
             unpruned=self._unpruned,
+            ranks=ranks_of(trainer),
         )
+
+    def _undo_cuts_of_connectors(self) -> None:
+        """Give connectors that shrank in an earlier fit their first weights back, for a dense model."""
+        modules = term_modules(self.terms)
+        if self._dense_modules and Plan.of(modules).kept:
+            load_resized(modules, self._dense_modules, "connectors")
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -164,7 +188,7 @@ class DistillationCallback(PrunekitCallback):
                     "stop_epoch or stop_step, or from an earlier checkpoint."
                 )
         elif is_over:
-            run.warn_of_unused_terms(trainer)
+            run.distiller.warn_of_idle_terms()
             run.stop()
             self._free_teacher()
         else:
@@ -183,13 +207,14 @@ class DistillationCallback(PrunekitCallback):
     ) -> None:
         if self._run:
             self._run.end_batch()
+            self._show_terms(self._run.distiller)
 
     def on_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, cut: Cut) -> None:
         self._current_run(trainer, pl_module).follow(trainer, cut)
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._run and self._run.distiller.teacher is not None:
-            self._run.warn_of_unused_terms(trainer)
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run:
+            self._run.distiller.warn_of_idle_terms()
 
     def _end_run(self) -> None:
         """Keep plain state only, which `trainer.save_checkpoint` may still ask for."""
@@ -211,7 +236,13 @@ class DistillationCallback(PrunekitCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         teacher = None if isinstance(self._teacher, weakref.ref) else self._teacher
-        return {**super().__getstate__(), "_teacher": teacher, "_run": None, "_state": self.state_dict()}
+        return {
+            **super().__getstate__(),
+            "_teacher": teacher,
+            "_run": None,
+            "_last_module": None,
+            "_state": self.state_dict(),
+        }
 
 
 def _has_come(trainer: pl.Trainer, epoch: int | None, step: int | None) -> bool:

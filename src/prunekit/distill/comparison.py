@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from prunekit.distill.losses.base import DistillationLoss, learning_target
 from prunekit.distill.taps import Feature
-from prunekit.distill.terms import Term, as_tap
+from prunekit.distill.terms import Tap, Term, as_tap
 from prunekit.errors import ConfigError
+from prunekit.utils.names import listing
 
 
 def paired(term: Term, student: list[Feature], teacher: list[Feature]) -> list[tuple[Feature, Feature]]:
+    student = _without_task_losses(as_tap(term.student), student)
+    teacher = _without_task_losses(as_tap(term.teacher), teacher)
     if len(student) != len(teacher):
         raise ConfigError(
             f"{as_tap(term.student)} gave {len(student)} tensors in the student, and {as_tap(term.teacher)} gave "
@@ -23,6 +26,34 @@ def paired(term: Term, student: list[Feature], teacher: list[Feature]) -> list[t
     if all(feature.place in by_place for feature in student):
         teacher = [by_place[feature.place] for feature in student]  # dicts may have been filled in another order
     return list(zip(student, teacher, strict=True))
+
+
+def _without_task_losses(tap: Tap, features: list[Feature]) -> list[Feature]:
+    """Drop the task's own losses, which some models return beside their predictions."""
+    depth = len(tap.address)
+
+    def is_named_loss(feature: Feature) -> bool:
+        return any("loss" in str(key).lower() for key in feature.place[1][depth:])
+
+    predictions = [feature for feature in features if feature.tensor.ndim and not is_named_loss(feature)]
+    if len(predictions) == len(features):
+        return features
+    if not any(map(is_named_loss, features)):
+        return predictions or features
+    addresses = list(dict.fromkeys(feature.place[1] for feature in predictions))
+    if len({address[: depth + 1] for address in addresses}) != 1:
+        keys = listing([repr(address[0] if len(address) == 1 else list(address)) for address in addresses])
+        fix = f"Choose one with Tap({tap.path!r}, key=...): {keys}." if keys else "Tap the layer that predicts."
+        raise ConfigError(f"{tap} holds the task's loss, and {'several' if keys else 'no'} predictions. {fix}")
+    return predictions
+
+
+def check_not_constant(term: Term, tensors: list[Tensor]) -> None:
+    """Refuse a loss that can give no gradient on any of the student's tensors."""
+    if isinstance(term.loss, DistillationLoss) and not term.student_connectors:
+        reasons = [term.loss.why_constant(tensor.shape) for tensor in tensors]
+        if all(reasons):
+            raise ConfigError(f"{type(term.loss).__name__} is constant on {tuple(tensors[0].shape)}: {reasons[0]}.")
 
 
 def compare(term: Term, student: Tensor, teacher: Tensor, arguments: dict[str, Any]) -> Tensor:

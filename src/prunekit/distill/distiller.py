@@ -10,27 +10,28 @@ from torch.optim import Optimizer
 
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
-from prunekit.distill.alignment.connector_axes import modules_of
-from prunekit.distill.alignment.kept_channels import ChannelAlignment, kept_by_place
-from prunekit.distill.comparison import compare, paired
+from prunekit.distill.automatic import Choice, TermSearch
 from prunekit.distill.intercept import is_compiled
 from prunekit.distill.step_recording import StepRecording
-from prunekit.distill.taps import Taps
-from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.teacher import load_resized, make_teacher, placement
-from prunekit.distill.terms import Delivery, Term, as_tap, term_names
-from prunekit.errors import CheckpointError, ConfigError, TrainingError, UnsupportedError, warn
+from prunekit.distill.term_losses import TermLosses
+from prunekit.distill.terms import Delivery, Term, check_terms
+from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
 from prunekit.surgery.cut import Cut
 from prunekit.utils.files import PathLike
 from prunekit.utils.isolation import eager
+from prunekit.utils.ranks import Ranks
+
+_STEPS_BEFORE_WARNING = 10  # a term on a branch that is taken at random has recorded by then
 
 
 class Distiller:
     """Computes distillation terms for the steps that it watches.
 
-    It takes the terms, teacher options and deliveries of `DistillationCallback`. To resume, pass an earlier
-    `state_dict()` as `state`; if the student has been pruned since it was built, `unpruned` is the model as built,
-    from which the default teacher takes its architecture.
+    It takes the terms, teacher options and deliveries of `DistillationCallback`. Without `terms` it chooses them in the
+    first step, from the task's loss that `losses` is given; with `ranks`, every process takes rank 0's choice. To
+    resume, pass an earlier `state_dict()` as `state`; if the student has been pruned since it was built, `unpruned` is
+    the model as built, from which the default teacher takes its architecture.
 
     Example:
         >>> from prunekit.losses import KLDivergence
@@ -44,7 +45,7 @@ class Distiller:
     def __init__(
         self,
         student: nn.Module,
-        terms: Sequence[Term],
+        terms: Sequence[Term] | None = None,
         *,
         teacher: nn.Module | None = None,
         teacher_checkpoint: PathLike | None = None,
@@ -52,16 +53,15 @@ class Distiller:
         deliveries: Sequence[Delivery] = (),
         state: Mapping[str, Any] | None = None,
         unpruned: nn.Module | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.names = term_names(terms)
-        self.student, self.terms, self.deliveries = student, list(terms), list(deliveries)
+        names = check_terms(terms, deliveries)
+        self.student, self._teacher_forward, self._ranks = student, teacher_forward, ranks or Ranks()
         self.saves_teacher = teacher is None and teacher_checkpoint is None
+        self._is_automatic = terms is None
         if state:
-            self._check(state)
-        self.modules = nn.ModuleList(nn.ModuleList(modules_of(term)) for term in terms)
-        """The connectors and the losses."""
+            self._check(state, names)
         self.teacher: nn.Module | None = None
-        self._recording: StepRecording | None = None
         if not (state and state["stopped"]):
             self.teacher = make_teacher(student if unpruned is None else unpruned, teacher, teacher_checkpoint)
             if self.saves_teacher and not state and Plan.of(self.teacher).kept:
@@ -69,28 +69,48 @@ class Distiller:
                     "The student is already pruned, and so is its copy, the default teacher. "
                     "To distil from the dense model, give its file as teacher_checkpoint."
                 )
-            if not set(self.modules.parameters()).isdisjoint([*student.parameters(), *self.teacher.parameters()]):
-                raise ConfigError("A connector or a loss shares parameters with one of the networks. Pass a copy.")
-            self._recording = StepRecording(student, self.teacher, self.terms, self.deliveries, teacher_forward)
-        self._layout = Taps(student, "student")  # never attached: it outlives the recording, to read the pruner's cuts
-        for place in [term.student for term in terms] + [delivery.student for delivery in deliveries]:
-            self._layout.record(as_tap(place))
-        self._alignment = ChannelAlignment(self.terms, self._layout)
-        self._targets = [needed_targets(term) for term in terms]
-        self._unused = set(self.names)
         self._hooks: ExitStack | None = None
+        self._choice: Choice | None = None
+        self._steps = 0
+        self._warned: set[str] = set()
+        if state and state.get("choice"):
+            self._use_choice(Choice.from_state(state["choice"]))
+        else:
+            self._use(terms or [], deliveries)
         self._place()
         if state:
-            self._restore(state)
+            self._losses.load_state_dict(state)
+            if self.teacher is not None and self.saves_teacher:
+                load_resized(self.teacher, state["teacher"], "layers in its teacher")
+
+    def _use(self, terms: Sequence[Term], deliveries: Sequence[Delivery]) -> None:
+        self._losses = TermLosses(self.student, terms, deliveries)
+        self.terms, self.deliveries, self.names = self._losses.terms, self._losses.deliveries, self._losses.names
+        self.modules = self._losses.modules
+        """The connectors and the losses."""
+        self._recording: StepRecording | None = None
+        if self.teacher is None:
+            return
+        if not set(self.modules.parameters()).isdisjoint([*self.student.parameters(), *self.teacher.parameters()]):
+            raise ConfigError("A connector or a loss shares parameters with one of the networks. Pass a copy.")
+        if terms:
+            self._recording = StepRecording(self.student, self.teacher, terms, deliveries, self._teacher_forward)
+        else:
+            self._recording = TermSearch(self.student, self.teacher, self._teacher_forward, self.saves_teacher)
+
+    def _use_choice(self, choice: Choice) -> None:
+        self._choice = choice
+        self._use(choice.make_terms(), choice.deliveries)
+        self._losses.alignment.know_shapes([term.shapes for term in choice.terms])
 
     def parameters(self) -> list[nn.Parameter]:
-        """What the optimizer must train besides the student."""
+        """What the optimizer must train besides the student. Automatic terms have nothing to train."""
         return [parameter for parameter in self.modules.parameters() if parameter.requires_grad]
 
     @property
     def unused(self) -> list[str]:
         """The terms that no step has had anything to compare for."""
-        return [name for name in self.names if name in self._unused]
+        return list(self._losses.unused)
 
     @contextmanager
     def watch(self, batch: Any = None) -> Iterator[None]:
@@ -105,59 +125,63 @@ class Distiller:
         with eager() if eagerly else nullcontext(), recording.watching(batch):
             yield
 
-    def losses(self) -> dict[str, Tensor]:
-        """Run the teacher, and return each term of the watched step, weighted. Call it once a step, before backward."""
+    def losses(self, task_loss: Tensor | None = None) -> dict[str, Tensor]:
+        """Run the teacher, and return each term of the watched step, weighted. Call it once a step, before backward.
+
+        Automatic terms are chosen from the first step's `task_loss`, and are zero in that step.
+        """
         recording = self._recording
         if recording is None or not recording.is_open:
             raise TrainingError("losses() needs a step of its own: run the student inside `with distiller.watch():`.")
         try:
+            if isinstance(recording, TermSearch):
+                self._choose(recording, task_loss)
+                return {name: torch.zeros((), device=self._device) for name in self.names}
             recording.finish()
-            return {name: self._loss(index, recording) for index, name in enumerate(self.names)}
+            losses = self._losses.compute(recording, self._device)
         finally:
             recording.clear()
+        self._steps += 1
+        if self._steps == _STEPS_BEFORE_WARNING:
+            self.warn_of_idle_terms()
+        return losses
+
+    def _choose(self, search: TermSearch, task_loss: Tensor | None) -> None:
+        if not isinstance(task_loss, Tensor):
+            raise ConfigError("Automatic terms are chosen from the task's loss. Call distiller.losses(loss).")
+        choice = search.choose(task_loss, self._ranks)
+        self.close()
+        self._use_choice(choice)
+        for cut in search.cuts:
+            self._losses.follow(cut, ())
+        if self._ranks.rank == 0:
+            print(choice)
+
+    def warn_of_idle_terms(self) -> None:
+        """Warn, once each, of the terms that have taught the student nothing. `losses` does so after ten steps."""
+        for name, reason in self._losses.idle_terms().items() if self._steps and self._ranks.rank == 0 else ():
+            if name not in self._warned:
+                self._warned.add(name)
+                warn(f"The distillation term {name!r} {reason}")
 
     def discard(self) -> None:
         """Forget the watched step, in place of `losses()`."""
         if self._recording:
             self._recording.clear()
 
-    def _loss(self, index: int, recording: StepRecording) -> Tensor:
-        term, name = self.terms[index], self.names[index]
-        ours, theirs = (
-            recording.student.features(as_tap(term.student)),
-            recording.teacher.features(as_tap(term.teacher)),
-        )
-        if not ours or not theirs:
-            return torch.zeros((), device=self._device)
-        self._unused.discard(name)
-        try:
-            pairs = paired(term, ours, theirs)
-            arguments = loss_arguments(term, self._targets[index], recording.batch, recording.detector, len(pairs))
-            first, *others = (
-                compare(term, *self._alignment.align(index, student, teacher.tensor), keywords)
-                for (student, teacher), keywords in zip(pairs, arguments, strict=True)
-            )
-        except ConfigError as error:
-            raise ConfigError(f"Term {name!r}: {error}") from error.__cause__
-        total = sum(others, first)
-        return total if term.weight == 1 else term.weight * total
-
     def follow(self, cut: Cut, optimizers: Iterable[Optimizer] = ()) -> None:
         """Tell the distiller what a pruner has just removed. Connectors shrink, with their state in `optimizers`."""
-        for delivery in self.deliveries if self._recording else ():
-            tap = as_tap(delivery.student)
-            if any(kept_by_place(cut, self._layout, tap).values()):
-                raise UnsupportedError(
-                    f"Pruning removed channels from {tap}, which a delivery needs at the teacher's width. "
-                    f"Pass exclude=[{tap.path!r}] to the pruner."
-                )
+        if isinstance(self._recording, TermSearch):
+            self._recording.cuts.append(cut)
+        elif self._recording:
+            self._losses.check_deliveries(cut)
         optimizers, before = list(optimizers), set(self.parameters())
-        self._alignment.follow(cut, optimizers)
+        self._losses.follow(cut, optimizers)
         if self._recording and not optimizers and before != set(self.parameters()):
             warn("The cut replaced connectors' parameters, which no longer train. Call follow(cut, [optimizer]).")
 
     def stop(self) -> None:
-        """Remove the hooks and let go of the teacher, for good."""
+        """Remove the hooks and free the teacher, for good."""
         self.close()
         if self.teacher is not None:
             self.teacher.cpu()  # the caller may still hold it
@@ -194,27 +218,22 @@ class Distiller:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors. It holds the teacher only if that is a copy of the student, which no file has."""
-        return {
+        state = {
             "version": VERSION,
-            "terms": list(self.names),
             "stopped": self.teacher is None,
             "teacher": self.teacher.state_dict() if self.teacher is not None and self.saves_teacher else None,
-            "modules": self.modules.state_dict(),
-            "narrowing": self._alignment.state_dict(),
-            "unused": self.unused,
+            **self._losses.state_dict(),
         }
+        if self._is_automatic:
+            state["choice"] = self._choice and self._choice.to_state()
+        return state
 
-    def _check(self, state: Mapping[str, Any]) -> None:
+    def _check(self, state: Mapping[str, Any], names: list[str]) -> None:
         check_version(state.get("version"), VERSION, "The distillation state")
-        if state["terms"] != self.names:
-            raise CheckpointError(f"The checkpoint has the terms {state['terms']}, not {self.names}. Use the same.")
+        saved = "automatic terms" if "choice" in state else f"the terms {state['terms']}"
+        given = "automatic terms" if self._is_automatic else f"the terms {names}"
+        if saved != given:
+            raise CheckpointError(f"The checkpoint has {saved}, not {given}. Use the same.")
         if not state["stopped"] and self.saves_teacher != (state["teacher"] is not None):
             had = "another network" if self.saves_teacher else "a copy of the student"
             raise CheckpointError(f"The checkpoint's teacher was {had}. Resume with the same teacher options.")
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        load_resized(self.modules, state["modules"], "connectors")
-        if self.teacher is not None and self.saves_teacher:
-            load_resized(self.teacher, state["teacher"], "layers in its teacher")
-        self._alignment.load_state_dict(state["narrowing"])
-        self._unused = set(state["unused"])

@@ -21,6 +21,15 @@ def modules_by_path(network: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def hookable_modules(network: nn.Module) -> dict[str, nn.Module]:
+    """Each module once, under its first path, but for those inside TorchScript, where no hook runs."""
+    found: dict[int, tuple[str, nn.Module]] = {}  # by id, since a torchmetric's hash changes with its state
+    for path, module in modules_by_path(network).items():
+        if not (isinstance(module, torch.jit.ScriptModule) and ("." in path or not hasattr(module, "forward"))):
+            found.setdefault(id(module), (path, module))
+    return dict(found.values())
+
+
 def find_module(network: nn.Module, path: str, role: str) -> nn.Module:
     modules = modules_by_path(network)
     module = modules.get(plain(path))

@@ -96,7 +96,11 @@ class StepRecording:
     def _is_matched(self) -> bool:
         return all(self.teacher.features(theirs) or not self.student.features(ours) for ours, theirs in self._pairs)
 
-    def _run_teacher(self) -> None:
+    def run_whole_teacher(self) -> ConfigError | None:
+        """Run the teacher whatever its taps need. Returns why a call of the step cannot be repeated, if one cannot."""
+        return self._run_teacher(whole=True)
+
+    def _run_teacher(self, *, whole: bool = False) -> ConfigError | None:
         teacher = self.teacher.network
         if any(module.training for module in self._teacher_modules):
             teacher.eval()
@@ -105,9 +109,10 @@ class StepRecording:
         try:
             with torch.no_grad():
                 if self._teacher_forward is None:
-                    self._replay.run(self._watcher.calls, self.batch)
-                elif not has_run:
+                    return (self._replay.run_all if whole else self._replay.run)(self._watcher.calls, self.batch)
+                if not has_run:
                     self._teacher_forward(teacher, self.batch)
+                return None
         finally:
             self.teacher.active = False
 

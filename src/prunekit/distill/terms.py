@@ -110,10 +110,24 @@ def as_tap(place: str | Tap) -> Tap:
     return place if isinstance(place, Tap) else Tap(place)
 
 
+def check_terms(terms: Sequence[Term] | None, deliveries: Sequence[Delivery]) -> list[str]:
+    """Check a user's terms and deliveries, and return the terms' names. Automatic terms have none yet."""
+    if not isinstance(deliveries, Sequence) or not all(isinstance(item, Delivery) for item in deliveries):
+        raise ConfigError("deliveries must be a list of Delivery objects.")
+    if terms is None:
+        if deliveries:
+            raise ConfigError("Automatic terms make their own deliveries. Give `terms` as well, or leave both out.")
+        return []
+    if not isinstance(terms, Sequence) or not terms or not all(isinstance(term, Term) for term in terms):
+        raise ConfigError(
+            "terms must be a list of one Term or more: [Term(student=..., teacher=..., loss=...)]. "
+            "Leave it out to have them chosen."
+        )
+    return term_names(terms)
+
+
 def term_names(terms: Sequence[Term]) -> list[str]:
     """A different name for each term."""
-    if not isinstance(terms, Sequence) or not terms or not all(isinstance(term, Term) for term in terms):
-        raise ConfigError("terms must be a list of one Term or more: [Term(student=..., teacher=..., loss=...)].")
     given = [term.name for term in terms if term.name]
     if repeated := [name for name in given if given.count(name) > 1]:
         raise ConfigError(f"Two terms are named {repeated[0]!r}. Each is logged under its name, so rename one.")

@@ -31,7 +31,7 @@ class AddedLoss:
 
     def _with_terms(self, loss: Tensor) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_detached):
-            terms = self.distiller.losses()
+            terms = self.distiller.losses(loss)
         for name, value in terms.items():
             self.module.log(name, value.detach())
         return loss if self.is_detached else sum(terms.values(), loss)

@@ -8,7 +8,6 @@ import torch
 
 from prunekit.distill import Distiller
 from prunekit.distill.teacher import load_resized
-from prunekit.errors import warn
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.added_loss import AddedLoss
 from prunekit.trainer.distillation_ranks import average_gradients, broadcast, unshare
@@ -27,7 +26,6 @@ class DistillationRun:
         self._teacher_is_provisional = distiller.saves_teacher and not state
         self._trains_modules = False
         self._saved_optimizer = state.get("optimizer")
-        self._has_stepped = False
         self._loss = AddedLoss(pl_module, distiller)
         self._undo = ExitStack()
         if distiller.teacher is not None:
@@ -58,7 +56,6 @@ class DistillationRun:
         self._undo.callback(wrap_method(extra.optimizer, "state_dict", lambda save: extra.while_joined(False, save)))
 
     def start_batch(self, *, detached: bool) -> None:
-        self._has_stepped = True
         self._loss.is_detached, self._trains_modules = detached, not detached
         if self._extra_parameters and not detached:
             self._extra_parameters.join()
@@ -81,13 +78,6 @@ class DistillationRun:
             self._extra_parameters.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))
         else:
             self.distiller.follow(cut)
-
-    def warn_of_unused_terms(self, trainer: pl.Trainer) -> None:
-        for name in self.distiller.unused if self._has_stepped and trainer.is_global_zero else ():
-            warn(
-                f"The distillation term {name!r} never recorded anything, and was zero in every step. Check that the "
-                "training step calls the student's module, and that the teacher calls its own in eval mode."
-            )
 
     def stop(self) -> None:
         self.close()

@@ -78,11 +78,12 @@ class ExtraParameters:
 
 
 def _placed(state: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of loaded state, on the devices where `Optimizer.load_state_dict` would put it."""
+    """A copy of loaded state, on the devices and in the precision that `Optimizer.load_state_dict` would give it."""
     step_device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
-    return {
-        key: value.to(step_device if key == "step" else parameter.device, copy=True)
-        if isinstance(value, Tensor)
-        else value
-        for key, value in state.items()
-    }
+
+    def placed(key: str, value: Tensor) -> Tensor:
+        if key == "step":
+            return value.to(step_device, copy=True)
+        return value.to(parameter.device, parameter.dtype if value.is_floating_point() else value.dtype, copy=True)
+
+    return {key: placed(key, value) if isinstance(value, Tensor) else value for key, value in state.items()}

@@ -31,6 +31,11 @@ def modules_of(term: Term) -> list[nn.Module]:
     return [*term.student_connectors, *term.teacher_connectors, *([term.loss] * isinstance(term.loss, nn.Module))]  # type: ignore[list-item]
 
 
+def term_modules(terms: Sequence[Term]) -> nn.ModuleList:
+    """The connectors and the loss of each term."""
+    return nn.ModuleList(nn.ModuleList(modules_of(term)) for term in terms)
+
+
 def stateful(modules: Sequence[nn.Module]) -> set[nn.Module]:
     return {slot.module for module in modules for slot in slots(module).values()}
 

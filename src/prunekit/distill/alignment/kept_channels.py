@@ -35,9 +35,14 @@ class ChannelAlignment:
         self._term_groups = _sharing_modules(terms)
         self._kept: list[dict[Place, KeptChannels]] = [{} for _ in terms]
         self._held: list[KeptAxes] = [{} for _ in terms]  # what a term's modules take, on the axes where they shrank
-        self._feature_shapes: list[dict[Place, torch.Size]] = [{} for _ in terms]
+        self._removed: list[dict[tuple[Place, int], list[int]]] = [{} for _ in terms]  # in the order of the cuts
+        self._feature_shapes: list[dict[Place, Sequence[int]]] = [{} for _ in terms]
         self._weight_shapes = _weight_shapes(taps.network)
         self._indices: dict[tuple[Any, ...], tuple[Tensor, Tensor | None, int]] = {}
+
+    def know_shapes(self, shapes: Sequence[Mapping[Place, Sequence[int]]]) -> None:
+        """Take the shapes of each term's tensors before any cut, where a cut may come before a step shows them."""
+        self._feature_shapes = [dict(by_place) for by_place in shapes]
 
     def align(self, index: int, feature: Feature, teacher: Tensor) -> tuple[Tensor, Tensor]:
         """One pair of the term at `index`, as its connectors and its loss take it."""
@@ -46,12 +51,27 @@ class ChannelAlignment:
         known = self._kept[index]
         if known and place not in known:  # a call more than the pruner saw
             place = next((other for other in reversed(known) if other[1] == place[1]), place)
-        for axis, (size, _) in known.get(place, {}).items():
+        for axis, (size, channels) in list(known.get(place, {}).items()):
+            if student.shape[axis : axis + 1] > (len(channels),):
+                self._undo_cuts(index, place, axis, student.shape[axis])
             kept, positions, width = self._index_tensors(index, place, axis, student.device)
             if self._routes[index].reaches_teacher and teacher.shape[axis : axis + 1] == (size,):
                 teacher = _widened(teacher.index_select(axis, kept), axis, positions, width)
             student = _widened(student, axis, positions, width)
         return student, teacher
+
+    def _undo_cuts(self, index: int, place: Place, axis: int, width: int) -> None:
+        """Follow a pruner that has put an earlier, wider model back. Cuts are nested, so the width says which."""
+        size, kept = self._kept[index][place][axis]
+        removed, count = self._removed[index].get((place, axis), []), width - len(kept)
+        if len(removed) < count or axis in self._held[index]:
+            raise ConfigError(
+                f"the student's tensor has {width} channels again, after a cut to {len(kept)}, and the term cannot "
+                "grow back. Start a new fit from these weights, with the dense model as teacher_checkpoint."
+            )
+        self._kept[index][place][axis] = (size, sorted(kept + removed[-count:]))
+        self._removed[index][place, axis] = removed[:-count]
+        self._indices.clear()
 
     def _index_tensors(
         self, index: int, place: Place, axis: int, device: torch.device
@@ -71,11 +91,13 @@ class ChannelAlignment:
             for place, axes in kept_by_place(cut, self._taps, as_tap(term.student)).items():
                 by_axis = self._kept[index].setdefault(place, {})
                 for axis, kept in axes.items():
-                    if axis in by_axis:
-                        size, before = by_axis[axis]
-                        by_axis[axis] = (size, [before[position] for position in kept])
-                    else:
-                        by_axis[axis] = (self._size_before(cut, index, place, axis, kept), list(kept))
+                    if axis not in by_axis:
+                        size = self._size_before(cut, index, place, axis, kept)
+                        by_axis[axis] = (size, list(range(size)))
+                    size, before = by_axis[axis]
+                    by_axis[axis] = (size, [before[position] for position in kept])
+                    removed = self._removed[index].get((place, axis), [])
+                    self._removed[index][place, axis] = removed + sorted(set(before) - set(by_axis[axis][1]))
         for group in self._term_groups:
             self._shrink_modules(group, optimizers)
         self._weight_shapes = _weight_shapes(self._taps.network)
@@ -120,19 +142,20 @@ class ChannelAlignment:
         return {
             "survivors": [{place: dict(axes) for place, axes in term.items()} for term in self._kept],
             "held": [dict(held) for held in self._held],
+            "removed": [dict(removed) for removed in self._removed],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept = [{place: dict(axes) for place, axes in term.items()} for term in state["survivors"]]
         self._held = [dict(held) for held in state["held"]]
+        self._removed = [dict(removed) for removed in state.get("removed", [{}] * len(self._terms))]
         self._weight_shapes = _weight_shapes(self._taps.network)
-        self._feature_shapes = [{} for _ in self._terms]
         self._indices.clear()
 
 
 def kept_by_place(cut: Cut, taps: Taps, tap: Tap) -> dict[Place, KeptAxes]:
     """What `cut` left of each tensor that `tap` gives."""
-    calls = list(enumerate(cut.kept_at(tap.path, tap.input)))
+    calls = list(enumerate(kept_at(cut, taps.network, taps.modules[tap], tap.input)))
     if tap.call is not None:
         calls = calls[tap.call :][:1] if tap.call >= -len(calls) else []
     found = {}
@@ -143,6 +166,13 @@ def kept_by_place(cut: Cut, taps: Taps, tap: Tap) -> dict[Place, KeptAxes]:
             continue
         found.update({(call, at): axes for at, axes in by_address.items() if at[: len(start)] == start})
     return found
+
+
+def kept_at(cut: Cut, network: nn.Module, module: nn.Module, is_input: bool) -> list[dict[Address, KeptAxes]]:
+    """`cut.kept_at` for a module, under whichever of its paths the pruner saw it: an alias, or a compiled wrapper's."""
+    paths = [path for path, each in network.named_modules(remove_duplicate=False) if each is module]
+    paths += [f"{path}._orig_mod".lstrip(".") for path in paths] + [plain(path) for path in paths]
+    return next(filter(None, (cut.kept_at(path, is_input) for path in paths)), [])
 
 
 def _skeleton(addresses: Iterable[Address]) -> Arguments:

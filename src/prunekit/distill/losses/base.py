@@ -30,8 +30,18 @@ class DistillationLoss(nn.Module):
         """For each parameter that has one entry for each feature channel, that axis. Pruning cuts along it."""
         return {}
 
+    def why_constant(self, shape: torch.Size) -> str | None:
+        """Why the loss gives no gradient on tensors of this shape, if it does not, and what to use instead."""
+        return None
+
     def _pair(
-        self, student: Tensor, teacher: Tensor, *, min_ndim: int = 0, channels: int | None = None
+        self,
+        student: Tensor,
+        teacher: Tensor,
+        *,
+        min_ndim: int = 0,
+        channels: int | None = None,
+        axis: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The two tensors in at least float32, since sums of squares overflow float16. The teacher's is detached."""
         name, shape = type(self).__name__, tuple(student.shape)
@@ -41,8 +51,18 @@ class DistillationLoss(nn.Module):
             raise ConfigError(f"{name} was built for (N, {channels}, H, W) maps and got {shape}. Check `channels`.")
         if student.ndim < min_ndim:
             raise ConfigError(f"{name} needs at least {min_ndim} axes and got {shape}. Tap another layer.")
+        if axis is not None and not -student.ndim <= axis < student.ndim:
+            raise ConfigError(f"{name} was given axis={axis}, which tensors of shape {shape} do not have.")
         dtype = torch.promote_types(torch.promote_types(student.dtype, teacher.dtype), torch.float32)
         return student.to(dtype), (teacher if _target_learns.get() else teacher.detach()).to(dtype)
+
+
+def check_classes(loss: nn.Module, logits: Tensor, axis: int) -> None:
+    if logits.shape[axis] == 1:
+        raise ConfigError(
+            f"{type(loss).__name__} takes a softmax over axis {axis} of {tuple(logits.shape)}, which is 1 whatever the "
+            "logits are. For masks and other heads that end in a sigmoid, use SigmoidKLDivergence."
+        )
 
 
 def positive(name: str, value: float) -> float:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from prunekit.distill.losses.base import DistillationLoss, not_negative, positive
+from prunekit.distill.losses.base import DistillationLoss, check_classes, not_negative, positive
 
 
 class DISTLoss(DistillationLoss):
@@ -20,10 +20,9 @@ class DISTLoss(DistillationLoss):
         self.inter, self.intra = not_negative("inter", inter), not_negative("intra", intra)
 
     def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
-        student, teacher = (
-            (logits / self.tau).softmax(1).movedim(1, -1).flatten(0, -2)
-            for logits in self._pair(student, teacher, min_ndim=2)
-        )
+        pair = self._pair(student, teacher, min_ndim=2)
+        check_classes(self, student, 1)
+        student, teacher = ((logits / self.tau).softmax(1).movedim(1, -1).flatten(0, -2) for logits in pair)
         inter, intra = (1 - _correlation(student, teacher, axis).mean() for axis in (1, 0))
         return self.tau**2 * (self.inter * inter + self.intra * intra)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from prunekit.distill.losses.base import DistillationLoss, divergence, not_negative, positive
+from prunekit.distill.losses.base import DistillationLoss, check_classes, divergence, not_negative, positive
 from prunekit.errors import ConfigError
 
 
@@ -22,10 +22,11 @@ class DKDLoss(DistillationLoss):
         self.alpha, self.beta = not_negative("alpha", alpha), not_negative("beta", beta)
 
     def forward(self, student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:
-        student, teacher = self._pair(student, teacher)
-        if student.ndim != 2 or student.shape[1] < 2 or labels.shape != student.shape[:1] or labels.is_floating_point():
+        student, teacher = self._pair(student, teacher, min_ndim=2)
+        check_classes(self, student, 1)
+        if student.ndim != 2 or labels.shape != student.shape[:1] or labels.is_floating_point():
             raise ConfigError(
-                "DKDLoss needs (N, classes) logits of two classes or more and N integer labels, not "
+                "DKDLoss needs (N, classes) logits and N integer labels, not "
                 f"{tuple(student.shape)} and {labels.dtype} labels of shape {tuple(labels.shape)}."
             )
         target = labels.long()[:, None]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.distill.intercept import in_backward, intercept, modules_by_path
+from prunekit.distill.intercept import hookable_modules, in_backward, intercept, modules_by_path
 from prunekit.distill.taps import Taps
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
@@ -52,10 +52,9 @@ class CallWatcher:
         self._hooks: dict[int, ExitStack] = {}  # by id, since a torchmetric's hash changes with its state
 
     def attach(self, undo: ExitStack) -> None:
-        for path, module in modules_by_path(self.student).items():
-            if id(module) not in self._hooks and not _is_unhookable(module, path):
-                before = partial(self._enter, path, next(module.parameters(), None) is not None)
-                self._hooks[id(module)] = intercept(self.student, module, before, self._leave, order=1)
+        for path, module in hookable_modules(self.student).items():
+            before = partial(self._enter, path, next(module.parameters(), None) is not None)
+            self._hooks[id(module)] = intercept(self.student, module, before, self._leave, order=1)
         undo.callback(lambda: self._unhook(list(self._hooks)))
 
     def unhook_inner_modules(self) -> None:
@@ -118,6 +117,17 @@ class CallReplay:
             wanted = _calls_with_data(calls, self._holds_tap)
         for call in wanted:
             self._make(call)
+
+    def run_all(self, calls: list[Call], batch: Any) -> ConfigError | None:
+        """Make every call of the student that can be repeated. Returns why the first of the others cannot."""
+        _link(calls, batch)
+        obstacles = []
+        for call in [c for c in calls if c.is_student] if self._has_same_paths else _calls_with_data(calls, set()):
+            try:
+                self._make(call)
+            except ConfigError as error:
+                obstacles += [error] * call.has_weights
+        return next(iter(obstacles), None)
 
     def _make(self, call: Call) -> dict[Address, Tensor]:
         if call in self._results:
@@ -220,10 +230,6 @@ def _version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # made in inference mode
         return 0
-
-
-def _is_unhookable(module: nn.Module, path: str) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) and ("." in path or not hasattr(module, "forward"))
 
 
 def _has_same_paths(teacher: nn.Module, student: nn.Module) -> bool:

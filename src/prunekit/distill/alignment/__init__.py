@@ -1,0 +1,1 @@
+"""Following a pruner's cuts: in the teacher's features, and in connectors and trainable losses."""

@@ -1,0 +1,84 @@
+"""The chosen terms as plain data, which a checkpoint can hold and a user can paste."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from prunekit.distill.losses.base import DistillationLoss
+from prunekit.distill.losses.kl import KLDivergence
+from prunekit.distill.losses.mse import RelativeMSE
+from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
+from prunekit.distill.taps import Place
+from prunekit.distill.terms import Delivery, Tap, Term
+from prunekit.errors import CheckpointError
+
+# A checkpoint is data: it can name these classes and no others.
+_LOSSES = {loss.__name__: loss for loss in (KLDivergence, RelativeMSE, SigmoidKLDivergence)}
+
+
+@dataclass
+class ChosenTerm:
+    student: Tap
+    teacher: Tap
+    kind: str  # what the tensors are, in words
+    loss: str  # a class's name
+    options: dict[str, Any]
+    weight: float
+    shapes: dict[Place, tuple[int, ...]]  # of the student's tensors, before any cut
+
+    def make_loss(self) -> DistillationLoss:
+        if self.loss not in _LOSSES:
+            raise CheckpointError(f"The checkpoint's automatic terms name an unknown loss, {self.loss!r}.")
+        loss: DistillationLoss = _LOSSES[self.loss](**self.options)
+        return loss
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name}={json.dumps(value)}" for name, value in self.options.items())
+        taps = f"{_as_code(self.student)}, {_as_code(self.teacher)}"
+        return f"Term({taps}, {self.loss}({options}), weight={self.weight!r}),  # {self.kind}"
+
+
+@dataclass
+class Choice:
+    terms: list[ChosenTerm]
+    deliveries: list[Delivery] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def make_terms(self) -> list[Term]:
+        return [Term(term.student, term.teacher, term.make_loss(), term.weight) for term in self.terms]
+
+    def to_state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Choice":
+        def with_taps(item: Mapping[str, Any]) -> dict[str, Any]:
+            return {**item, "student": Tap(**item["student"]), "teacher": Tap(**item["teacher"])}
+
+        terms = [ChosenTerm(**with_taps(term)) for term in state["terms"]]
+        return cls(terms, [Delivery(**with_taps(delivery)) for delivery in state["deliveries"]], list(state["notes"]))
+
+    def __str__(self) -> str:
+        """Python that makes the same terms."""
+        lines = [
+            "\n# prunekit chose these distillation terms. To change them, paste them and pass them as `terms`.",
+            *(f"# {note}" for note in self.notes),
+            f"from prunekit import {'Delivery, ' * bool(self.deliveries)}Tap, Term",
+            f"from prunekit.losses import {', '.join(sorted({term.loss for term in self.terms}))}",
+            "terms = [",
+            *(f"    {term}" for term in self.terms),
+            "]",
+        ]
+        if self.deliveries:
+            ends = (f"{_as_code(delivery.teacher)}, {_as_code(delivery.student)}" for delivery in self.deliveries)
+            lines += ["deliveries = [", *(f'    Delivery({taps}, source="student"),' for taps in ends), "]"]
+        return "\n".join(lines)
+
+
+def _as_code(tap: Tap | str) -> str:
+    if isinstance(tap, str) or tap == Tap(tap.path):
+        return json.dumps(getattr(tap, "path", tap))
+    options = ["input=True"] * tap.input
+    options += [f"{name}={json.dumps(value)}" for name in ("key", "call") if (value := getattr(tap, name)) is not None]
+    return f"Tap({json.dumps(tap.path)}, {', '.join(options)})"

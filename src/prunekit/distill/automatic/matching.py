@@ -1,0 +1,109 @@
+"""Finding the teacher's counterpart of a tensor of the student."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+import torch
+from torch import nn
+
+from prunekit.distill.alignment.kept_channels import kept_at
+from prunekit.distill.automatic.loss_graph import LossGraph, selects_rows
+from prunekit.distill.automatic.module_outputs import ModuleOutputs, Output
+from prunekit.distill.terms import Delivery
+from prunekit.surgery.cut import Cut
+from prunekit.utils.names import plain
+
+
+class Matching:
+    """Pairs the outputs of two passes on the same batch.
+
+    Attributes:
+        is_copy: Whether the teacher has the student's weights, so that their hidden channels mean the same.
+    """
+
+    def __init__(
+        self, ours: ModuleOutputs, theirs: ModuleOutputs, graph: LossGraph, cuts: Sequence[Cut], is_own_copy: bool
+    ) -> None:
+        self._student, self._theirs, self._cuts = ours.network, theirs.outputs, cuts
+        self._prefixes = ([], []) if is_own_copy else _prefixes_of_copy(ours.network, theirs.network)
+        self.is_copy = self._prefixes is not None
+        self._by_place = {(output.call.path, output.place): output for output in theirs.outputs}
+
+        # The teacher would pick other rows: its own proposals, queries or masked patches.
+        from_data = graph.after(output.edge.node for output in ours.outputs if output.shape[0] in ours.input_shape[:1])
+        self._picked = graph.after(filter(selects_rows, from_data))
+        self._deliveries: list[tuple[set[object], Delivery]] = []
+        for pooled in (output for output in ours.outputs if output.call.boxes):
+            later = graph.after([pooled.edge.node])
+            self._picked |= later
+            twin = self._by_path(pooled)
+            if twin and twin.call.boxes_source and ours.input_shape == theirs.input_shape:
+                self._deliveries.append((later, Delivery(twin.call.boxes_source, pooled.call.boxes, "student")))
+
+    def delivery(self, output: Output) -> Delivery | None:
+        """What makes the teacher score the student's regions, if `output` has one row a region."""
+        return next((delivery for later, delivery in self._deliveries if output.edge.node in later), None)
+
+    def by_name(self, output: Output) -> Output | None:
+        """The output of the teacher's module of the same name, if it has the shape that `output` had before any cut."""
+        twin = self._by_path(output)
+        if twin is None:
+            return None
+        if self.delivery(output):
+            return twin if twin.shape[1:] == output.shape[1:] else None
+        shape = list(twin.shape)
+        for cut in self._cuts if self.is_copy else ():
+            calls = kept_at(cut, self._student, output.call.module, False)[output.call.number :]
+            for axis, kept in calls[0].get(output.address, {}).items() if calls else ():
+                shape[axis] = len(kept)
+        return twin if shape == list(output.shape) and output.edge.node not in self._picked else None
+
+    def by_shape(self, output: Output, *, logits: bool) -> Output | None:
+        """What a separate teacher returns in this shape, if that is one tensor."""
+        if self.is_copy or output.edge.node in self._picked:
+            return None
+        alike = [other for other in self._theirs if other.shape == output.shape and other.value is not None]
+        returned = [other for other in alike if other.call.parent is None and other.call is self._theirs[-1].call]
+        if not returned or not all(torch.equal(other.value, returned[0].value) for other in returned):
+            return None
+        if logits and 0 <= returned[0].value.min() <= returned[0].value.max() <= 1:  # probabilities already
+            layers = [
+                other for other in alike if other.is_from_layer and not torch.equal(other.value, returned[0].value)
+            ]
+            return layers[-1] if layers else None
+        return returned[0]
+
+    def _by_path(self, output: Output) -> Output | None:
+        parts = _parts(output.call.path)
+        if self._prefixes is not None:
+            ours, theirs = self._prefixes
+            path = ".".join([*theirs, *parts[len(ours) :]])
+            return self._by_place.get((path, output.place)) if parts[: len(ours)] == ours else None
+        # A separate teacher: the longest ending that the paths share, unless it is only a position in a Sequential.
+        endings = {
+            other: _shared_ending(parts, _parts(other.call.path))
+            for other in self._theirs
+            if other.place == output.place and other.shape[1:] == output.shape[1:]
+        }
+        named = {other: len(ending) for other, ending in endings.items() if not all(map(str.isdigit, ending))}
+        best = [other for other, length in named.items() if length == max(named.values())]
+        return best[0] if len(best) == 1 else None
+
+
+def _parts(path: str) -> list[str]:
+    return path.split(".") if path else []
+
+
+def _shared_ending(first: list[str], second: list[str]) -> list[str]:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+
+def _prefixes_of_copy(student: nn.Module, teacher: nn.Module) -> tuple[list[str], list[str]] | None:
+    """Where the same network lies in each, if the two have equal weights."""
+    ours, theirs = (dict(network.named_parameters()) for network in (student, teacher))
+    if len(ours) != len(theirs) or not all(map(torch.equal, ours.values(), theirs.values())):
+        return None
+    first, second = (_parts(plain(next(iter(names)))) for names in (ours, theirs))
+    shared = len(_shared_ending(first, second))
+    return first[: len(first) - shared], second[: len(second) - shared]
