@@ -1,5 +1,6 @@
 import gzip
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -90,3 +91,20 @@ def test_damaged_idx_is_named(damage, cause, tmp_path):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DataError, match=f"train-images-idx3-ubyte.*{cause}"):
         read("set")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("shape", "length"),
+    [((5_000_000, 28, 28), 16_000), ((5_000_000, 1, 1), 5_000_000), ((9, 20_000, 20_000), 16_000), ((9, 0, 0), 0)],
+)
+def test_idx_header_that_claims_too_much_is_refused_without_the_memory(shape, length, pack):
+    write("set/train-images-idx3-ubyte", pack(struct.pack(">4I", 0x803, *shape) + bytes(length)))
+    write("set/train-labels-idx1-ubyte", pack(struct.pack(">2I", 0x801, shape[0]) + bytes(shape[0])))
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataError, match="train-images-idx3-ubyte"):
+            read("set")
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()

@@ -1,9 +1,14 @@
+import io
+import struct
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from prunekit.data import VOCDataModule, read, write_shapes
+from prunekit.cli import main
+from prunekit.data import ImageFolderDataModule, VOCDataModule, read, write_shapes
+from prunekit.data.images import load_image
 from prunekit.errors import DataError
 from tests.data.files import voc, voc_object, voc_xml, write
 
@@ -78,3 +83,46 @@ def test_generated_shapes_fill_their_boxes_as_their_class_says():
         for (left, top, right, bottom), label in zip(target["boxes"].int(), target["labels"], strict=True):
             share = (image[:, top:bottom, left:right].mean(0) > 0.42).float().mean()
             assert share == pytest.approx(filled[data.classes[label - 1]], abs=0.08)
+
+
+def photo(kind, **options):
+    buffer = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 40, 3), np.uint8)).save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def class_folders(content, split="train"):
+    for name in ("train/ant/1.png", "train/bee/2.png", "val/ant/3.png"):
+        write(f"set/{name}", photo("PNG"))
+    return write(f"set/{split}/bee/odd.jpg", content)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "quality": 100}])
+@pytest.mark.parametrize("change", [lambda data: data[:-2], lambda data: data[:-1], lambda data: data + b"trailer"])
+def test_jpeg_that_lacks_only_its_end_marker_has_all_its_pixels(options, change):
+    whole = photo("JPEG", **options)
+    path = class_folders(change(whole))
+    assert load_image(path).tobytes() == Image.open(io.BytesIO(whole)).tobytes()
+    assert len(list(ImageFolderDataModule("set", image_size=8).dataset("train"))) == 3
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"<html>", photo("JPEG")[:-12], photo("JPEG", progressive=True)[:-200]]
+    + [photo(kind)[:-300] for kind in ("JPEG", "PNG", "BMP", "WEBP", "TIFF")],
+    ids=len,
+)
+def test_image_that_is_cut_off_is_named_before_training(content, split, capsys):
+    class_folders(content, split)
+    with pytest.raises(DataError, match=r"odd\.jpg is not a readable image"):
+        ImageFolderDataModule("set").train_dataloader()
+    assert main(["data", "set"]) == 0
+    assert "odd.jpg is not a readable image" in capsys.readouterr().out
+
+
+def test_small_image_whose_header_claims_many_pixels_is_refused_unread():
+    content = bytearray(photo("JPEG"))
+    struct.pack_into(">2H", content, content.index(b"\xff\xc0") + 5, 9000, 9000)
+    with pytest.raises(DataError, match="claims 9000x9000 pixels"):
+        load_image(write("odd.jpg", bytes(content)))

@@ -249,3 +249,11 @@ def test_image_folders_with_captions_or_a_data_yaml_are_not_yolo():
     write("set/train/cat/1.txt", "2 cats on a sofa")
     Path("set/data.yaml").unlink()
     assert read("set").layout == "folders"
+
+
+def test_plots_of_a_training_run_are_not_background_images():
+    write(yolo(None) / "classes.txt", "cat\ndog")
+    image("set/runs/detect/train/batch0.jpg")
+    catalog = read("set")
+    assert objects(catalog) == CLEAN
+    assert "Left out 1 image outside" in catalog.warnings[0]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from prunekit.commands import Parser
+from prunekit.data.checks import image_faults
 from prunekit.data.layouts import LAYOUTS, read
 from prunekit.data.records import Catalog, counted
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str]) -> None:
 
 def summarise(catalog: Catalog) -> dict[str, Any]:
     counts, has_boxes = catalog.class_counts(), catalog.has_boxes
+    faults = image_faults(catalog.samples) if catalog.has_images and catalog.layout != "idx" else []
     return {
         "layout": catalog.layout,
         "images": len(catalog.samples),
@@ -29,7 +31,7 @@ def summarise(catalog: Catalog) -> dict[str, Any]:
         "labels": {} if has_boxes else counts,
         "background_images": sum(not len(sample.labels) for sample in catalog.samples),
         "splits": {name: len(samples) for name, samples in catalog.splits.items()},
-        "warnings": catalog.warnings,
+        "warnings": [*catalog.warnings, *faults],
     }
 
 

@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.data import layouts
+from prunekit.data.checks import image_faults
 from prunekit.data.hyperparameters import HyperparametersMixin
 from prunekit.data.listing import Listing
 from prunekit.data.names import name_key
@@ -66,6 +67,7 @@ class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
         check_whole("num_workers", num_workers, least=0)
         self._log_hyperparams = False
         self._model_classes: list[str] | None = None
+        self._checked: set[str] = set()
         self.remember(
             root=root and os.fspath(root),
             train_split=train_split,
@@ -118,6 +120,12 @@ class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
         """Number the labels as a trained model does, which may know more classes, or know them in another order."""
         self._model_classes = list(names)
 
+    def match_class_count(self, count: int) -> None:
+        """For a model that counted a COCO file's placeholder categories as classes, number the labels with them."""
+        declared = self.catalog.declared_classes
+        if declared and len(declared) == count != self.num_classes:
+            self.use_classes(declared)
+
     def model_labels(self) -> np.ndarray:
         """For each class of the catalog, its place in `classes`; -1 for an unused one that the model lacks."""
         places = {name_key(name): place for place, name in enumerate(self.classes)}
@@ -141,7 +149,17 @@ class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
                 f"{self.hparams['root']} has no {name} images; its splits are: "
                 f"{first_few(self.catalog.splits, 20) or 'none'}. Name one with --data.{name}_split{other}."
             )
+        self._check_images(name)
         return self.build_dataset(self.splits[name], self.model_labels(), split == "train")
+
+    def _check_images(self, split: str) -> None:
+        """Name damaged images now, not in the middle of an epoch. Validation's are checked with training's."""
+        names = [name for name in (("train", "val") if split == "train" else (split,)) if name not in self._checked]
+        samples = [sample for name in names for sample in self.splits[name]]
+        if self.catalog.layout != "idx" and (faults := image_faults(samples)):
+            more = f" {len(faults):,} images have faults: `prunekit data` lists them." if len(faults) > 1 else ""
+            raise DataError(faults[0] + more)
+        self._checked.update(names)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")

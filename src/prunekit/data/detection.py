@@ -45,12 +45,6 @@ class DetectionDataset(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, Target]:
         sample = self.samples[index]
         image = v2.functional.pil_to_tensor(load_image(sample.path, sample.size))
-        if sample.category_ids and sample.size and sample.size != (image.shape[2], image.shape[1]):
-            # The COCO reader opens no image, so this is the first chance to notice.
-            raise DataError(
-                f"{sample.path} is {image.shape[2]}x{image.shape[1]}, but its annotation says {sample.size[0]}x"
-                f"{sample.size[1]}. Correct the width and height, and the boxes if the image was resized."
-            )
         boxes = torch.tensor(sample.boxes, dtype=torch.float32)
         target = {
             "labels": torch.tensor(self.labels[sample.labels], dtype=torch.int64) + 1,

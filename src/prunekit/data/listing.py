@@ -1,10 +1,12 @@
 """The files under a data set's folder, and finding the image that an annotation means."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from urllib.parse import unquote, unquote_plus
 
 from prunekit.data.names import name_key, split_of_folders
 from prunekit.data.records import first_few
@@ -28,6 +30,7 @@ class Listing:
     def __init__(self, root: Path, depth: int | None = None) -> None:
         self.root = root
         self.files: list[str] = []
+        self.is_partial = depth is not None
         self._depth = depth
         self._walk(os.fspath(root), "", (os.path.realpath(root),))
         self.files.sort()
@@ -73,13 +76,17 @@ class Listing:
         return index
 
     def find_image(self, name: str, annotation: str, split: str | None, likely: Sequence[str] = ()) -> str | None:
-        """The image that the file `annotation` calls `name`, whose folders, case and extension may be wrong.
+        """The image that the file `annotation` calls `name`, a path or URL whose folders, case and type may be wrong.
 
         Paths in `likely` are taken at once. A picture in another split's folder is never taken for it.
         """
         for path in likely:
             if path in self._by_path:
                 return path
+        found = (self._find_by_stem(spelling, annotation, split) for spelling in _spellings(name))
+        return next(filter(None, found), None)
+
+    def _find_by_stem(self, name: str, annotation: str, split: str | None) -> str | None:
         candidates = self._by_stem.get(name_key(image_stem(name)), [])
         if len(candidates) > 1 or split:
             candidates = [file for file in candidates if _may_belong(file, split)]
@@ -99,6 +106,18 @@ def image_stem(name: str) -> str:
     """A file's name without its folders and its image extension. Other dots (`a.rf.3f2`) stay."""
     base = name.replace("\\", "/").rpartition("/")[2].strip()
     return base.rpartition(".")[0] if base.lower().endswith(IMAGE_SUFFIXES) else base
+
+
+def _spellings(name: str) -> list[str]:
+    """The paths that `name` may stand for. Labelling servers write URLs: `/data/local-files/?d=shots/caf%C3%A9.jpg`."""
+    path, _, query = name.partition("?")
+    values = [value for part in query.split("&") if (value := part.partition("=")[2])]
+    paths = [value for value in values if unquote(value).lower().endswith(IMAGE_SUFFIXES)] or [path]
+    plain = [decode(path) for path in paths for decode in (str, unquote, unquote_plus)]
+    plain += [unquote(path.partition("#")[0]) for path in paths]
+    # Label Studio puts eight hexadecimal digits before an uploaded file's name.
+    original = [re.sub(r"(/upload/(?:\d+/)?)[0-9a-f]{8}-", r"\1", path) for path in plain]
+    return list(dict.fromkeys([*plain, name, *original]))
 
 
 def _may_belong(file: str, split: str | None) -> bool:

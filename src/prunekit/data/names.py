@@ -52,9 +52,14 @@ def split_of_folders(folders: Iterable[str]) -> str | None:
     return next(filter(None, found), None)
 
 
+def words(name: str) -> list[str]:
+    """The words of `TrainImages` or `instances_val2017`, in lower case and without numbers."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def split_of_file(stem: str) -> str | None:
-    """The split that one word of a file's name gives: `train` for `instances_train2017`."""
-    found = {_SPLITS[word] for word in re.findall("[a-z]+", stem.lower()) if word in _SPLITS}
+    """The split that one word of a file's name gives: `train` for `instances_train2017` and for `trainlist`."""
+    found = {_SPLITS[key] for word in words(stem) if (key := re.sub("(list|set)$", "", word)) in _SPLITS}
     return "trainval" if found == {"train", "val"} else found.pop() if len(found) == 1 else None
 
 

@@ -43,6 +43,8 @@ class Catalog:
     splits: dict[str, list[Sample]]
     warnings: list[str]
     has_images: bool = True
+    # With the placeholders that a COCO file declares, where it has any.
+    declared_classes: list[str] | None = None
 
     @property
     def has_boxes(self) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+from prunekit.data.names import split_of_file
 from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.errors import ConfigError, DataError, warn
 
@@ -31,7 +32,14 @@ def choose_splits(
     if not train_set:
         if empty := [name for name in catalog.splits if name.rpartition("/")[2] in ("train", "trainval")]:
             raise DataError(f"The split {empty[0]!r} of {catalog.root} lists no annotated image. Mend its list.")
+        if folds := [name for name in catalog.splits if split_of_file(name) in ("train", "trainval")]:
+            raise DataError(
+                f"{catalog.root} has no split 'train', but {first_few(folds)}. Choose with --data.train_split, "
+                "--data.val_split and --data.test_split."
+            )
         held = {*val_set, *test_set}
+        if others := [name for name, members in catalog.splits.items() if not held.issuperset(members)]:
+            warn(f"{catalog.root} has no train split, so {first_few(others)} is trained on. Choose with train_split.")
         train_set = [sample for sample in catalog.samples if sample not in held]
         if not catalog.splits and len(train_set) > 2:
             train_set, test_set = _hold_out(catalog, train_set, DEFAULT_HOLD_OUT, seed)

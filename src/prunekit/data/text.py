@@ -4,6 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 from prunekit.errors import DataError
 
@@ -26,10 +27,21 @@ def read_text(path: Path, limit: int) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise undecodable(path, error) from error
+        raise _undecodable(path, error) from error
 
 
-def undecodable(path: Path, error: UnicodeDecodeError) -> DataError:
+def read_json(path: Path, limit: int) -> Any:
+    try:
+        return json.loads(read_bytes(path, limit))
+    except UnicodeDecodeError as error:
+        raise _undecodable(path, error) from error
+    except RecursionError as error:
+        raise DataError(f"{path} is nested too deeply: annotations need six levels. Mend or remove it.") from error
+    except ValueError as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Mend or remove it.") from error
+
+
+def _undecodable(path: Path, error: UnicodeDecodeError) -> DataError:
     line = error.object.count(b"\n", 0, error.start) + 1
     return DataError(f"{path}, line {line}, is not {error.encoding} text. Save the file as UTF-8.")
 

@@ -11,6 +11,7 @@ from lxml import etree
 from prunekit.data.boxes import BoxTable, attach_boxes
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing, image_stem
+from prunekit.data.lists.splits import add_listed_splits
 from prunekit.data.names import merge_classes, name_key, normalize_name, split_of_folders, unique_stems
 from prunekit.data.records import Catalog, Sample, counted, first_few
 from prunekit.data.text import parse_flag, parse_number, read_bytes, read_lines, stated_size
@@ -68,7 +69,11 @@ def read_voc(listing: Listing) -> Catalog | None:
     if corrections := attach_boxes(samples, _sizes(root, annotations, warnings), table, files):
         warnings.append(corrections)
     splits = _splits(listing, annotations, samples, warnings)
-    return Catalog(root, "voc", classes, samples, splits, warnings, has_images=annotations[0].image is not None)
+    catalog = Catalog(root, "voc", classes, samples, splits, warnings, has_images=annotations[0].image is not None)
+    own_lists = _split_lists(listing)
+    if not any("imagesets/" in file.lower() for file in own_lists):
+        add_listed_splits(listing, catalog, list(own_lists))
+    return catalog
 
 
 def _read_xml(path: Path) -> etree._Element:

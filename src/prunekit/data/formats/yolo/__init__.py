@@ -11,6 +11,7 @@ from prunekit.data.formats.yolo.paths import Locator, stated_splits
 from prunekit.data.formats.yolo.rows import looks_like_labels, read_rows
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing
+from prunekit.data.lists.splits import add_listed_splits
 from prunekit.data.names import IMAGE_FOLDERS, split_of_folders, unique_stems
 from prunekit.data.records import Catalog, Sample, counted, first_few
 from prunekit.errors import DataError
@@ -23,11 +24,10 @@ def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
     if config is None and (only or not listing.ending(".txt")):
         return None
     stated = stated_splits(config, locator, warnings) if config else {}
-    splits = stated or _folder_splits(listing)
-    on_disk = [root / file for file in listing.images]
     images = list(dict.fromkeys(image for members in stated.values() for image in members))
-    if not {"train", "trainval"} & set(stated):
-        images = list(dict.fromkeys([*images, *on_disk]))
+    found = [] if {"train", "trainval"} & set(stated) else _data_images(listing, locator)
+    splits = stated or _folder_splits(root, found)
+    images = list(dict.fromkeys([*images, *found]))
     label_files = {image: file for image in images if (file := locator.label_file(image))}
     label_files = {image: file for image, file in label_files.items() if not is_names_file(file.name)}
     if not _is_yolo(config, images, label_files):
@@ -37,10 +37,10 @@ def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
     nearby = [folder / name for folder in folders for names in locator.entries(folder).values() for name in names]
     nearby = list(dict.fromkeys([*(root / file for file in listing.ending(".txt", ".names", ".labels")), *nearby]))
     classes = class_names(config, [file for file in nearby if is_names_file(file.name)], warnings)
-    _check_pairs(root, splits, label_files, nearby, warnings)
-    if unused := sorted(set(map(os.path.abspath, on_disk)) - set(map(os.path.abspath, images))):
+    unpaired = _check_pairs(root, splits, label_files, nearby, warnings)
+    if unused := sorted({os.path.abspath(root / file) for file in listing.images} - set(map(os.path.abspath, images))):
         names = first_few(_relative(Path(image), root) for image in unused)
-        warnings.append(f"Left out {counted(len(unused), 'image')} in no split: {names}.")
+        warnings.append(f"Left out {counted(len(unused), 'image')} outside the data set's folders and lists: {names}.")
 
     ids = unique_stems([_relative(image, root) for image in images])
     samples = {image: Sample(image, name, np.zeros(0, int)) for image, name in zip(images, ids, strict=True)}
@@ -49,18 +49,33 @@ def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
         classes = [str(number) for number in range(count)]
         warnings.append("The classes are named by their numbers. To name them, add a data.yaml or a classes.txt.")
     members = {split: [samples[image] for image in splits[split]] for split in splits}
-    return Catalog(root, "yolo", classes, list(samples.values()), members, warnings)
+    catalog = Catalog(root, "yolo", classes, list(samples.values()), members, warnings)
+    if not stated:
+        add_listed_splits(listing, catalog, [_relative(file, root) for file in [*label_files.values(), *unpaired]])
+    return catalog
 
 
 def _relative(path: Path, root: Path) -> str:
     return Path(os.path.relpath(path, root)).as_posix() if path.anchor == root.anchor else path.as_posix()
 
 
-def _folder_splits(listing: Listing) -> dict[str, list[Path]]:
+def _data_images(listing: Listing, locator: Locator) -> list[Path]:
+    """Where no file says which images belong: not a training run's plots, which would pass for background."""
+    images = {file: listing.root / file for file in listing.images}
+    labelled = {image.parent for image in images.values() if locator.label_file(image)}
+
+    def belongs(folders: list[str]) -> bool:
+        return any(folder.lower() in IMAGE_FOLDERS for folder in folders) or bool(split_of_folders(folders[:1]))
+
+    return [image for file, image in images.items() if image.parent in labelled or belongs(file.split("/")[:-1])]
+
+
+def _folder_splits(root: Path, images: list[Path]) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
-    for file in listing.images:
-        if split := split_of_folders(file.split("/")[:-1]):
-            splits.setdefault(split, []).append(listing.root / file)
+    for image in images:
+        folders = image.relative_to(root).parts[:-1]
+        if split := split_of_folders(folder.removeprefix("obj_").removesuffix("_data") for folder in folders):
+            splits.setdefault(split, []).append(image)
     return splits
 
 
@@ -80,15 +95,16 @@ def _is_yolo(config: Config | None, images: list[Path], label_files: dict[Path, 
 
 def _check_pairs(
     root: Path, splits: dict[str, list[Path]], label_files: dict[Path, Path], nearby: list[Path], warnings: list[str]
-) -> None:
-    """An image without a label file is background, so labels that were not found must not pass in silence."""
+) -> list[Path]:
+    """Name, and return, the label files without an image: the image that lacks one would pass for background."""
     owners: dict[Path, Path] = {}
     for image, file in label_files.items():
         if owners.setdefault(file, image) != image:
             warnings.append(f"{_relative(file, root)} labels both {owners[file].name} and {image.name}.")
     used = set(map(os.path.abspath, owners))
     spare = [file for file in nearby if file.suffix.lower() == ".txt" and os.path.abspath(file) not in used]
-    if lost := [_relative(file, root) for file in spare if looks_like_labels(file)]:
+    unpaired = list(filter(looks_like_labels, spare))
+    if lost := [_relative(file, root) for file in unpaired]:
         warnings.append(
             f"Left out {counted(len(lost), 'label file')} whose image is missing or in no split: {first_few(lost)}."
         )
@@ -98,6 +114,7 @@ def _check_pairs(
             if lost and split != "test":
                 raise DataError(f"{message} Are they {first_few(lost)}? Give labels/ the folders and names of images/.")
             warnings.append(f"{message} They count as background.")
+    return unpaired
 
 
 def _attach_labels(

@@ -1,0 +1,167 @@
+"""What the lists in a data set's folder say about each image."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from prunekit.data.listing import IMAGE_SUFFIXES, Listing
+from prunekit.data.lists.index import ImageIndex
+from prunekit.data.lists.tables import TABLE_SUFFIXES, Row, Table, is_number, read_table
+from prunekit.data.names import split_of_file, split_of_folders, words
+from prunekit.data.records import counted, first_few
+from prunekit.data.text import parse_flag
+from prunekit.errors import DataError
+
+_UNREAD_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".parquet", ".pkl", ".npy", ".npz")
+_NO_LIST = re.compile(r"licen[cs]e|readme|credit|attribution|submission|\bpred|result|\blogs?\b|metric|\bbox|caption")
+_SPLIT_NAME = re.compile(r"split|partition|\bsetid\b")
+_LABEL_NAME = re.compile(r"label|annot|class|truth|solution|\bgt\b|\blist\b")
+# A file whose name has no other word than these and a split's is a list, even where it cannot be read.
+_LIST_WORD = re.compile(
+    r"(auto)?splits?|partitions?|setid|(image)?labels?|annotations?|(file)?lists?|ground|truth|gt|ids?|"
+    r"images?|files?|set|data|eval|official|ilsvrc"
+)
+
+_IMAGE_COLUMN = re.compile(r"(image|img|file|photo)? ?(id|name|path|file)?s?")
+_LABEL_COLUMNS = (
+    *("class name", "label name", "category name", "label", "labels", "class", "category", "target"),
+    *("class id", "label id", "category id", "class index", "breed", "species"),
+)
+_SPLIT_COLUMNS = ("split", "subset", "partition", "usage", "phase")
+_FLAG_COLUMNS = {
+    "is valid": ("train", "val"),
+    "is val": ("train", "val"),
+    "is test": ("train", "test"),
+    "is train": ("test", "train"),
+    "is training": ("test", "train"),
+}
+_BOX_COLUMNS = {"xmin", "x min", "bbox", "x"}
+
+
+@dataclass(slots=True)
+class Entry:
+    """One row of a list. `is_guess` marks a label from a column that nothing calls a label."""
+
+    file: str
+    line: int
+    image: str
+    split: str | None
+    label: str | None
+    is_guess: bool
+
+
+@dataclass
+class Lists:
+    """The unread files are named like lists of splits or of labels, but state none in a form that can be used."""
+
+    entries: list[Entry] = field(default_factory=list)
+    unread_splits: list[str] = field(default_factory=list)
+    unread_labels: list[str] = field(default_factory=list)
+
+
+def read_lists(listing: Listing, files: Sequence[str], images: Sequence[str], warnings: list[str]) -> Lists:
+    """Read those of `files` that list some of `images`. All are paths in `listing`."""
+    lists, index = Lists(), ImageIndex(images)
+    for file in files:
+        stem = PurePosixPath(file).stem
+        name = " ".join(words(stem))
+        is_caption = file.lower().endswith((".txt", ".json")) and not split_of_folders([stem]) and index.matches(stem)
+        if is_caption or _NO_LIST.search(name):
+            continue
+        about_splits, about_labels = names_splits(file), bool(_LABEL_NAME.search(name))
+        is_list = all(_LIST_WORD.fullmatch(word) or split_of_file(word) for word in words(stem))
+        table = None
+        if file.lower().endswith(TABLE_SUFFIXES):
+            try:
+                table = read_table(listing.root / file, index, probe=2000 if about_splits or about_labels else 20)
+            except DataError:
+                if is_list and (about_splits or about_labels):
+                    raise
+        entries = _entries(listing, file, table, index, warnings) if table else []
+        lists.entries += entries
+        if about_splits and (is_list or table) and not any(entry.split for entry in entries):
+            lists.unread_splits.append(file)
+        if (table or about_labels or (is_list and about_splits)) and not any(entry.label for entry in entries):
+            lists.unread_labels.append(file)
+    return lists
+
+
+def list_files(listing: Listing) -> list[str]:
+    return listing.ending(*TABLE_SUFFIXES, *_UNREAD_SUFFIXES)
+
+
+def names_splits(file: str) -> bool:
+    """Whether a file's name says that it lists a split, or all splits."""
+    found = words(PurePosixPath(file).stem)
+    return any(map(split_of_file, found)) or bool(_SPLIT_NAME.search(" ".join(found)))
+
+
+def _header(table: Table) -> tuple[list[str], list[Row]]:
+    """The columns' names, if there are any, and the rows below them. A title may stand above."""
+    for place, (_, cells) in reversed(list(enumerate(table.rows[: table.start]))):
+        names = [" ".join(words(cell)) for cell in cells]
+        if table.column < len(cells) and not cells[table.column].lower().endswith(IMAGE_SUFFIXES):
+            known = not {*_LABEL_COLUMNS, *_SPLIT_COLUMNS, *_FLAG_COLUMNS}.isdisjoint(names)
+            if known or (_IMAGE_COLUMN.fullmatch(names[table.column]) and not re.search(r"\d", cells[table.column])):
+                return names, table.rows[place + 1 :]
+    return [], table.rows
+
+
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
+
+
+def _columns(file: str, header: list[str], rows: list[Row], image: int) -> tuple[int | None, int | None, bool]:
+    """The column of splits, the column of labels, and whether the latter is a guess."""
+    stem = PurePosixPath(file).stem
+    name = " ".join(words(stem))
+    width = len(header) or max(len(cells) for _, cells in rows)
+    values = {c: {_cell(cells, c) for _, cells in rows} - {""} for c in range(min(width, 64)) if c != image}
+    others = [column for column in values if values[column] and (not header or header[column])]
+    label = next((header.index(known) for known in _LABEL_COLUMNS if known in header), None)
+    split = next((column for column in others if _cell(header, column) in (*_SPLIT_COLUMNS, *_FLAG_COLUMNS)), None)
+    if split is None:
+        split = next((c for c in others if c != label and all(split_of_folders([v]) for v in values[c])), None)
+    others = [column for column in others if column != split]
+    if not _BOX_COLUMNS.isdisjoint(header):
+        return split, None, False
+    if label is not None or not others or (split is None and _SPLIT_NAME.search(name)):
+        return split, label, False
+    first, *more = others
+    numeric = {column: all(map(is_number, values[column])) for column in others}
+    # Tiny ImageNet has a box after each label. Several numbers alone could be anything.
+    if more and (header or numeric[first] or not all(numeric[column] for column in more)):
+        return split, None, False
+    if len(values[first]) == len(rows) and all(is_number(_cell(cells, image)) for _, cells in rows):
+        return split, None, False  # `0 cat`, `1 dog` names classes
+    is_named = bool(_LABEL_NAME.search(name) or split_of_file(stem))
+    return split, first if is_named or len(values[first]) < len(rows) else None, not is_named
+
+
+def _entries(listing: Listing, file: str, table: Table, index: ImageIndex, warnings: list[str]) -> list[Entry]:
+    header, rows = _header(table)
+    split_column, label_column, is_guess = _columns(file, header, rows, table.column)
+    own_split = split_of_file(PurePosixPath(file).stem)
+    if split_column is None and label_column is None and own_split is None:
+        return []
+    entries, unknown = [], []
+    for line, cells in rows:
+        where, name, split = f"{listing.root / file}, line {line}", _cell(cells, table.column), own_split
+        if (stated := _cell(cells, split_column)) and (flagged := _FLAG_COLUMNS.get(_cell(header, split_column))):
+            split = flagged[parse_flag(stated)]
+        elif is_number(stated):
+            raise DataError(f"{where}: the split is {stated!r}. Write train, val or test in place of numbers.")
+        elif stated:
+            split = split_of_folders([stated]) or stated
+        found = index.best_matches(name, file, split)
+        if len(found) > 1:
+            raise DataError(f"{where}: {name!r} could be any of {first_few(found)}. Write its folders too.")
+        label = re.sub(r"^(\d+)[.,]0*$", r"\1", _cell(cells, label_column))
+        if found:
+            entries.append(Entry(file, line, found[0], split, None if label in ("", "-1") else label, is_guess))
+        elif not header or [" ".join(words(cell)) for cell in cells] != header:
+            unknown.append(name)
+    if unknown:
+        warnings.append(f"{file} lists {counted(len(unknown), 'name')} with no usable image: {first_few(unknown)}.")
+    return entries
