@@ -75,9 +75,10 @@ def _order(names: set[str], meanings: Mapping[str, str], *, from_folders: bool, 
         return order
     if from_folders or not names or not all(map(_is_class_number, names)):
         return usual
-    # A number that no image has keeps its place, so that the others stay what the list says.
-    unused = set(range(max(map(int, names)))) - set(map(int, names)) if "0" in names else set()
-    return sorted([*usual, *map(str, unused)], key=int)
+    # Where numbers look like a model's outputs, one that no image has keeps its place. 1 to n, or years, do not.
+    used = set(map(int, names))
+    is_index = max(used) < 2 * len(used) + 10 and used != set(range(1, len(used) + 1))
+    return sorted([*usual, *(str(number) for number in range(max(used) * is_index) if number not in used)], key=int)
 
 
 def _is_class_number(label: str) -> bool:
