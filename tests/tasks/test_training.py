@@ -81,6 +81,19 @@ def test_rank_without_detections_gives_the_map_of_one_process():
     assert figures[1] == pytest.approx(figures[0])
 
 
+@pytest.mark.parametrize(("samples", "ranks", "batch_size"), [(5, 2, 2), (7, 3, 2), (2, 3, 4)])
+def test_accuracy_under_ddp_counts_each_sample_once(samples, ranks, batch_size):
+    task = ClassificationTask("small_resnet", 6, model_args={"widths": [4]}).eval()
+    images = torch.randn(samples, 1, 4, 4)
+    logits = task(images).detach()
+    labels = logits.argmin(1)
+    labels[0] = logits[0].argmax()  # The one hit is the sample that the sampler repeats.
+    trainer = pl.Trainer(accelerator="cpu", devices=ranks, strategy="ddp_fork", **QUIET)
+    (figures,) = trainer.test(task, DataLoader(TensorDataset(images, labels), batch_size), verbose=False)
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert figures == pytest.approx({"test_accuracy": 1 / samples, "test_top5": 1 / samples, "test_loss": loss})
+
+
 def test_wrong_class_count_is_refused():
     with pytest.raises(ConfigError, match=r"num_classes=4, but shapes has 3 classes \(circle"):
         pl.Trainer(max_steps=1, **QUIET).fit(DetectionTask("small_ssd", 4, model_args=TINY_SSD), shapes())

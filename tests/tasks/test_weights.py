@@ -1,4 +1,7 @@
+from unittest.mock import Mock
+
 import huggingface_hub
+import huggingface_hub.errors
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -62,6 +65,32 @@ def test_hub_backbone_loads_and_survives_freezing_batch_norm(monkeypatch):
     assert [body.layer1[0].conv1.weight.requires_grad, body.layer2[0].conv1.weight.requires_grad] == [False, True]
     with pytest.raises(CheckpointError, match="Hugging Face did not give"):
         small(weights="some/other")
+
+
+def hub_error(name, cause=None):
+    """Made without its constructor, whose arguments differ between the hub's versions."""
+    kind = getattr(huggingface_hub.errors, name)
+    error = kind.__new__(kind)
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (*[hub_error("LocalEntryNotFoundError", ConnectionError("no route"))] * 2, "download failed .*no route"),
+        (hub_error("EntryNotFoundError"), TimeoutError("timed out"), "download failed .*timed out"),
+        (OSError(28, "No space left"), hub_error("EntryNotFoundError"), "download failed .*No space left"),
+        (*[hub_error("EntryNotFoundError")] * 2, "has neither model.safetensors nor pytorch_model.bin"),
+        (hub_error("RepositoryNotFoundError"), None, "no file here, and no repository"),
+        (hub_error("GatedRepoError"), None, "is gated"),
+    ],
+    ids=["offline", "second file breaks off", "full disk", "no weights", "no repository", "gated"],
+)
+def test_failed_download_is_told_from_a_missing_file(first, second, message, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=[first, second]))
+    with pytest.raises(CheckpointError, match=message):
+        small(weights="some/model")
 
 
 def test_torchvision_name_loads_from_its_cache(monkeypatch, tmp_path):

@@ -7,24 +7,25 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from prunekit.checkpoint import ENTRY, load_pruned, plan_entry, read_checkpoint, stored_plan
-from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint import load_pruned, read_checkpoint, store_plan, stored_plan
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.data.base import ReadyDataModule
-from prunekit.data.hyperparameters import Remembering
-from prunekit.data.records import some
+from prunekit.data.hyperparameters import HyperparametersMixin
+from prunekit.data.records import first_few
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
 from prunekit.tasks.freezing import freeze, freeze_batch_norm
+from prunekit.tasks.networks import without_first_weights
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
-from prunekit.tasks.packages import EitherLightningModule
+from prunekit.tasks.packages import EitherLightningModule, attached_trainer
 from prunekit.utils.options import as_patterns, check_choice
 
 TASK_ENTRY = "prunekit_task"
 # Where training started. These stay out of the saved hyperparameters, so that a finished checkpoint loads alone.
 STARTING_POINTS = ("weights", "backbone_weights", "checkpoint")
+_LOADED_BY_LIGHTNING: Any = object()  # as `weights`: they follow in `load_from_checkpoint`
 
 
-class ReadyTask(Remembering, EitherLightningModule):
+class ReadyTask(HyperparametersMixin, EitherLightningModule):
     """A network, `self.net`, built by name.
 
     Args:
@@ -66,6 +67,10 @@ class ReadyTask(Remembering, EitherLightningModule):
         milestones: Sequence[float] = (2 / 3, 11 / 12),
     ) -> None:
         super().__init__()
+        if checkpoint or weights is _LOADED_BY_LIGHTNING:
+            model_args = without_first_weights(model_args or {})
+        if weights is _LOADED_BY_LIGHTNING:
+            weights = backbone_weights = checkpoint = None
         if num_classes is None or num_classes < 1:
             raise ConfigError(f"num_classes must be at least 1, not {num_classes}. Pass datamodule.num_classes.")
         check_choice("optimizer", optimizer, get_args(OptimizerName))
@@ -103,6 +108,13 @@ class ReadyTask(Remembering, EitherLightningModule):
             load_pruned(self, checkpoint)
         freeze(self, frozen)
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's, except that the file's options can name no parser to read them, and no weights to fetch."""
+        if cls.__module__.startswith("prunekit."):  # A user's subclass has arguments of its own.
+            kwargs.update(_instantiator=None, weights=_LOADED_BY_LIGHTNING)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
     def build(self, num_classes: int) -> nn.Module:
         raise NotImplementedError
 
@@ -122,14 +134,17 @@ class ReadyTask(Remembering, EitherLightningModule):
         """Take a checkpoint's class names, unless it is another network's. A smaller head can pass for a pruned one."""
         if TASK_ENTRY not in checkpoint:
             return
-        saved = checkpoint.get("hyper_parameters", {})
+        saved, entry = checkpoint.get("hyper_parameters", {}), checkpoint[TASK_ENTRY]
+        classes = (entry.get("classes") or []) if isinstance(entry, Mapping) else None
+        if not (isinstance(saved, Mapping) and isinstance(classes, list) and all(isinstance(c, str) for c in classes)):
+            raise CheckpointError(f"{source} is damaged: its options or its class names cannot be read.")
         for option in ("model", "num_classes"):
             if saved.get(option, self.hparams[option]) != self.hparams[option]:
                 raise CheckpointError(
                     f"{source} was trained with {option}={saved[option]}, not {self.hparams[option]}. Correct that "
                     "option, or, to learn other classes from a dense checkpoint, pass it as weights."
                 )
-        self.classes = checkpoint[TASK_ENTRY].get("classes") or self.classes
+        self.classes = classes or self.classes
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer([p for p in self.parameters() if p.requires_grad], self.hparams)
@@ -142,52 +157,51 @@ class ReadyTask(Remembering, EitherLightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def setup(self, stage: str) -> None:
-        self._lend_classes()
+        self._give_classes_to_data()
 
     def on_fit_start(self) -> None:
-        self._learn_classes()
+        self._take_classes_from_data()
 
     def on_train_epoch_end(self) -> None:
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             raise TrainingError(f"The weights became NaN or infinite in epoch {self.current_epoch}. Lower lr.")
 
     def on_validation_start(self) -> None:
-        self._learn_classes()
+        self._take_classes_from_data()
 
     def on_test_start(self) -> None:
-        self._learn_classes()
+        self._take_classes_from_data()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        source = str((self._trainer and self._trainer.ckpt_path) or "The checkpoint")
+        source = str(getattr(attached_trainer(self), "ckpt_path", None) or "The checkpoint")
         self.adopt(checkpoint, source)
         resize_to_match(self, checkpoint["state_dict"], stored_plan(checkpoint, source), source=source)
-        self._lend_classes()
+        self._give_classes_to_data()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        data = getattr(self._trainer, "datamodule", None)
+        data = getattr(attached_trainer(self), "datamodule", None)
         checkpoint[TASK_ENTRY] = {
             "model": _class_path(self),
             "data": None if data is None else _class_path(data),
             "classes": self.classes,
         }
-        if (plan := Plan.of(self)).kept:
-            checkpoint.setdefault(ENTRY, plan_entry(plan))
+        store_plan(checkpoint, self)
 
-    def _lend_classes(self) -> None:
+    def _give_classes_to_data(self) -> None:
         """Trained weights fix the labels' order, so the data follows them."""
-        data = getattr(self._trainer, "datamodule", None)
+        data = getattr(attached_trainer(self), "datamodule", None)
         if self.classes and isinstance(data, ReadyDataModule):
             data.use_classes(self.classes)
 
-    def _learn_classes(self) -> None:
+    def _take_classes_from_data(self) -> None:
         """Not in `setup`: a checkpoint, which is loaded after it, may know more classes than the data has."""
-        data = getattr(self._trainer, "datamodule", None)
+        data = getattr(attached_trainer(self), "datamodule", None)
         if self.classes or not isinstance(data, ReadyDataModule):
             return
         if data.num_classes != self.hparams["num_classes"]:
             raise ConfigError(
                 f"The model has num_classes={self.hparams['num_classes']}, but {data.hparams['root']} has "
-                f"{data.num_classes} classes ({some(data.classes)}). Correct it; the background is not counted."
+                f"{data.num_classes} classes ({first_few(data.classes)}). Correct it; the background is not counted."
             )
         self.classes = data.classes
 

@@ -11,6 +11,7 @@ from prunekit.errors import ConfigError
 from prunekit.tasks import sources, weights
 from prunekit.tasks.base import ReadyTask
 from prunekit.tasks.networks import build_classifier
+from prunekit.tasks.padding import SamplerPadding
 
 _AUXILIARY_WEIGHT = 0.3
 
@@ -34,6 +35,7 @@ class ClassificationTask(ReadyTask):
             raise ConfigError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}.")
         super().__init__(model, num_classes, **kwargs)
         self.remember(label_smoothing=label_smoothing)
+        self._padding = SamplerPadding()
 
     def build(self, num_classes: int) -> nn.Module:
         return build_classifier(self.hparams["model"], num_classes, self.hparams["model_args"])
@@ -67,18 +69,22 @@ class ClassificationTask(ReadyTask):
         return self.net(batch[0]).float().softmax(1)
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
-        self._score("val", *batch)
+        self._score("val", batch_idx, *batch)
 
     def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
-        self._score("test", *batch)
+        self._score("test", batch_idx, *batch)
 
-    def _score(self, stage: str, images: Tensor, labels: Tensor) -> None:
+    def _score(self, stage: str, batch_idx: int, images: Tensor, labels: Tensor) -> None:
         logits = self.net(images).float()
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         figures = {
-            "accuracy": hits[:, 0].mean(dtype=torch.float32),
-            "top5": hits.any(1).mean(dtype=torch.float32),
-            "loss": F.cross_entropy(logits, labels),
+            "accuracy": hits[:, 0],
+            "top5": hits.any(1),
+            "loss": F.cross_entropy(logits, labels, reduction="none"),
         }
-        for name, value in figures.items():
-            self.log(f"{stage}_{name}", value, prog_bar=name == "accuracy", batch_size=len(labels), sync_dist=True)
+        real = self._padding.real_samples(self.trainer, batch_idx, len(labels))
+        # Lightning averages the ranks' batch sizes as whole numbers, which is exact for multiples of their number.
+        weight = real * self.trainer.world_size
+        for name, values in figures.items():
+            mean = values[:real].sum(dtype=torch.float32) / max(real, 1)
+            self.log(f"{stage}_{name}", mean, prog_bar=name == "accuracy", batch_size=weight, sync_dist=True)

@@ -1,5 +1,6 @@
 """A LightningModule for any of torchvision's detectors."""
 
+from itertools import zip_longest
 from typing import Any, get_args
 
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from prunekit.tasks import sources, weights
 from prunekit.tasks.base import ReadyTask
 from prunekit.tasks.mean_ap import Protocol, mean_average_precision
 from prunekit.tasks.networks import build_detector
+from prunekit.tasks.padding import SamplerPadding
 from prunekit.utils.options import check_choice, check_whole
 
 Boxes = dict[str, Tensor]
@@ -43,6 +45,7 @@ class DetectionTask(ReadyTask):
         super().__init__(model, num_classes, **kwargs)
         self.remember(metric=metric, max_detections=max_detections)
         self._scored: list[tuple[Boxes, Boxes]] = []
+        self._padding = SamplerPadding()
 
     def build(self, num_classes: int) -> nn.Module:
         return build_detector(self.hparams["model"], num_classes, self.hparams["model_args"])
@@ -82,7 +85,8 @@ class DetectionTask(ReadyTask):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         if batch_idx == 0:
             self._scored.clear()
-        self._scored += zip(map(_on_cpu, self.predict_step(batch)), map(_on_cpu, batch[1]), strict=True)
+        pairs = list(zip(map(_on_cpu, self.predict_step(batch)), map(_on_cpu, batch[1]), strict=True))
+        self._scored += pairs[: self._padding.real_samples(self.trainer, batch_idx, len(pairs))]
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -99,11 +103,8 @@ class DetectionTask(ReadyTask):
             # As objects, so that a rank with no detections takes part like any other.
             ranks: list[Any] = [None] * self.trainer.world_size
             dist.all_gather_object(ranks, scored)
-            scored = [pair for rank in ranks for pair in rank]
-            if all("index" in target for _, target in scored):
-                # The distributed sampler repeats images to even out the ranks.
-                by_index = {int(pair[1]["index"]): pair for pair in scored}
-                scored = [by_index[index] for index in sorted(by_index)]
+            # In the data's own order, which decides between equal scores.
+            scored = [pair for turn in zip_longest(*ranks) for pair in turn if pair is not None]
         figures = mean_average_precision(
             [found for found, _ in scored],
             [target for _, target in scored],

@@ -18,6 +18,13 @@ _SMALL_DETECTORS: dict[str, Callable[..., nn.Module]] = {"small_retinanet": smal
 _PASSED_ON = {"width_mult", "dilated"}
 # The branches of Mask and Keypoint R-CNN that learn from something other than boxes.
 NON_BOX_BRANCHES = ("mask_", "keypoint_")
+# The arguments with which timm's and torchvision's builders open a file or download one.
+_LOADS_WEIGHTS = ("checkpoint_path", "pretrained_backbone")
+
+
+def without_first_weights(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`model_args` for a network whose weights a checkpoint replaces, so that the checkpoint can name no other file."""
+    return {name: value for name, value in arguments.items() if name not in _LOADS_WEIGHTS}
 
 
 def build_detector(name: str, num_classes: int, arguments: Mapping[str, Any]) -> nn.Module:
@@ -50,7 +57,7 @@ def build_classifier(name: str, num_classes: int, arguments: Mapping[str, Any]) 
     if find_spec("timm") is None:
         raise ConfigError(
             f"{name!r} is not one of torchvision's classifiers (nearest: {nearest(name, known)}), and timm is not "
-            "installed. For timm's, run: pip install 'prunekit[timm]'"
+            "installed. For timm's, run in prunekit's checkout: pip install '.[timm]'"
         )
     import timm
 

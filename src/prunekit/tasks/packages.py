@@ -1,10 +1,19 @@
 """A LightningModule base that the Trainers and CLIs of both Lightning packages accept."""
 
 import inspect
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+
+
+def attached_trainer(module: pl.LightningModule) -> Any:
+    """The module's Trainer, or None."""
+    with suppress(RuntimeError, AttributeError):
+        return module.trainer
+    return None
+
 
 if TYPE_CHECKING or find_spec("lightning") is None:
     EitherLightningModule = pl.LightningModule
@@ -14,18 +23,23 @@ else:
     class EitherLightningModule(pl.LightningModule, lightning.pytorch.LightningModule):
         pass
 
-    class _OfTheAttachedPackage:
-        """A Trainer takes the other package's default hook for the user's override, so each must meet its own."""
+    class _DefaultHook:
+        """A method that nobody overrides, taken from the package of the module's Trainer.
+
+        A Trainer finds overrides by comparing a method's code with that in its own package, and has no way to be told.
+        The two packages' code differs for about twenty methods, so `lightning.pytorch` would take the other's default
+        `optimizer_step` or `configure_model` for the user's.
+        """
 
         def __init__(self, name: str) -> None:
             self.name = name
 
         def __get__(self, module: Any, owner: type) -> Any:
-            trainer = None if module is None else vars(module).get("_trainer")
+            trainer = None if module is None else attached_trainer(module)
             package = lightning.pytorch if isinstance(trainer, lightning.pytorch.Trainer) else pl
             return getattr(package.LightningModule, self.name).__get__(module, owner)
 
     for _name, _method in inspect.getmembers(pl.LightningModule, inspect.isfunction):
-        _twin = getattr(lightning.pytorch.LightningModule, _name, _method)
-        if not _name.startswith("_") and _twin.__code__ != _method.__code__:
-            setattr(EitherLightningModule, _name, _OfTheAttachedPackage(_name))
+        _other = getattr(lightning.pytorch.LightningModule, _name, _method)
+        if not _name.startswith("_") and _other.__code__ != _method.__code__:
+            setattr(EitherLightningModule, _name, _DefaultHook(_name))

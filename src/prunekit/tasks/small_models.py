@@ -18,6 +18,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from prunekit.errors import ConfigError
 
+# Known before any is built: the builders of detectors and segmenters download weights by default.
+_RESNETS = torchvision.models.list_models(torchvision.models, include=["resnet*", "resnext*", "wide_resnet*"])
+
 
 def small_retinanet(
     num_classes: int,
@@ -37,8 +40,11 @@ def small_retinanet(
     `num_classes` counts the background, as in torchvision. `widths` replaces the named ResNet with four stages of
     one block each. Other options go to `RetinaNet`.
     """
-    body = torchvision.models.get_model(backbone) if widths is None else _narrow_resnet(widths)
-    if not hasattr(body, "layer4"):
+    if widths is not None:
+        body = _narrow_resnet(widths)
+    elif backbone in _RESNETS:
+        body = torchvision.models.get_model(backbone)
+    else:
         raise ConfigError(f"small_retinanet takes a ResNet as its backbone, not {backbone!r}.")
     stages = ["layer2", "layer3", "layer4"]
     features = BackboneWithFPN(

@@ -8,10 +8,10 @@ from typing import Any
 from torchvision import models
 
 from prunekit.checkpoint import read_weights
+from prunekit.checkpoint.reading import FOLDER_WEIGHTS
 from prunekit.errors import CheckpointError
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".onnx", ".pt2")
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def torchvision_weights(source: str, architecture: str | None) -> Any:
@@ -39,24 +39,37 @@ def fetch(source: str, architecture: str | None) -> Mapping[str, Any]:
             return models.get_model(architecture, weights=entry).state_dict()
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"Cannot download {entry.url} ({error}). Fetch it, and give its path.") from error
-    path = Path(source).expanduser()
-    if path.is_dir():
-        path = next((path / name for name in _HUB_FILES if (path / name).is_file()), path / _HUB_FILES[0])
-    elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith(_FILE_SUFFIXES):
-        path = _download(source)
-    return read_weights(path)[0]
+    is_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith(_FILE_SUFFIXES)
+    return read_weights(_download(source) if is_repository and not Path(source).exists() else source)[0]
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
+def _download(repository: str) -> str:
+    from huggingface_hub import errors, hf_hub_download
 
     failures = []
-    for name in _HUB_FILES:
+    for name in FOLDER_WEIGHTS:
         try:
-            return Path(hf_hub_download(repository, name))
+            return str(hf_hub_download(repository, name))
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"Hugging Face's {repository!r} is gated. Accept its terms on its page, and log in: hf auth login."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise CheckpointError(
+                f"{repository!r} is no file here, and no repository on Hugging Face. Check the name, or log in if it "
+                "is private."
+            ) from error
         except Exception as error:  # The hub's errors share no base with those of its HTTP client.
-            failures.append(error)
+            # The hub reports a lost connection as a missing entry too. The cache may still hold the next file.
+            if not isinstance(error, errors.EntryNotFoundError) or isinstance(error, errors.LocalEntryNotFoundError):
+                failures.append(error)
+    if not failures:
+        raise CheckpointError(
+            f"Hugging Face's {repository!r} has neither {' nor '.join(FOLDER_WEIGHTS)}. Download its weights, and give "
+            "their path."
+        )
+    cause = failures[0].__cause__ or failures[0]
     raise CheckpointError(
-        f"{repository!r} is no file here, and Hugging Face did not give its {_HUB_FILES[0]} "
-        f"({type(failures[0]).__name__}). Check the name and the connection, or give a file's path."
+        f"Hugging Face did not give {repository!r}: the download failed ({type(cause).__name__}: {cause}). Try again, "
+        "or download it elsewhere and give its path."
     ) from failures[0]

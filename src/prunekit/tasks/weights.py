@@ -1,6 +1,5 @@
 """Putting pretrained weights into a freshly built network, or into its backbone alone."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
-from prunekit.checkpoint.keys import may_be_absent, only_fit, prefixes
+from prunekit.checkpoint.keys import may_be_absent
+from prunekit.checkpoint.prefixes import match_prefix
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
 from prunekit.utils.names import listing, plain
@@ -22,8 +22,8 @@ def load_network(net: nn.Module, state: State, source: str, class_keys: Callable
     """Load every layer. Those that depend on the class count start afresh if it differs; returns whether it fit."""
     ours = net.state_dict()
     unused = tuple(f"roi_heads.{branch}" for branch in NON_BOX_BRANCHES)
-    state = {key: value for key, value in _own_part(state, ours, source).items() if not key.startswith(unused)}
-    fresh = set(_misshapen(state, ours))
+    state = {key: value for key, value in _without_prefix(state, ours, source).items() if not key.startswith(unused)}
+    fresh = set(_wrong_shapes(state, ours))
     if fresh:
         fresh &= set(class_keys())
     _load(net, state, source, optional=fresh, advice=_BACKBONE_ADVICE)
@@ -34,26 +34,26 @@ def load_network(net: nn.Module, state: State, source: str, class_keys: Callable
 
 def load_without(net: nn.Module, state: State, source: str, head: Collection[str]) -> None:
     """Load everything but the keys in `head`."""
-    _load(net, _own_part(state, net.state_dict(), source), source, optional=head)
+    _load(net, _without_prefix(state, net.state_dict(), source), source, optional=head)
 
 
 def load_backbone(backbone: nn.Module, state: State, source: str, classifier: str | None) -> None:
     """Load a detector's backbone from another detector's weights, or from those of torchvision's `classifier`."""
     ours = backbone.state_dict()
-    own = _own_part(state, ours, source)
+    own = _without_prefix(state, ours, source)
     if classifier is None or all(key in own or may_be_absent(key) for key in ours):
         _load(backbone, own, source)
         return
     # Detectors regroup and rename a classifier's layers, but keep their order.
     with torch.device("meta"):
-        donor = models.get_model(classifier)
+        original = models.get_model(classifier)
     head = [
-        f"{path}.{name}" for path, m in donor.named_modules() if isinstance(m, nn.Linear) for name in m.state_dict()
+        f"{path}.{name}" for path, m in original.named_modules() if isinstance(m, nn.Linear) for name in m.state_dict()
     ]
-    _load(donor, _own_part(state, donor.state_dict(), source), source, optional=head, assign=True)
-    pairs = list(zip(_trunk(backbone), _trunk(donor), strict=False))
+    _load(original, _without_prefix(state, original.state_dict(), source), source, optional=head, assign=True)
+    pairs = list(zip(_convolutions_and_norms(backbone), _convolutions_and_norms(original), strict=False))
     for place, ((_, layer), (_, pretrained)) in enumerate(pairs):
-        if _misshapen(pretrained.state_dict(), layer.state_dict()):
+        if _wrong_shapes(pretrained.state_dict(), layer.state_dict()):
             rest = listing([path for (path, _), _ in pairs[place:]], 3)
             warn(
                 f"This detector's backbone ends narrower than {classifier}, so its last layers start untrained: {rest}."
@@ -63,23 +63,21 @@ def load_backbone(backbone: nn.Module, state: State, source: str, classifier: st
         layer.load_state_dict(values, strict=False)
 
 
-def _trunk(net: nn.Module) -> list[tuple[str, Any]]:
+def _convolutions_and_norms(net: nn.Module) -> list[tuple[str, Any]]:
     kinds = (nn.Conv2d, nn.BatchNorm2d, FrozenBatchNorm2d)
     return [(path, layer) for path, layer in net.named_modules() if isinstance(layer, kinds)]
 
 
-def _own_part(state: State, ours: State, source: str) -> dict[str, Any]:
+def _without_prefix(state: State, ours: State, source: str) -> dict[str, Any]:
     """The entries under the prefix (`module.`, `net.`) that gives the most of our keys, without it."""
     state = {plain(key): value for key, value in state.items() if isinstance(value, Tensor)}
-    hits = Counter(start for key in state for start in prefixes(key) if key.removeprefix(start) in ours)
-    most = max(hits.values(), default=0)
-    if most < len(ours) / 2:
+    match = match_prefix(ours, state, source, removed="", tolerance=len(ours) / 2)
+    if len(match.missing) > len(ours) / 2:
         return state
-    prefix, _ = only_fit([(start, "") for start, count in hits.items() if count == most], source)
-    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    return {key.removeprefix(match.added): value for key, value in state.items() if key.startswith(match.added)}
 
 
-def _misshapen(state: State, ours: State) -> list[str]:
+def _wrong_shapes(state: State, ours: State) -> list[str]:
     return [key for key in ours if key in state and state[key].shape != ours[key].shape]
 
 
@@ -88,7 +86,7 @@ def _load(
 ) -> None:
     ours = net.state_dict()
     state = {key: value for key, value in state.items() if key not in optional}
-    if wrong := _misshapen(state, ours):
+    if wrong := _wrong_shapes(state, ours):
         raise CheckpointError(
             f"{source} has other sizes than this network: '{wrong[0]}' is {list(state[wrong[0]].shape)}, not "
             f"{list(ours[wrong[0]].shape)}. Name the model that it belongs to; if it is pruned, pass it as checkpoint."
