@@ -1,5 +1,6 @@
 """The `prunekit` command: finds the subcommand, and turns a user's mistake into one message and exit status 2."""
 
+import errno
 import io
 import logging
 import os
@@ -14,13 +15,13 @@ from typing import Any
 
 from prunekit.commands import COMMANDS
 from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, is_misconfiguration, nearest
+from prunekit.utils.terminal import escape_lines, show
 
 _EXTRAS = {"timm": "timm", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
 _BROKEN_PIPE = 141  # what a shell reports for SIGPIPE
 _NOISE = (
     ".*LeafSpec",
     ".*`tensorboardX` has been removed",
-    "LightningCLI's args parameter",
     "No seed found",
     ".*smaller than the logging interval",
 )
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := _mistake(error)) is None or os.environ.get("PRUNEKIT_TRACEBACK"):
             raise
-        print(f"prunekit: error: {message}", file=sys.stderr)
+        show(f"prunekit: error: {message}", sys.stderr)
         return 2
 
 
@@ -61,40 +62,43 @@ def _mistake(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, ModuleNotFoundError):
         package = (error.name or "").partition(".")[0]
-        extra = f" Run: pip install 'prunekit[{_EXTRAS[package]}]'" if package in _EXTRAS else ""
+        extra = f" In prunekit's checkout, run: pip install '.[{_EXTRAS[package]}]'" if package in _EXTRAS else ""
         return f"A package is not installed: {str(error).rstrip('.')}.{extra}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+        return f"A file cannot be written: {error.strerror}."
     return None
 
 
 @contextmanager
 def _plain_output() -> Iterator[None]:
-    """prunekit's warnings as single lines, and no advertisements."""
+    """prunekit's warnings as single lines, no advertisements, and no control characters from a file's name."""
 
-    def show(message: Warning | str, category: type[Warning], *where: Any, **options: Any) -> None:
+    def show_warning(message: Warning | str, category: type[Warning], *where: Any, **options: Any) -> None:
         if issubclass(category, PrunekitWarning):
-            print(f"warning: {message}", file=sys.stderr)
+            show(f"warning: {message}", sys.stderr)
         else:
-            usual(message, category, *where, **options)
+            usual(escape_lines(str(message)), category, *where, **options)
 
-    def is_not_a_tip(record: logging.LogRecord) -> bool:
-        return "Tip: For seamless" not in record.getMessage()
+    def clean(record: logging.LogRecord) -> bool:
+        record.msg, record.args = escape_lines(record.getMessage()), ()
+        return "Tip: For seamless" not in record.msg
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     loggers = [logging.getLogger(f"{name}.utilities.rank_zero") for name in ("pytorch_lightning", "lightning.pytorch")]
     with warnings.catch_warnings():
-        usual, warnings.showwarning = warnings.showwarning, show
+        usual, warnings.showwarning = warnings.showwarning, show_warning
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)
         for logger in loggers:
-            logger.addFilter(is_not_a_tip)
+            logger.addFilter(clean)
         try:
             yield
         finally:
             for logger in loggers:
-                logger.removeFilter(is_not_a_tip)
+                logger.removeFilter(clean)
 
 
 if __name__ == "__main__":

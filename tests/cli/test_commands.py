@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from prunekit.cli import main
 from prunekit.commands import recipes
-from prunekit.commands.loading import load
+from prunekit.commands.shared.loading import load
 from prunekit.data import write_shapes
 from prunekit.tasks import DetectionTask
 from tests.data.files import coco, coco_content, image, write
@@ -252,6 +252,11 @@ MISTAKES = {
     f"{FIT} --trainer.callbacks+ Fisher": "No class is named Fisher",
     f"{FIT} --trainer.callbacks+ prunekit.GroupFisherPruningCallback --trainer.callbacks.keep 50": "keep",
     f"{FIT} --trainer.accelerator abacus": "abacus",
+    f"{FIT} --trainer.max_epochs many": "trainer.max_epochs: Expected ",
+    f"{FIT} --model.optimizer adam": "Expected Literal['adamw', 'sgd'], not 'adam'",
+    f"{FIT} --data.batchsize 2": "Nearest in VOCDataModule: 'batch_size'",
+    f"{FIT} --data torch.nn.Linear": "torch.nn.Linear is not a LightningDataModule",
+    "test --ckpt_path model.ckpt --data.rot x": "Nearest in VOCDataModule: 'root'",
 }
 
 
@@ -310,7 +315,7 @@ def test_missing_optional_package_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "timm", None)
     model = ["--model=ClassificationTask", "--model.model=timm/resnet18", "--model.num_classes=2"]
     assert main(["fit", *model, "--data=ImageFolderDataModule"]) == 2
-    assert "pip install 'prunekit[timm]'" in the_error(capsys)
+    assert "pip install '.[timm]'" in the_error(capsys)
 
 
 def test_error_in_a_loader_process_is_one_message_too(run, capsys):
@@ -318,14 +323,6 @@ def test_error_in_a_loader_process_is_one_message_too(run, capsys):
     picture.write_bytes(picture.read_bytes()[:-200])
     assert main(["validate", f"--ckpt_path={run}/out/model.ckpt", "--data.root=shapes", "--data.num_workers=1"]) == 2
     assert the_error(capsys).startswith(f"{picture} is not a readable image")
-
-
-def test_checkpoint_cannot_name_a_class_to_build(run, capsys):
-    checkpoint = torch.load(run / "out/model.ckpt")
-    checkpoint["hyper_parameters"]["model_args"]["extra"] = {"class_path": "collections.Counter"}
-    torch.save(checkpoint, "odd.ckpt")
-    assert main(["validate", "--ckpt_path=odd.ckpt"]) == 2
-    assert "only a recipe may do" in the_error(capsys)
 
 
 def test_data_json_is_one_object_and_holds_the_warnings(capsys):

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from prunekit.commands.trainer_cli import build_cli
 
 import prunekit
 from prunekit.cli import main
-from prunekit.commands.loading import load
-from prunekit.commands.recipes import bundled
-from prunekit.commands.trainer_cli import build_cli
+from prunekit.commands.recipes import bundled, recipe_text
+from prunekit.commands.shared.loading import load
 from prunekit.data import write_shapes
 from tests.data.files import coco, coco_content, image
 from tests.data.test_classification import idx
@@ -23,7 +23,8 @@ SHORT += ["--trainer.accelerator=cpu", "--trainer.check_val_every_n_epoch=3", "-
 
 
 def fit(recipe, *options):
-    assert main(["fit", "-c", str(bundled()[recipe]), *SHORT, *options]) == 0
+    assert main(["recipes", recipe]) == 0
+    assert main(["fit", "-c", recipe, *SHORT, *options]) == 0
 
 
 def kept_flops(path):
@@ -35,7 +36,7 @@ def kept_flops(path):
 
 def sooner(recipe):
     """The recipe's own callbacks, with the pruner's schedule cut to a few steps."""
-    callbacks = yaml.safe_load(bundled()[recipe].read_text())["trainer"]["callbacks"]
+    callbacks = yaml.safe_load(recipe_text(recipe))["trainer"]["callbacks"]
     callbacks[0]["init_args"].update(interval=1, end_step=2)
     return f"--trainer.callbacks={json.dumps(callbacks)}"
 
@@ -53,6 +54,17 @@ def test_fashion_recipes_train_then_halve():
     assert 0.4 < kept_flops("runs/fashion_resnet8_fisher/pruned.ckpt") <= 0.5
     fit("fashion_resnet8_lasso_distilled.yaml")
     assert 0.4 < kept_flops("runs/fashion_resnet8_lasso_distilled/pruned.ckpt") <= 0.5
+
+
+@pytest.mark.parametrize(("scope", "exclude"), [("all", []), ("backbone", ["net.head.*"])])
+@pytest.mark.parametrize("percent", [20, 30, 40, 50])
+def test_voc_recipe_is_copied_out_with_the_values_that_its_name_says(scope, exclude, percent):
+    name = f"voc_ssd300_lasso_{scope}_{percent}"
+    assert main(["recipes", name]) == 0
+    trainer = yaml.safe_load(Path(f"{name}.yaml").read_text())["trainer"]
+    lasso, report, saver = (callback["init_args"] for callback in trainer["callbacks"])
+    assert lasso == {"prune_ratio": percent / 100, "round_to": 1, "exclude": exclude}
+    assert trainer["default_root_dir"] == report["dirpath"] == saver["dirpath"] == f"runs/{name}"
 
 
 def test_bccd_ssd_recipe_trains():

@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 import yaml
+from prunekit.commands.loading import load
 
 from prunekit.cli import main
-from prunekit.commands.loading import load
-from prunekit.commands.recipes import bundled
+from prunekit.commands.recipes import recipe_text
 from prunekit.data import write_shapes
 from tests.cli.test_recipes import fit, kept_flops, voc_with_trainval
 
@@ -25,7 +25,7 @@ def devkit():
 
 
 def settings(recipe):
-    return yaml.safe_load(bundled()[recipe].read_text())
+    return yaml.safe_load(recipe_text(recipe))
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import math
 import pkgutil
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -20,11 +19,13 @@ from prunekit.commands.shared.classes import search_working_folder
 from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
 from prunekit.commands.shared.loading import add_model_options, load
 from prunekit.cost.widths import RESOURCES
-from prunekit.errors import ConfigError
+from prunekit.errors import ConfigError, escape_controls
 from prunekit.pruning.budget import NOUNS, Budget
-from prunekit.report.table import aligned, printable, shapes, short
+from prunekit.report.table import aligned, shapes, short
+from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.names import plain
+from prunekit.utils.terminal import show
 
 _RECIPES = (".yaml", ".yml")
 _CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")
@@ -46,17 +47,17 @@ def main(argv: Sequence[str]) -> None:
     options, overrides = parser.parse_known_args(argv[subject is not None :])
     if subject and subject.lower().endswith(_RECIPES):
         options.config, subject = [subject, *options.config], None
-    elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or Path(subject).is_file()):
+    elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or is_file(subject)):
         options.ckpt_path, subject = subject, None
     analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
     summary = summarise(analysis, options.resource, options.round_to)
-    print(json.dumps(summary, indent=2) if options.json else _text(summary))
+    show(json.dumps(summary, indent=2) if options.json else _text(summary))
 
 
 def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> Analysis:
     if extra := [*overrides, *options.config]:
         raise ConfigError(f"{' '.join(extra)} needs a recipe, not an import path. Pass arguments with --args.")
-    _settle(options, {})
+    _fill_defaults(options, {})
     model = _build(path, options.args)
     if options.ckpt_path:
         load_pruned(model, options.ckpt_path)
@@ -69,14 +70,14 @@ def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> Analy
     if options.args:
         raise ConfigError("--args is for an import path. Override a recipe as in --model.NAME VALUE.")
     loaded = load(options.config, options.ckpt_path, overrides)
-    _settle(options, loaded.pruner_options)
+    _fill_defaults(options, loaded.pruner_options)
     if not has_forward(loaded.module):
         return watch_first_step(loaded, options.exclude, options.input_shape).analyse()
     example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
     return trace(loaded.module, example, exclude=options.exclude)
 
 
-def _settle(options: argparse.Namespace, pruner: Mapping[str, Any]) -> None:
+def _fill_defaults(options: argparse.Namespace, pruner: Mapping[str, Any]) -> None:
     for name, default in _DEFAULTS.items():
         if getattr(options, name) is None:
             setattr(options, name, pruner.get(name, default))
@@ -149,10 +150,10 @@ def _text(summary: dict[str, Any]) -> str:
     heading, rule, *titles = aligned([("Group", "Channels", f"Share of {noun}", "Prunable"), *rows]).splitlines()
     lines = [heading, rule]
     for title, group in zip(titles, groups, strict=True):
-        members = printable("members: " + ", ".join(group["members"]))
+        members = escape_controls("members: " + ", ".join(group["members"]))
         lines += [title, textwrap.fill(members, 120, initial_indent=" " * 4, subsequent_indent=" " * 13)]
         if group["frozen_because"]:
-            lines.append(printable(f"    frozen: it {group['frozen_because']}"))
+            lines.append(escape_controls(f"    frozen: it {group['frozen_because']}"))
     frozen = sum(bool(group["frozen_because"]) for group in groups)
     lines += [
         "",
@@ -162,7 +163,9 @@ def _text(summary: dict[str, Any]) -> str:
         "input's and its output's group.",
     ]
     if summary["never_ran"]:
-        lines.append(printable(f"These layers never ran, and stay as they are: {', '.join(summary['never_ran'])}."))
+        lines.append(
+            escape_controls(f"These layers never ran, and stay as they are: {', '.join(summary['never_ran'])}.")
+        )
     smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
     lines.append(f"The smallest budget is keep={smallest:g} of the {noun}, with round_to={summary['round_to']}.")
     return "\n".join(lines)

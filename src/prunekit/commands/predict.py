@@ -1,8 +1,8 @@
 """`prunekit predict`: write a checkpoint's predictions as JSON, and draw detections."""
 
+import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from PIL import ImageDraw
@@ -15,7 +15,8 @@ from prunekit.data.images import load_image
 from prunekit.data.records import Sample, counted
 from prunekit.errors import ConfigError, warn
 from prunekit.tasks import ClassificationTask
-from prunekit.utils.files import atomic_path, write_text
+from prunekit.utils.files import atomic_path, is_folder, join, write_text
+from prunekit.utils.terminal import show
 
 Row = dict[str, Any]
 _COLOURS = ("#d62728", "#1f77b4", "#2a8c2a", "#9467bd", "#c75b00", "#8c564b", "#c2188b", "#0b8793")
@@ -24,9 +25,7 @@ _COLOURS = ("#d62728", "#1f77b4", "#2a8c2a", "#9467bd", "#c75b00", "#8c564b", "#
 def main(argv: Sequence[str]) -> None:
     cli = build_cli("predict", argv, _add_options)
     options, data = cli.config, cli.datamodule
-    output = Path(options.output)
-    if output.is_dir():
-        output /= "predictions.json"
+    output = join(options.output, "predictions.json") if is_folder(options.output) else options.output
     if not 0 <= options.draw_threshold <= 1:
         raise ConfigError(f"draw_threshold is a score between 0 and 1, not {options.draw_threshold}.")
     if options.draw and not isinstance(data, DetectionDataModule):
@@ -44,13 +43,13 @@ def main(argv: Sequence[str]) -> None:
             found = list(_detections(samples, results, names, data))
             rows = [row for image in found for row in image]
             if options.draw:
-                _draw(samples, found, Path(options.draw), options.draw_threshold)
+                _draw(samples, found, options.draw, options.draw_threshold)
         elif options.draw:
             raise ConfigError("--draw needs a predict_step that returns boxes, scores and labels for each image.")
         else:
             rows = batches
     write_text(output, json.dumps(rows, default=_plain) + "\n")
-    print(f"Wrote {counted(len(rows), 'prediction')} to {output}")
+    show(f"Wrote {counted(len(rows), 'prediction')} to {output}")
 
 
 def _add_options(parser: Any) -> None:
@@ -99,7 +98,7 @@ def _detections(
         warn(f"Left out the detections of {', '.join(sorted(unlisted))}: the COCO file has no id for them.")
 
 
-def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: Path, threshold: float) -> None:
+def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: str, threshold: float) -> None:
     # The whole name stays, so that no drawing can replace its own photograph.
     unique = len({sample.path.name for sample in samples}) == len(samples)
     for place, (sample, rows) in enumerate(zip(samples, found, strict=False)):
@@ -116,6 +115,8 @@ def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: Path, t
             pen.rectangle(pen.textbbox(corner, text, font_size=size), fill=colour)
             pen.text(corner, text, fill="white", font_size=size)
         prefix = "" if unique else f"{place}_"
-        with atomic_path(folder / f"{prefix}{sample.path.name}.drawn.jpg") as draft:
-            image.save(draft, quality=90)
-    print(f"Drew {counted(len(found), 'image')} in {folder}")
+        # In memory first: Pillow does not notice when a full disk takes only a part of what it writes to a file.
+        image.save(encoded := io.BytesIO(), "JPEG", quality=90)
+        with atomic_path(join(folder, f"{prefix}{sample.path.name}.drawn.jpg")) as draft:
+            draft.write_bytes(encoded.getvalue())
+    show(f"Drew {counted(len(found), 'image')} in {folder}")

@@ -6,7 +6,22 @@ from pathlib import Path
 
 from prunekit.commands import Parser
 from prunekit.errors import ConfigError, nearest
-from prunekit.utils.files import write_text
+from prunekit.utils.files import file_name, is_file, is_folder, join, read_bytes, write_text
+from prunekit.utils.terminal import show
+
+# Names for one recipe with other values: the recipe, and the text to replace in it.
+_VARIANTS = {
+    f"voc_ssd300_lasso_{scope}_{percent}.yaml": (
+        "voc_ssd300_lasso.yaml",
+        {
+            "voc_ssd300_lasso": f"voc_ssd300_lasso_{scope}_{percent}",
+            "prune_ratio: 0.2": f"prune_ratio: {percent / 100}",
+            "exclude: []": f"exclude: {exclude}",
+        },
+    )
+    for scope, exclude in (("all", "[]"), ("backbone", '["net.head.*"]'))
+    for percent in (20, 30, 40, 50)
+}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -25,16 +40,16 @@ def main(argv: Sequence[str]) -> None:
         return
     if (name := find(options.name)) is None:
         raise ConfigError(f"There is no recipe {options.name!r}. Nearest: {nearest(options.name, files)}.")
-    text, target = files[name].read_text(encoding="utf-8"), Path(options.destination).expanduser()
+    text, target = recipe_text(name), options.destination
     if options.destination == "-":
         print(text, end="")
         return
-    if target.is_dir() or options.destination.endswith(("/", os.sep)) or not target.suffix:
-        target /= files[name].name
-    if target.exists() and not options.force and target.read_bytes() != text.encode():
+    if is_folder(target) or target.endswith(("/", os.sep)) or not file_name(target).suffix:
+        target = join(target, Path(name).name).removeprefix(f".{os.sep}")
+    if is_file(target) and not options.force and read_bytes(target) != text.encode():
         raise ConfigError(f"{target} exists, and differs. Name another destination, or pass --force to replace it.")
     write_text(target, text)
-    print(f"Wrote {target}")
+    show(f"Wrote {target}")
 
 
 def bundled() -> dict[str, Path]:
@@ -50,9 +65,18 @@ def bundled() -> dict[str, Path]:
     }
 
 
+def recipe_text(name: str) -> str:
+    """The text of a name that `find` gave."""
+    source, replacements = _VARIANTS.get(name, (name, {}))
+    text = bundled()[source].read_text(encoding="utf-8")
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
+
+
 def find(name: str) -> str | None:
-    """The bundled file that `name` means, with or without its folder and suffix."""
+    """The bundled file or variant that `name` means, with or without its folder and suffix."""
     name = name.removeprefix("recipes/")
-    files = bundled()
-    exact = [key for key in files if name in (key, key.rpartition(".")[0])]
-    return next(iter(exact or [key for key, file in files.items() if name in (file.name, file.stem)]), None)
+    keys = [*bundled(), *_VARIANTS]
+    exact = [key for key in keys if name in (key, key.rpartition(".")[0])]
+    return next(iter(exact or [key for key in keys if name in (Path(key).name, Path(key).stem)]), None)

@@ -1,130 +1,94 @@
-"""Reading the command line and its recipes ahead of LightningCLI, for what must be settled before it parses."""
+"""What the command line and its recipes say, as one ordered list of keys and values.
 
-import argparse
-from collections.abc import Mapping, Sequence
+jsonargparse does the parsing. This list answers what must be known before its parser can be made: which Lightning
+package the classes belong to, and which checkpoint supplies the classes that nobody names.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from prunekit.commands import recipes
-from prunekit.commands.shared.classes import PACKAGES, class_paths_in, package_of, search_working_folder
-from prunekit.commands.shared.stored_options import options_from_checkpoint
-from prunekit.data.text import read_text
-from prunekit.errors import ConfigError
+from prunekit.commands.shared.classes import PACKAGES, package_of
+from prunekit.commands.shared.recipe_files import read_recipe
+from prunekit.utils.files import is_file
 
-MAX_RECIPE_BYTES = 1 << 20
-MAX_RECIPE_VALUES = 100_000
+# The keys that take a class's name in place of a `class_path` entry.
+CLASS_KEYS = ("model", "data", "trainer.callbacks")
+
+
+class Setting(NamedTuple):
+    """One value, under its dotted key without `init_args`. The items of a list share the list's key."""
+
+    key: str
+    value: Any
+    appends: bool = False
 
 
 @dataclass
 class Arguments:
-    """`argv` for LightningCLI, and the Lightning package whose CLI accepts the classes in it."""
+    """`argv` is for jsonargparse. Each recipe in it has been checked, and is in a form that jsonargparse reads."""
 
     argv: list[str]
-    package: str
+    settings: list[Setting]
+
+    @classmethod
+    def read(cls, argv: Sequence[str]) -> "Arguments":
+        arguments = cls(list(argv), [])
+        for place, word in enumerate(argv):
+            option, joined, attached = word.partition("=")
+            if option != "-c" and not option.startswith("--"):
+                continue
+            follows = place + 1 < len(argv) and not argv[place + 1].startswith("--")
+            value = attached if joined else argv[place + 1] if follows else None
+            if option in ("-c", "--config") and value is not None:
+                recipe = read_recipe(value)
+                arguments.argv[place + (not joined)] = f"--config={recipe.source}" if joined else recipe.source
+                arguments.settings += [Setting("config", value), *_flattened("", recipe.content)]
+            else:
+                arguments.settings += _flattened(option.removeprefix("--"), _typed(value))
+        return arguments
+
+    def last(self, key: str) -> str | None:
+        """The value of `key` that overrides the others, as text."""
+        values = [setting.value for setting in self.settings if setting.key == key]
+        return None if not values or values[-1] is None else str(values[-1])
+
+    def only_extends(self, key: str) -> bool:
+        """Whether `key` is added to, as by `--key+ ITEM` or `--key.NAME VALUE`, and never given as a whole."""
+        return all(setting.appends for setting in self.settings if setting.key == key)
+
+    @property
+    def asks_for_help(self) -> bool:
+        return "-h" in self.argv or any(key.rpartition(".")[2] in ("help", "print_config") for key, *_ in self.settings)
+
+    @property
+    def package(self) -> str:
+        """The Lightning package whose CLI accepts the classes that are named."""
+        paths = [self.last("model.class_path"), self.last("data.class_path")]
+        paths += [value for key, value, _ in self.settings if key.endswith("class_path")]
+        starts = tuple(f"{package}." for package in PACKAGES)
+        return package_of([*paths, *(value for _, value, _ in self.settings if str(value).startswith(starts))])
 
 
-def prepare(command: str, argv: Sequence[str]) -> Arguments:
-    """A ready task's checkpoint supplies what the recipes and options leave open; they override it."""
-    search_working_folder()
-    configs, words = [], [part for word in argv for part in (word.split("=", 1) if word.startswith("-") else [word])]
-    passed = list(argv)
-    for place, word in enumerate(argv):
-        option, joined, value = word.partition("=")
-        if option in ("-c", "--config") and (joined or place + 1 < len(argv)):
-            config, source = _recipe(value if joined else argv[place + 1])
-            configs.append(config)
-            passed[place + (not joined)] = f"--config={source}" if joined else source
-    named = _named(configs, argv)
-    if {"-h", "--help", "--print_config"}.isdisjoint(words) and not any(word.endswith(".help") for word in words):
-        if command == "fit" and named.ckpt_path and not configs:
-            raise ConfigError(
-                "To resume, give the run's recipe too: -c config.yaml, from its log folder. "
-                "To start a new run from these weights, pass them as --model.checkpoint."
-            )
-        # Last, so that the `ckpt_path: null` of a saved configuration does not undo it.
-        passed = [
-            *options_from_checkpoint(named),
-            *passed,
-            *([f"--ckpt_path={named.ckpt_path}"] if named.ckpt_path else []),
-        ]
-    paths = [named.model, named.data, *(path for config in configs for path in class_paths_in(config))]
-    paths += [word for word in words if word.startswith(tuple(f"{package}." for package in PACKAGES))]
-    return Arguments(passed, package_of(paths))
+def _typed(word: str | None) -> Any:
+    if word and word.startswith(("{", "[")):
+        with suppress(yaml.YAMLError, ValueError, RecursionError):
+            return yaml.safe_load(word)
+    return None if word == "null" else word
 
 
-def _recipe(name: str) -> tuple[dict[str, Any], str]:
-    """A recipe's content, and what to hand to LightningCLI, which reads only UTF-8 files: its path, or its text."""
-    path = Path(name).expanduser()
-    if not path.is_file():
-        known = recipes.find(path.name)
-        advice = f"`prunekit recipes {known}` copies it out." if known else "`prunekit recipes` lists the bundled ones."
-        raise ConfigError(f"There is no recipe file at {name}. {advice}")
-    text = read_text(path, MAX_RECIPE_BYTES)
-    try:
-        _check_keys(yaml.compose(text, yaml.SafeLoader), name)
-        config = yaml.safe_load(text)
-    except ConfigError:  # a ValueError too, but already worded
-        raise
-    except RecursionError as error:
-        raise ConfigError(f"{name} is nested too deeply to be a recipe.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        where = f", line {mark.line + 1}," if mark else ""
-        advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
-        raise ConfigError(f"{name}{where} is not valid YAML: {problem}.{advice}") from error
-    if not isinstance(config, dict):
-        raise ConfigError(f"{name} is not a recipe: it needs keys such as model, data and trainer.")
-    return config, str(path) if text.isascii() and path.read_bytes() == text.encode() else text
-
-
-def _check_keys(top: yaml.Node | None, name: str) -> None:
-    """YAML keeps the last of two equal keys without a word, which would drop a whole `callbacks:` list."""
-    nodes = [top]
-    for node in nodes:
-        if len(nodes) > MAX_RECIPE_VALUES:
-            raise ConfigError(f"{name} expands to over {MAX_RECIPE_VALUES:,} values. Check its anchors.")
-        if isinstance(node, yaml.SequenceNode):
-            nodes += node.value
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                if not isinstance(key, yaml.ScalarNode):
-                    continue
-                if key.value in seen:
-                    raise ConfigError(f"{name}, line {key.start_mark.line + 1}, repeats {key.value!r}. Merge the two.")
-                seen.add(key.value)
-                nodes.append(value)
-
-
-def _named(configs: Sequence[Mapping[str, Any]], argv: Sequence[str]) -> argparse.Namespace:
-    """The last model class, data class, `ckpt_path`, starting checkpoint and `weights_only` that the user gave."""
-    spellings = {
-        "model": ("model", "model.class_path"),
-        "data": ("data", "data.class_path"),
-        "ckpt_path": ("ckpt_path",),
-        "checkpoint": ("model.checkpoint", "model.init_args.checkpoint"),
-    }
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name, keys in spellings.items():
-        given = [value for config in configs for key in keys if isinstance(value := _at(config, key), str)]
-        parser.add_argument(*(f"--{key}" for key in keys), dest=name, nargs="?", default=given[-1] if given else None)
-    stated = [config["weights_only"] for config in configs if "weights_only" in config]
-    parser.add_argument("--weights_only", nargs="?", default=stated[-1] if stated else True)
-    named = parser.parse_known_args(argv)[0]
-    named.is_trusted = str(named.weights_only).lower() == "false"
-    for name, value in vars(named).items():
-        if value == "null":
-            setattr(named, name, None)
-        elif name in ("model", "data") and value and value.endswith((".yaml", ".yml")) and Path(value).is_file():
-            setattr(named, name, _recipe(value)[0].get("class_path", value))
-    return named
-
-
-def _at(config: Any, key: str) -> Any:
-    if not isinstance(config, Mapping) or key in config:
-        return config[key] if isinstance(config, Mapping) else None
-    first, _, rest = key.partition(".")
-    return _at(config.get(first), rest) if rest else None
+def _flattened(spelling: str, value: Any) -> Iterator[Setting]:
+    key = ".".join(part for part in spelling.removesuffix("+").split(".") if part not in ("", "init_args"))
+    if key in CLASS_KEYS and isinstance(value, str):
+        is_included = value.endswith((".yaml", ".yml")) and is_file(value)
+        value = read_recipe(value).content if is_included else {"class_path": value}
+    yield Setting(key, value, spelling.endswith("+"))
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, Mapping):
+            for name in sorted(item, key=lambda name: name != "class_path"):
+                yield from _flattened(f"{key}.{name}", item[name])
+        elif key in CLASS_KEYS and isinstance(item, str):
+            yield Setting(f"{key}.class_path", item)

@@ -1,11 +1,16 @@
-"""The classes that a recipe names, and the Lightning package that they belong to."""
+"""The classes that a recipe names, their options, and the Lightning package that they belong to."""
 
+import inspect
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from prunekit import data, tasks
 
 PACKAGES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 
@@ -16,17 +21,15 @@ def search_working_folder() -> None:
         sys.path.append(str(Path.cwd()))
 
 
-def class_paths_in(config: Any) -> Iterator[Any]:
-    if isinstance(config, Mapping):
-        yield config.get("class_path")
-        config = list(config.values())
-    if isinstance(config, list):
-        for item in config:
-            yield from class_paths_in(item)
+def ready_classes() -> dict[str, type]:
+    """prunekit's own tasks and data modules, by name."""
+    public = {name: getattr(package, name) for package in (tasks, data) for name in package.__all__}
+    return {name: value for name, value in public.items() if inspect.isclass(value)}
 
 
-def _class(path: object) -> type | None:
-    # LightningCLI reports a class that cannot be imported, with its place in the recipe.
+def find_class(path: object) -> type | None:
+    """The class at an import path that the user gave; never call this with a path from a checkpoint."""
+    # jsonargparse refuses a class that cannot be imported, and `explain` then says why.
     with suppress(ImportError, AttributeError, ValueError):
         if isinstance(path, str) and "." in path and isinstance(found := pkgutil.resolve_name(path), type):
             return found
@@ -34,13 +37,19 @@ def _class(path: object) -> type | None:
 
 
 def is_subclass(class_path: object, base: type) -> bool:
-    return issubclass(_class(class_path) or object, base)
+    return issubclass(find_class(class_path) or object, base)
+
+
+def options_parser(cls: type) -> tuple[Any, list[str]]:
+    """A parser for the options of `cls` that does not call the class, and the options' names."""
+    parser = ArgumentParser(exit_on_error=False)
+    return parser, parser.add_class_arguments(cls, instantiate=False, fail_untyped=False)
 
 
 def package_of(class_paths: Sequence[object]) -> str:
     """The package of the first class that belongs to only one."""
     for path in class_paths:
-        homes = {base.__module__.partition(".")[0] for base in (_class(path) or object).__mro__} & set(PACKAGES)
+        homes = {base.__module__.partition(".")[0] for base in (find_class(path) or object).__mro__} & set(PACKAGES)
         if len(homes) == 1:
             return PACKAGES[homes.pop()]
     return "pytorch_lightning"

@@ -49,32 +49,32 @@ def watch_first_step(loaded: Loaded, exclude: list[str], input_shape: list[str] 
     if input_shape:
         raise ConfigError(f"{type(loaded.module).__name__} has no forward method for --input_shape. Leave it out.")
     module = scratch_copy(loaded.module).train()
-    callback = _FirstStep(StepTracer(module, exclude=exclude))
+    callback = _TraceFirstStep(StepTracer(module, exclude=exclude))
     trainer: Any = loaded.trainer
     trainer.callbacks, trainer.num_sanity_val_steps = [callback], 0
     try:
-        with contextlib.suppress(_Seen):
+        with contextlib.suppress(_StepTraced):
             trainer.fit(module, datamodule=loaded.data)
     finally:
         trainer.callbacks = []
-    if not callback.watcher.paths:
+    if not callback.tracer.paths:
         raise ConfigError(
             f"{type(module).__name__} has no forward method, and its first training step ran no layer. Give it one."
         )
-    return callback.watcher
+    return callback.tracer
 
 
-class _Seen(Exception):
+class _StepTraced(Exception):
     """Ends the fit ahead of its first backward."""
 
 
-class _FirstStep(PrunekitCallback):
-    def __init__(self, watcher: StepTracer) -> None:
-        self.watcher = watcher
+class _TraceFirstStep(PrunekitCallback):
+    def __init__(self, tracer: StepTracer) -> None:
+        self.tracer = tracer
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, index: int) -> None:
         self._release()
-        self._cleanup.enter_context(self.watcher.watching("training_step", batch))
+        self._cleanup.enter_context(self.tracer.watching("training_step", batch))
 
     def on_before_backward(self, trainer: pl.Trainer, module: pl.LightningModule, loss: torch.Tensor) -> None:
-        raise _Seen
+        raise _StepTraced

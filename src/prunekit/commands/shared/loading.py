@@ -1,7 +1,7 @@
 """A model, its data and an example input, from a recipe, a checkpoint or both: for inspect, export and report."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Loaded:
         if self.module.example_input_array is not None:
             return self.module.example_input_array
         try:
-            return self._first_sample()
+            return next(self.inputs())[:1]
         except PrunekitError:
             if not self.plan or len(self.plan.input_shapes) != 1:
                 raise
@@ -64,25 +64,29 @@ class Loaded:
         results = run(self.module, datamodule=self.data, verbose=False)
         return {name: value for figures in results for name, value in figures.items()}
 
-    def _first_sample(self) -> Any:
+    def inputs(self, splits: Sequence[str] = ("val", "train", "test")) -> Iterator[Any]:
+        """Each batch's input for `network`, a tensor or a list of images, from the first of `splits` that exists."""
         source = self.data or self.module
         source.prepare_data()
         if not isinstance(source, ReadyTask):
             source.setup("fit")
-        for name in ("val_dataloader", "train_dataloader", "test_dataloader"):
+        for split in splits:
             try:
-                loader = getattr(source, name)()
+                loader = getattr(source, f"{split}_dataloader")()
             except Exception as error:
-                if is_misconfiguration(error) or (isinstance(error, DataError) and name == "val_dataloader"):
+                if is_misconfiguration(error) or (isinstance(error, DataError) and split == splits[0] != splits[-1]):
                     continue
                 raise
-            batch = next(iter(loader[0] if isinstance(loader, list) else loader))
-            inputs = next(iter(batch.values())) if isinstance(batch, Mapping) else batch
-            inputs = inputs[0] if inputs is batch and not isinstance(batch, Tensor) else inputs
-            return inputs[:1] if isinstance(inputs, Tensor) else list(inputs[:1])
+            return map(_input_of, loader[0] if isinstance(loader, list) else loader)
         raise ConfigError(
             "There is no example input. Name the data in a recipe, or set the module's example_input_array."
         )
+
+
+def _input_of(batch: Any) -> Any:
+    inputs = next(iter(batch.values())) if isinstance(batch, Mapping) else batch
+    inputs = inputs[0] if inputs is batch and not isinstance(batch, Tensor) else inputs
+    return inputs if isinstance(inputs, Tensor) else list(inputs)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -109,11 +113,11 @@ def load(
     module, path, plan = cli.model, cli.config.ckpt_path, None
     module.configure_model()
     if path:
-        content = read_checkpoint(path)
+        content = read_checkpoint(path, weights_only=cli.config.weights_only)
         plan = stored_plan(content, path)
         if isinstance(module, ReadyTask):
             module.adopt(content, path)
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
-        load_pruned(module, path)
+        load_pruned(module, path, weights_only=cli.config.weights_only)
     return Loaded(module.eval(), cli.datamodule, cli.trainer, plan, cli.pruner_options)

@@ -3,27 +3,27 @@
 import re
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+import yaml
 from jsonargparse import Namespace
 
-from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
-from prunekit.commands.shared.arguments import prepare
-from prunekit.commands.shared.classes import is_subclass
+from prunekit.commands.shared.arguments import Arguments, Setting
+from prunekit.commands.shared.classes import is_subclass, options_parser, ready_classes, search_working_folder
+from prunekit.commands.shared.cli_callbacks import RequireLastCheckpoint, SaveRecipe
 from prunekit.commands.shared.parser_errors import as_config_errors
-from prunekit.commands.shared.stored_options import SYMBOLIC_PATHS
+from prunekit.commands.shared.stored_options import SYMBOLIC_PATHS, Stored, is_safe_in_recipe, stored_sections
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
 from prunekit.data.detection import DetectionDataModule
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.base import STARTING_POINTS, ReadyTask
-from prunekit.utils.files import write_text
+from prunekit.utils.files import is_file
 
 if TYPE_CHECKING:
     from pytorch_lightning.cli import LightningCLI
@@ -41,11 +41,14 @@ class PrunekitCLI(LightningCLI):
     For any other command than the Trainer's four, the Trainer has one device and none of the recipe's callbacks.
     """
 
-    def __init__(self, command: str, argv: list[str], add_options: Callable[[Any], None] | None) -> None:
+    def __init__(
+        self, command: str, arguments: Arguments, stored: dict[str, Stored], add_options: Callable[[Any], None] | None
+    ) -> None:
         self.command = command
-        self._add_options = add_options
+        self._arguments, self._stored, self._add_options = arguments, stored, add_options
+        self._extended: dict[str, set[str]] = {}
         super().__init__(
-            args=argv,
+            args=[*(f"--{name}={section.class_path}" for name, section in stored.items()), *arguments.argv],
             run=False,
             save_config_callback=None,
             load_from_checkpoint_support=False,
@@ -60,27 +63,62 @@ class PrunekitCLI(LightningCLI):
         if self._add_options:
             self._add_options(parser)
 
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        if not self._stored:
+            self.config = parser.parse_args(args)
+            return
+        # Without the defaults at first, to learn which of the stored options the user overrides.
+        given = parser.parse_args(args, defaults=False)
+        given.pop("config", None)
+        for section, stored in self._stored.items():
+            names = set(vars(given.get(f"{section}.init_args") or Namespace()))
+            self._extended[section] = {name for name in names if self._arguments.only_extends(f"{section}.{name}")}
+            for name in names - self._extended[section]:
+                stored.forget(name)
+        self.config = parser.parse_object(given)
+
     def instantiate_classes(self) -> None:
-        config, data = self.config, None
+        config = self.config
         is_ready = is_subclass(config.model.class_path, ReadyTask)
-        if config.get("data"):
-            data = self.parser.instantiate_classes(Namespace(data=config.data)).data
+        data = self._build("data", config) if config.get("data") else None
         if is_ready:
             self._complete_task(config.model, data)
         self.pruner_options = _pruner_options(config.trainer.callbacks)
         self.config = config.clone()
-        self.config.data = None
         if self.command != "fit":
             self._simplify_trainer(self.config.trainer)
         if is_ready and self._checkpoint_file():
             # The checkpoint replaces them. A resumed run keeps its start, which its teacher and budget may refer to.
             options = self.config.model.init_args
-            keep = self.command == "fit" and options.checkpoint and Path(options.checkpoint).is_file()
+            keep = self.command == "fit" and options.checkpoint and is_file(options.checkpoint)
             options.update(Namespace({name: None for name in STARTING_POINTS if not (keep and name == "checkpoint")}))
         config.ckpt_path = None
-        self._recipe = self.parser.dump(config, skip_none=False) if self.command == "fit" else ""
-        super().instantiate_classes()
-        self.datamodule = data
+        self._recipe = self._dump(config) if self.command == "fit" else ""
+        self.model, self.datamodule = self._build("model", self.config), data
+        rest = self.config.clone()
+        rest.model = rest.data = None
+        self.config_init = self.parser.instantiate_classes(rest)
+        self._add_configure_optimizers_method_to_model(None)
+        self.trainer = self.instantiate_trainer()
+
+    def _build(self, section: str, config: Namespace) -> Any:
+        if not (stored := self._stored.get(section)):
+            return self.parser.instantiate_classes(Namespace({section: config[section]}))[section]
+        # The user's own options may name classes. The stored ones join them only once those have been built.
+        given = vars(options_parser(stored.cls)[0].instantiate_classes(config[section].init_args))
+        return stored.build(stored.merged({**given, **config[section].get("dict_kwargs", {})}, self._extended[section]))
+
+    def _dump(self, config: Namespace) -> str:
+        """The whole configuration, as a recipe. What may not be parsed is left for the checkpoint to supply again."""
+        text = self.parser.dump(config, skip_none=False)
+        if not self._stored:
+            return text
+        recipe = yaml.safe_load(text)
+        for section, stored in self._stored.items():
+            options = stored.merged(recipe[section]["init_args"], self._extended[section])
+            unsafe = [name for name, value in stored.options.items() if not is_safe_in_recipe(value)]
+            recipe[section]["init_args"] = {name: value for name, value in options.items() if name not in unsafe}
+        return yaml.safe_dump(recipe, sort_keys=False)
 
     def _complete_task(self, model: Namespace, data: Any) -> None:
         options = model.init_args
@@ -99,7 +137,8 @@ class PrunekitCLI(LightningCLI):
                 raise ConfigError(
                     f"{type(data).__name__} feeds a {other}, not a {model.class_path}. Change one of them."
                 )
-        if options.num_classes is None:
+        stored = self._stored.get("model")
+        if options.num_classes is None and not (stored and "num_classes" in stored.options):
             options.num_classes = getattr(data, "num_classes", None)
 
     def _simplify_trainer(self, trainer: Namespace) -> None:
@@ -118,14 +157,14 @@ class PrunekitCLI(LightningCLI):
         if self.config.ckpt_path and not any(isinstance(callback, RestorePrunedCallback) for callback in given):
             callbacks = [*callbacks, RestorePrunedCallback()]
         if self.config.ckpt_path == "last" and self.command != "fit":
-            callbacks = [*callbacks, _NeedsLastCheckpoint()]
+            callbacks = [*callbacks, RequireLastCheckpoint()]
         if self._recipe and not config["fast_dev_run"]:
-            callbacks = [*callbacks, _SaveRecipe(self._recipe)]
+            callbacks = [*callbacks, SaveRecipe(self._recipe)]
         return super()._instantiate_trainer(config, callbacks)
 
     def _checkpoint_file(self) -> str | None:
         path = self.config.ckpt_path
-        return path if path and path not in SYMBOLIC_PATHS and "://" not in path else None
+        return path if path and path not in SYMBOLIC_PATHS else None
 
     def run(self) -> Any:
         """Call the Trainer's method of the command's name, and return its result."""
@@ -163,36 +202,23 @@ def _pruner_options(callbacks: Any) -> dict[str, Any]:
     return {}
 
 
-class _NeedsLastCheckpoint(PrunekitCallback):
-    """Where Lightning finds no last checkpoint it goes on, and would score the starting weights."""
-
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.ckpt_path is None:
-            raise CheckpointError(
-                "--ckpt_path last finds no checkpoint. Give the file's path, or the recipe of a run whose "
-                "ModelCheckpoint has a dirpath and save_last: true."
-            )
-
-    on_test_start = on_predict_start = on_validation_start
-
-
-class _SaveRecipe(PrunekitCallback):
-    """Writes the whole configuration beside the logs. Lightning's own cannot be sent to spawned ranks."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        folder = trainer.log_dir  # Every rank must ask: it is a broadcast.
-        if trainer.is_global_zero and folder and "://" not in str(folder):
-            target = Path(folder, "config.yaml")
-            # Without a logger this is the working folder, where config.yaml may be the user's own recipe.
-            write_text(target.with_name("config.last_run.yaml") if target.exists() else target, self.text)
-
-
 def build_cli(command: str, argv: Sequence[str], add_options: Callable[[Any], None] | None = None) -> PrunekitCLI:
     """`add_options(parser)` adds a command's own options, which are then found in the result's `config`."""
-    arguments = prepare(command, argv)
+    search_working_folder()
+    ready_classes()  # jsonargparse finds a class by its bare name only once it has been imported.
+    arguments, stored = Arguments.read(argv), {}
+    if not arguments.asks_for_help:
+        # Last, so that the `ckpt_path: null` of a saved configuration does not undo it.
+        paths = [value for key, value, _ in arguments.settings if key == "ckpt_path" and value]
+        if paths:
+            arguments.argv.append(f"--ckpt_path={paths[-1]}")
+            arguments.settings.append(Setting("ckpt_path", paths[-1]))
+        if command == "fit" and paths and not arguments.last("config"):
+            raise ConfigError(
+                "To resume, give the run's recipe too: -c config.yaml, from its log folder. "
+                "To start a new run from these weights, pass them as --model.checkpoint."
+            )
+        stored = stored_sections(arguments)
     base = import_module(f"{arguments.package}.cli").LightningCLI
-    with as_config_errors():
-        return type("PrunekitCLI", (PrunekitCLI, base), {})(command, arguments.argv, add_options)
+    with as_config_errors(arguments, [Setting(f"{name}.class_path", part.class_path) for name, part in stored.items()]):
+        return type("PrunekitCLI", (PrunekitCLI, base), {})(command, arguments, stored, add_options)

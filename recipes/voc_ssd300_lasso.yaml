@@ -1,5 +1,5 @@
-# LASSO takes 20% of the channels from the backbone of SSD300 on Pascal VOC. Not run to the end.
-#   prunekit fit -c voc_ssd300_lasso_backbone_20.yaml --data.root path/to/VOCdevkit
+# LASSO takes a share of the channels of SSD300 on Pascal VOC. Not run to the end.
+#   prunekit fit -c voc_ssd300_lasso.yaml --data.root path/to/VOCdevkit
 # It starts from the checkpoint that voc_ssd300.yaml writes. Only a few steps on generated images are tested.
 seed_everything: 0
 model:
@@ -26,11 +26,14 @@ data:
 trainer:
   max_epochs: 120
   check_val_every_n_epoch: 5
-  default_root_dir: runs/voc_ssd300_lasso_backbone_20
+  default_root_dir: runs/voc_ssd300_lasso
   callbacks:
     - class_path: prunekit.LassoPruningCallback
-      init_args: {prune_ratio: 0.2, round_to: 1, exclude: ["net.head.*"]}
+      init_args:
+        prune_ratio: 0.2
+        exclude: []  # To prune the backbone alone, name the heads: "net.head.*".
+        round_to: 1
     - class_path: prunekit.FLOPsReportCallback
-      init_args: {dirpath: runs/voc_ssd300_lasso_backbone_20}
+      init_args: {dirpath: runs/voc_ssd300_lasso}
     - class_path: ModelCheckpoint
-      init_args: {dirpath: runs/voc_ssd300_lasso_backbone_20, filename: pruned, enable_version_counter: false}
+      init_args: {dirpath: runs/voc_ssd300_lasso, filename: pruned, enable_version_counter: false}

@@ -1,3 +1,0 @@
-"""The old path of `shared.loading`."""
-
-from prunekit.commands.shared.loading import *  # noqa: F403
