@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
+from jsonargparse import ArgumentParser
 from torch import nn
 
 from prunekit.analysis import Analysis, trace
@@ -20,7 +21,8 @@ from prunekit.commands.shared.example_input import add_shape_option, noise_for, 
 from prunekit.commands.shared.loading import add_model_options, load
 from prunekit.cost.widths import RESOURCES
 from prunekit.errors import ConfigError, escape_controls
-from prunekit.pruning.budget import NOUNS, Budget
+from prunekit.pruning.budget import Budget
+from prunekit.pruning.resources import Resource, as_resource
 from prunekit.report.table import aligned, shapes, short
 from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
@@ -29,7 +31,7 @@ from prunekit.utils.terminal import show
 
 _RECIPES = (".yaml", ".yml")
 _CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")
-_DEFAULTS = {"exclude": [], "round_to": 8, "resource": "flops"}
+_DEFAULTS = {"exclude": [], "ignore_outputs": [], "round_to": 8, "min_group_keep": 0.0, "resource": "flops"}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -38,9 +40,12 @@ def main(argv: Sequence[str]) -> None:
     add_model_options(parser)
     add_shape_option(parser)
     parser.add_argument("--args", help="keyword arguments for an import path, as YAML: '{num_classes: 10}'")
-    parser.add_argument("--exclude", action="append", metavar="GLOB", help="default: the recipe's pruner's, or none")
-    parser.add_argument("--round_to", type=int, help="default: the recipe's pruner's, or 8")
-    parser.add_argument("--resource", choices=RESOURCES, help="default: the recipe's pruner's, or flops")
+    pruner = parser.add_argument_group("as for a pruner; by default as the recipe's pruner has them")
+    pruner.add_argument("--exclude", action="append", metavar="GLOB", help="modules that keep their widths")
+    pruner.add_argument("--ignore_outputs", action="append", metavar="GLOB", help="outputs that may change width")
+    pruner.add_argument("--round_to", type=int, help="widths are multiples of this (8)")
+    pruner.add_argument("--min_group_keep", type=float, help="the least share of its width that a group keeps (0)")
+    pruner.add_argument("--resource", help="a name (flops), or a class as YAML: '{class_path: ..., init_args: ...}'")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     # By hand, since argparse would take the value of an override for it.
     subject = argv[0] if argv and not argv[0].startswith("-") else None
@@ -49,12 +54,15 @@ def main(argv: Sequence[str]) -> None:
         options.config, subject = [subject, *options.config], None
     elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or is_file(subject)):
         options.ckpt_path, subject = subject, None
-    analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
-    summary = summarise(analysis, options.resource, options.round_to)
-    show(json.dumps(summary, indent=2) if options.json else _text(summary))
+    model, analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
+    if resource := options.resource:
+        measurements = resource.measure(model, analysis, progress=not options.json)
+        analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
+    summary = summarise(analysis, options.budget)
+    show(json.dumps(summary, indent=2) if options.json else _text(summary, options.budget))
 
 
-def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> Analysis:
+def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> tuple[nn.Module, Analysis]:
     if extra := [*overrides, *options.config]:
         raise ConfigError(f"{' '.join(extra)} needs a recipe, not an import path. Pass arguments with --args.")
     _fill_defaults(options, {})
@@ -63,25 +71,43 @@ def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequenc
         load_pruned(model, options.ckpt_path)
     if not options.input_shape:
         raise ConfigError(f"{path} needs the shape of an input: add --input_shape, as in --input_shape 1x3x224x224.")
-    return trace(model, noise_for(model, options.input_shape), exclude=options.exclude)
+    example = noise_for(model, options.input_shape)
+    return model, trace(model, example, exclude=options.exclude, ignore_outputs=options.ignore_outputs)
 
 
-def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> Analysis:
+def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> tuple[nn.Module, Analysis]:
     if options.args:
         raise ConfigError("--args is for an import path. Override a recipe as in --model.NAME VALUE.")
     loaded = load(options.config, options.ckpt_path, overrides)
     _fill_defaults(options, loaded.pruner_options)
     if not has_forward(loaded.module):
-        return watch_first_step(loaded, options.exclude, options.input_shape).analyse()
+        tracer = watch_first_step(loaded, options.exclude, options.input_shape, options.ignore_outputs)
+        return loaded.module, tracer.analyse()
     example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
-    return trace(loaded.module, example, exclude=options.exclude)
+    return loaded.module, trace(loaded.module, example, exclude=options.exclude, ignore_outputs=options.ignore_outputs)
 
 
 def _fill_defaults(options: argparse.Namespace, pruner: Mapping[str, Any]) -> None:
+    """Also sets `budget`, which refuses bad values ahead of the trace, and `resource`: an object, or None."""
     for name, default in _DEFAULTS.items():
         if getattr(options, name) is None:
             setattr(options, name, pruner.get(name, default))
-    Budget(resource=options.resource, round_to=options.round_to)  # refuses bad values ahead of the trace
+    given = _build_resource(options.resource)
+    options.resource = as_resource(given)
+    name = options.resource.name if options.resource else str(given)
+    options.budget = Budget(resource=name, round_to=options.round_to, min_group_keep=options.min_group_keep)
+
+
+def _build_resource(given: Any) -> str | Resource:
+    if isinstance(given, str) and given.isidentifier():
+        return given
+    search_working_folder()
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--resource", type=Resource)
+    try:
+        return parser.instantiate_classes(parser.parse_object({"resource": given})).resource
+    except (argparse.ArgumentError, ValueError) as error:
+        raise ConfigError(f"--resource is neither a name nor a Resource that can be built. {error}") from error
 
 
 def _build(path: str, arguments: str | None) -> nn.Module:
@@ -115,8 +141,8 @@ def _build(path: str, arguments: str | None) -> nn.Module:
     return found
 
 
-def summarise(analysis: Analysis, resource: str, round_to: int) -> dict[str, Any]:
-    counts, cost = analysis.counts(), analysis.costs[resource]
+def summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
+    counts, cost = analysis.counts(), analysis.costs[budget.resource]
     total = cost(counts)
 
     def share(place: int) -> float:
@@ -127,9 +153,9 @@ def summarise(analysis: Analysis, resource: str, round_to: int) -> dict[str, Any
     return {
         "input_shapes": analysis.input_shapes,
         **{name: round(analysis.costs[name](counts)) for name in RESOURCES},
-        "resource": resource,
-        "round_to": round_to,
-        "smallest_keep": Budget(resource=resource, round_to=round_to).smallest(analysis),
+        "resource": budget.resource,
+        "round_to": budget.round_to,
+        "smallest_keep": budget.smallest(analysis),
         "groups": [
             {
                 "name": group.name,
@@ -144,8 +170,8 @@ def summarise(analysis: Analysis, resource: str, round_to: int) -> dict[str, Any
     }
 
 
-def _text(summary: dict[str, Any]) -> str:
-    groups, noun = summary["groups"], NOUNS[summary["resource"]]
+def _text(summary: dict[str, Any], budget: Budget) -> str:
+    groups, noun = summary["groups"], budget.noun
     rows = [(g["name"], str(g["width"]), f"{g['share']:.1%}", "no" if g["frozen_because"] else "yes") for g in groups]
     heading, rule, *titles = aligned([("Group", "Channels", f"Share of {noun}", "Prunable"), *rows]).splitlines()
     lines = [heading, rule]
@@ -162,10 +188,9 @@ def _text(summary: dict[str, Any]) -> str:
         f"{len(groups) - frozen} of {len(groups)} groups can be pruned. A layer counts toward the share of both its "
         "input's and its output's group.",
     ]
-    if summary["never_ran"]:
-        lines.append(
-            escape_controls(f"These layers never ran, and stay as they are: {', '.join(summary['never_ran'])}.")
-        )
+    if unseen := escape_controls(", ".join(summary["never_ran"])):
+        lines.append(f"These layers never ran, and stay as they are: {unseen}.")
     smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
-    lines.append(f"The smallest budget is keep={smallest:g} of the {noun}, with round_to={summary['round_to']}.")
+    floor = f" and min_group_keep={budget.min_group_keep:g}" if budget.min_group_keep else ""
+    lines.append(f"The smallest budget is keep={smallest:g} of the {noun}, with round_to={budget.round_to}{floor}.")
     return "\n".join(lines)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+from collections.abc import Collection
 from typing import Any
 
 import pytorch_lightning as pl
@@ -44,12 +45,14 @@ def noise_for(model: nn.Module, words: list[str]) -> Any:
     return noise
 
 
-def watch_first_step(loaded: Loaded, exclude: list[str], input_shape: list[str] | None) -> StepTracer:
+def watch_first_step(
+    loaded: Loaded, exclude: list[str], input_shape: list[str] | None, ignore_outputs: Collection[str] = ()
+) -> StepTracer:
     """For a module without `forward`: follow one training step of a copy, as a pruner would."""
     if input_shape:
         raise ConfigError(f"{type(loaded.module).__name__} has no forward method for --input_shape. Leave it out.")
     module = scratch_copy(loaded.module).train()
-    callback = _TraceFirstStep(StepTracer(module, exclude=exclude))
+    callback = _TraceFirstStep(StepTracer(module, exclude=exclude, ignore_outputs=ignore_outputs))
     trainer: Any = loaded.trainer
     trainer.callbacks, trainer.num_sanity_val_steps = [callback], 0
     try:
