@@ -104,17 +104,17 @@ def test_an_example_without_objects_warns_and_the_file_still_finds_them(path):
 
 @pytest.mark.parametrize("fault", ["boxes", pytest.param("labels", marks=pytest.mark.slow), "none"])
 def test_detections_are_compared_as_sets(monkeypatch, fault):
-    def altered(path, subject):
+    def altered(path, prepared):
         def run(tensors):
-            found = dict(zip(subject.output_names, real(tensors), strict=True))
+            found = dict(zip(prepared.output_names, real(tensors), strict=True))
             return [(value + (name == fault)).flip(0) for name, value in found.items()]
 
-        real = load(path, subject)
+        real = load(path, prepared)
         return run
 
     load = onnx_file.load
     monkeypatch.setattr(onnx_file, "load", altered)
-    monkeypatch.setattr(onnx_file, "_from_program", lambda subject, free: onnx_file._from_trace(subject, free, set()))
+    monkeypatch.setattr(onnx_file, "_from_program", lambda prepared, free: onnx_file._from_trace(prepared, free, set()))
     refusal = pytest.raises(ExportError, match="10 of 10 detections have another box")
     with contextlib.nullcontext() if fault == "none" else refusal:
         assert prunekit.export(ssd(), [torch.rand(3, 48, 48)], "net.onnx").checked == 4

@@ -12,7 +12,7 @@ from torch import nn
 from prunekit import FLOPsReportCallback, GroupFisherPruningCallback
 from prunekit.cli import main
 from prunekit.data import VOCDataModule, write_shapes
-from prunekit.exporting import stand_in
+from prunekit.exporting import evaluation
 from prunekit.tasks import DetectionTask
 from tests.modules import Classifier, Residual, loader, trainer
 from tests.oracles import torch_macs
@@ -126,7 +126,7 @@ def test_export_scores_the_file_and_not_the_model(own, capsys, monkeypatch):
     argv = ["export", "-c", f"{root}/recipe.yaml", "--ckpt_path", f"{root}/pruned.ckpt", "--part", "net", "--evaluate"]
     assert main([*argv, "-o", "net.pt2"]) == 0
     assert scores(capsys.readouterr().out)["val_loss"] == pytest.approx((loss, loss), abs=1e-4)
-    monkeypatch.setitem(stand_in.LOADERS, ".pt2", lambda *_: lambda tensors: [torch.zeros(len(tensors[0]), 4)])
+    monkeypatch.setitem(evaluation.LOADERS, ".pt2", lambda *_: lambda tensors: [torch.zeros(len(tensors[0]), 4)])
     assert main([*argv, "-o", "net.pt2"]) == 0
     assert scores(capsys.readouterr().out)["val_loss"] == pytest.approx((loss, math.log(4)), abs=1e-4)
 
@@ -186,3 +186,25 @@ def test_a_mistake_is_one_message(own, capsys, command, message):
     assert main([names.get(word, word) for word in command.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(Path().iterdir())
+
+
+class Scaling(NoForward):
+    """Its network gets values a hundred times those of the batch."""
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step((batch[0] * 100, batch[1]), batch_idx)
+
+    def val_dataloader(self):
+        return loader(samples=8)
+
+
+def test_int8_is_calibrated_on_what_the_network_gets_from_training_batches(capsys):
+    torch.save(Scaling().state_dict(), "dense.pt")
+    argv = f"export --model {HERE}.Scaling --ckpt_path dense.pt --part net -o memory://b/m.onnx --int8 20 --evaluate"
+    assert main([*argv.split(), "--dynamic_size", "--trainer.accelerator", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "input [batch, 3, input_height, input_width]" in printed
+    assert "With 5 layers in INT8, calibrated on 24 samples" in printed
+    in_torch, in_int8 = scores(printed)["val_loss"]
+    assert in_int8 != in_torch
+    assert in_int8 == pytest.approx(in_torch, rel=0.05)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from prunekit.errors import ExportError, warn
-from prunekit.exporting.subject import Exported, Free, Subject
+from prunekit.exporting.prepared import Free, PreparedModel
+from prunekit.exporting.probes import probes
+from prunekit.exporting.result import Exported
 from prunekit.utils.nested import map_nested, tensors_in
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -18,35 +20,35 @@ _MOST_UNMATCHED = 0.1
 _TIE = 1e-5
 
 
-def verify(subject: Subject, run: Runner, free: Free) -> Exported:
+def verify(prepared: PreparedModel, run: Runner, free: Free) -> Exported:
     """Raise unless `run` agrees with the model on the example, on other values, and on other sizes where `free`."""
-    result = Exported(subject.shapes(free), subject.output_names)
+    result = Exported(prepared.shapes(free), prepared.output_names)
     found_objects = False
-    for probe in subject.probes(free):
+    for probe in probes(prepared, free):
         shapes = [list(tensor.shape) for tensor in probe]
         try:
-            expected = subject.run(probe)
+            expected = prepared.run(probe)
         except Exception:
-            if shapes == [list(tensor.shape) for tensor in subject.example]:
+            if shapes == [list(tensor.shape) for tensor in prepared.example]:
                 continue  # the model refuses these values
             raise
         actual, wanted = run([tensor.clone() for tensor in probe]), tensors_in(expected)
         try:
             if len(actual) != len(wanted):
                 raise ExportError(f"it gives {len(actual)} tensors, not {len(wanted)}")
-            if subject.is_detector:
+            if prepared.is_detector:
                 differences = list(map(_between_detections, shaped_like(expected, actual), expected))
                 found_objects |= any(len(image["scores"]) for image in expected)
             else:
-                differences = list(map(_between, subject.output_names, actual, wanted))
+                differences = list(map(_between, prepared.output_names, actual, wanted))
         except ExportError as error:
-            which = "the example" if probe is subject.example else f"another input, of shape {shapes}"
+            which = "the example" if probe is prepared.example else f"another input, of shape {shapes}"
             raise ExportError(f"The file disagrees with the model on {which}: {error}.") from None
         result.checked += 1
         result.difference = max(result.difference, *differences)
-    if subject.is_detector:
-        run([torch.zeros_like(tensor) for tensor in subject.example])  # all its scores tie, but it must not fail
-    if subject.is_detector and not found_objects:
+    if prepared.is_detector:
+        run([torch.zeros_like(tensor) for tensor in prepared.example])  # all its scores tie, but it must not fail
+    if prepared.is_detector and not found_objects:
         warn("The detector finds nothing in the example, so no box could be compared. Export with a real image.")
     return result
 

@@ -2,48 +2,51 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError, warn
 from prunekit.exporting import detectors
 from prunekit.exporting.agreement import Runner
-from prunekit.exporting.capture import Way, exported_program, first_that_agrees
-from prunekit.exporting.subject import Exported, Flat, Free, Subject, has_torchscript, metadata
+from prunekit.exporting.capture import Attempt, exported_program, first_that_agrees
+from prunekit.exporting.prepared import BATCH, SIZE, FlatModel, Free, PreparedModel, has_torchscript
+from prunekit.exporting.result import Exported
 
 OPSET = 18
 
 
-def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
+def check_installed() -> None:
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
-        raise ExportError(f"An ONNX export needs {', '.join(missing)}. Run: pip install 'prunekit[onnx]'")
-    subject = Subject(model, example_input)
-    entry = metadata(model, example_input, classes)
+        raise ExportError(f"An ONNX export needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
+
+
+def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -> Exported:
     fixed_branches: set[str] = set()
 
     def save(graph: Any) -> Runner:
         graph.metadata_props.add(key=ENTRY, value=entry)
         path.write_bytes(graph.SerializeToString())
-        return load(path, subject)
+        return load(path, prepared)
 
     def by_export(free: Free) -> Runner:
         fixed_branches.clear()
-        return save(_from_program(subject, free))
+        return save(_from_program(prepared, free))
 
     def by_tracing(free: Free) -> Runner:
-        return save(_from_trace(subject, free, fixed_branches))
+        return save(_from_trace(prepared, free, fixed_branches))
 
     # torchvision wrote its detectors for the tracer, which alone can follow them at any image size.
-    ways: list[Way] = [(by_tracing, "size"), (by_tracing, None), (by_export, None)]
-    if not subject.is_detector:
-        ways = [(by_export, "batch"), (by_export, None), (by_tracing, "batch"), (by_tracing, None)]
-    result = first_that_agrees(subject, ways, "ONNX")
+    attempts: list[Attempt] = [(by_tracing, {SIZE}), (by_tracing, ()), (by_export, ())]
+    if not prepared.is_detector:
+        size = {SIZE} if dynamic_size else set()
+        attempts = [(exporter, size | batch) for exporter in (by_export, by_tracing) for batch in ({BATCH}, set())]
+    result = first_that_agrees(prepared, attempts, "ONNX", dynamic_size)
     if fixed_branches:
         warn(
             f"The model reads a tensor as a Python value ({', '.join(sorted(fixed_branches))}), and the file holds the "
@@ -52,7 +55,7 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
     return result
 
 
-def load(path: Path, subject: Subject) -> Runner:
+def load(path: Path, prepared: PreparedModel) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -61,18 +64,22 @@ def load(path: Path, subject: Subject) -> Runner:
     used = {argument.name for argument in session.get_inputs()}
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-        feed = {name: t.numpy() for name, t in zip(subject.input_names, tensors, strict=True) if name in used}
-        return [torch.as_tensor(array) for array in session.run(None, feed)]
+        return [torch.as_tensor(array) for array in session.run(None, feed(prepared, tensors, used))]
 
     return run
 
 
-def _from_program(subject: Subject, free: Free) -> Any:
-    program = exported_program(subject, Flat(subject), lambda tensors: (tuple(tensors), {}), free)
-    names: dict[str, Any] = {"input_names": subject.input_names, "output_names": subject.output_names}
+def feed(prepared: PreparedModel, tensors: Sequence[Tensor], used: Collection[str]) -> dict[str, Any]:
+    """The exporters drop the inputs that a model does not use."""
+    return {name: tensor.numpy() for name, tensor in zip(prepared.input_names, tensors, strict=True) if name in used}
+
+
+def _from_program(prepared: PreparedModel, free: Free) -> Any:
+    program = exported_program(prepared, FlatModel(prepared), lambda tensors: (tuple(tensors), {}), free)
+    names: dict[str, Any] = {"input_names": prepared.input_names, "output_names": prepared.output_names}
     converted = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, **names)
     assert converted is not None
-    for value, axes in zip(converted.model.graph.inputs, subject.free_axes(free), strict=False):
+    for value, axes in zip(converted.model.graph.inputs, prepared.free_axes(free), strict=False):
         converted.rename_axes({str(value.shape[axis]): name for axis, name in axes.items() if value.shape})
     graph = converted.model_proto
     for node in graph.graph.node:
@@ -80,17 +87,17 @@ def _from_program(subject: Subject, free: Free) -> Any:
     return graph
 
 
-def _from_trace(subject: Subject, free: Free, fixed_branches: set[str]) -> Any:
+def _from_trace(prepared: PreparedModel, free: Free, fixed_branches: set[str]) -> Any:
     import onnx
 
-    axes = dict(zip(subject.input_names, subject.free_axes(free), strict=True))
-    if subject.is_detector:
-        axes |= {name: {0: "detections"} for name in subject.output_names}
+    axes = dict(zip(prepared.input_names, prepared.free_axes(free), strict=True))
+    if prepared.is_detector:
+        axes |= {name: {0: "detections"} for name in prepared.output_names}
     file: Any = io.BytesIO()
     with warnings.catch_warnings(record=True) as caught, detectors.for_tracing():
         warnings.simplefilter("always", torch.jit.TracerWarning)
-        module: Any = Flat(subject)
-        example = tuple(tensor.clone() for tensor in subject.example)
+        module: Any = FlatModel(prepared)
+        example = tuple(tensor.clone() for tensor in prepared.example)
         if has_torchscript(module):  # the exporter's own tracer cannot enter it
             module = torch.jit.trace(module, example, check_trace=False)
         torch.onnx.export(
@@ -99,8 +106,8 @@ def _from_trace(subject: Subject, free: Free, fixed_branches: set[str]) -> Any:
             file,
             dynamo=False,
             opset_version=OPSET,
-            input_names=subject.input_names,
-            output_names=subject.output_names,
+            input_names=prepared.input_names,
+            output_names=prepared.output_names,
             dynamic_axes=axes,
         )
     for warning in caught:

@@ -1,46 +1,49 @@
 """torch.export's format. The loaded module is called as the model is."""
 
+import io
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError
 from prunekit.exporting.agreement import Runner
 from prunekit.exporting.capture import exported_program, first_that_agrees
-from prunekit.exporting.subject import Exported, Free, Subject, has_torchscript, metadata
+from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel, has_torchscript
+from prunekit.exporting.result import Exported
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import tensors_in
 
 
-def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
-    subject = Subject(model, example_input)
-    if has_torchscript(model):
+def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -> Exported:
+    if has_torchscript(prepared.model):
         raise ExportError("torch.export cannot follow this model's TorchScript. Export it unscripted, or as .onnx.")
-    entry = metadata(model, example_input, classes)
 
     def save(free: Free) -> Runner:
-        copy = scratch_copy(subject.model)
+        copy = scratch_copy(prepared.model)
         copy.register_forward_hook(lambda module, args, output: _in_plain_containers(output))
-        torch.export.save(exported_program(subject, copy, subject.arguments, free), path, extra_files={ENTRY: entry})
-        return load(path, subject)
+        program, content = exported_program(prepared, copy, prepared.arguments, free), io.BytesIO()
+        torch.export.save(program, content, extra_files={ENTRY: entry})
+        path.write_bytes(content.getbuffer())  # torch's own writer does not raise OSError on a full disk
+        return load(path, prepared)
 
-    frees: list[Free] = ["batch", None]
-    if subject.is_detector:
+    frees: list[Free] = [{BATCH, SIZE}, {SIZE}] if dynamic_size else [{BATCH}, ()]
+    if prepared.is_detector:
         # torch.export cannot follow a resize that keeps the image's proportions, only one to a fixed size (SSD).
-        frees = ["size", None] if any(getattr(each, "fixed_size", None) for each in model.modules()) else [None]
-    return first_that_agrees(subject, [(save, free) for free in frees], "a torch.export program")
+        can_be_free = any(getattr(each, "fixed_size", None) for each in prepared.model.modules())
+        frees = [{SIZE}, ()] if can_be_free or dynamic_size else [()]
+    return first_that_agrees(prepared, [(save, free) for free in frees], "a torch.export program", dynamic_size)
 
 
-def load(path: Path, subject: Subject) -> Runner:
+def load(path: Path, prepared: PreparedModel) -> Runner:
     module = torch.export.load(path).module()
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-        args, kwargs = subject.arguments(tensors)
+        args, kwargs = prepared.arguments(tensors)
         with torch.no_grad():
             return tensors_in(module(*args, **kwargs))
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from prunekit.checkpoint import ENTRY, load_pruned
 from prunekit.errors import ExportError
 from prunekit.exporting.agreement import verify
-from prunekit.exporting.subject import Exported, Subject, metadata
+from prunekit.exporting.prepared import PreparedModel, metadata
+from prunekit.exporting.result import Exported
 from prunekit.surgery import regrow
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy
@@ -21,7 +22,7 @@ from prunekit.utils.nested import tensors_in
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
     from safetensors.torch import save
 
-    subject = Subject(model, example_input) if has_forward(model) else None
+    prepared = PreparedModel(model, example_input) if has_forward(model) else None
     state = model.state_dict()
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ExportError(f"safetensors holds only tensors, which {listing(others)} is not. Save a checkpoint instead.")
@@ -40,10 +41,10 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
         saved = weights[plain(key)]
         if tensor.shape != saved.shape or not ((tensor.cpu() == saved) | saved.isnan()).all():
             raise ExportError(f"'{key}' does not come back from the file as it went in. Nothing was written.")
-    if subject is None:
+    if prepared is None:
         return Exported()
-    again = Subject(reloaded, example_input)
-    return verify(subject, lambda tensors: tensors_in(again.run(tensors)), None)
+    again = PreparedModel(reloaded, example_input)
+    return verify(prepared, lambda tensors: tensors_in(again.run(tensors)), ())
 
 
 def _blank(model: nn.Module) -> nn.Module:

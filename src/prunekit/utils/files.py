@@ -43,6 +43,12 @@ def is_folder(path: PathLike) -> bool:
     return bool(system.isdir(name))
 
 
+def file_size(path: PathLike) -> int:
+    local = local_path(path)
+    system, name = filesystem(path)
+    return local.stat().st_size if local else int(system.size(name))
+
+
 def is_same_file(one: PathLike, other: PathLike) -> bool:
     first, second = local_path(one), local_path(other)
     return first.resolve() == second.resolve() if first and second else filesystem(one) == filesystem(other)

@@ -1,17 +1,16 @@
-"""The copy of a model that is exported, and the inputs on which its file is checked."""
+"""The copy of a model that is exported, with its example input."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prunekit.checkpoint import plan_entry
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ExportError
+from prunekit.exporting.result import Shape
 from prunekit.graph.program import Program, Step, does_not_run
 from prunekit.graph.samples import per_sample
 from prunekit.utils.forwards import has_forward
@@ -19,25 +18,8 @@ from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import addressed, map_nested, tensors_in
 
-Free = Literal["batch", "size", None]  # which sizes of its inputs a file leaves open
-Shape = list[int | str]
-
-
-@dataclass
-class Exported:
-    """What `export` wrote.
-
-    Attributes:
-        inputs: The shape of each input, with a name in place of each size that is free.
-        outputs: The names of the results, in order.
-        checked: On how many inputs the reloaded file was compared with the model.
-        difference: The largest difference seen, as a share of that output's largest value.
-    """
-
-    inputs: dict[str, Shape] = field(default_factory=dict)
-    outputs: list[str] = field(default_factory=list)
-    checked: int = 0
-    difference: float = 0.0
+BATCH, SIZE = "batch", "size"
+Free = Collection[str]  # which of the two a file leaves open: the batch size, and the images' height and width
 
 
 def has_torchscript(model: nn.Module) -> bool:
@@ -62,7 +44,7 @@ def deployable(model: nn.Module) -> nn.Module:
         return holder.cpu().float().eval()[0]
 
 
-class Subject:
+class PreparedModel:
     """A model with its example. Inputs travel as a flat list of tensors; all other arguments are constants."""
 
     def __init__(self, model: nn.Module, example_input: Any) -> None:
@@ -72,6 +54,8 @@ class Subject:
                 "Give it one, or export the network inside it."
             )
         self.model, self._call = deployable(model), Step.calling("", example_input)
+        self.positionals = len(self._call.args)
+        self.keywords = [name for name, value in self._call.kwargs.items() if tensors_in(value)]
         found = list(addressed({**dict(enumerate(self._call.args)), **self._call.kwargs}))
         if not found:
             raise ExportError(f"The example input holds no tensor: it is a {type(example_input).__name__}.")
@@ -104,12 +88,17 @@ class Subject:
     def free_axes(self, free: Free) -> list[dict[int, str]]:
         """For each input, the name of each axis whose size is left open."""
         first = self.example[0]
+        floats = [tensor for tensor in self.example if tensor.is_floating_point()]
+        images = [tensor for tensor in floats if tensor.ndim > 3] or [tensor for tensor in floats if tensor.ndim == 3]
+        sizes = {image.shape[-2:] for image in images}  # a mask shares its image's
 
         def axes(tensor: Tensor, name: str) -> dict[int, str]:
-            if free == "size" and tensor.ndim >= 3 and tensor.is_floating_point():
-                return {tensor.ndim - 2: f"{name}_height", tensor.ndim - 1: f"{name}_width"}
-            is_batch = free == "batch" and first.ndim > 1 and tensor.shape[:1] == first.shape[:1]
-            return {0: "batch"} if is_batch else {}
+            found = {}
+            if BATCH in free and first.ndim > 1 and tensor.shape[:1] == first.shape[:1]:
+                found[0] = "batch"
+            if SIZE in free and tensor.ndim >= 3 and tensor.shape[-2:] in sizes:
+                found |= {tensor.ndim - 2: f"{name}_height", tensor.ndim - 1: f"{name}_width"}
+            return found
 
         return list(map(axes, self.example, self.input_names))
 
@@ -117,35 +106,13 @@ class Subject:
         inputs = zip(self.input_names, self.example, self.free_axes(free), strict=True)
         return {name: [axes.get(at, size) for at, size in enumerate(tensor.shape)] for name, tensor, axes in inputs}
 
-    def varied(self, free: Free = None, size: int = 0) -> list[Tensor]:
-        """Other values than the example's: in a batch of `size`, or in images that are `size` percent as high."""
-        generator = torch.Generator().manual_seed(size)
-        tensors = []
-        for tensor, axes in zip(self.example, self.free_axes(free), strict=True):
-            if axes and free == "batch":
-                tensor = tensor[torch.arange(size) % len(tensor)]
-            elif axes:
-                height, width = tensor.shape[-2:]
-                new = max(1, height * size // 100), max(1, width * 80 // size)
-                tensor = F.interpolate(tensor.reshape(1, -1, height, width), new).view(*tensor.shape[:-2], *new)
-            if tensor.is_floating_point() and tensor.numel():
-                # Little noise on a real image, so that a detector still finds its objects.
-                scale = float(tensor.max() - tensor.min()) / 50 or 1.0
-                tensor = tensor + scale * torch.rand(tensor.shape, generator=generator)
-            tensors.append(tensor.flip(-1) if tensor.ndim > 1 else tensor.clone())
-        return tensors
 
-    def probes(self, free: Free) -> list[list[Tensor]]:
-        sizes = {"batch": (1, 3), "size": (70, 130), None: ()}[free]
-        return [self.example, self.varied(), *(self.varied(free, size) for size in sizes)]
+class FlatModel(nn.Module):
+    """A prepared model as a function from tensors to a tuple of tensors."""
 
-
-class Flat(nn.Module):
-    """The subject's model as a function from tensors to a tuple of tensors."""
-
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, prepared: PreparedModel) -> None:
         super().__init__()
-        self.model, self.arguments = scratch_copy(subject.model), subject.arguments
+        self.model, self.arguments = scratch_copy(prepared.model), prepared.arguments
         self.training = False
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

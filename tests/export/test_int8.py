@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import prunekit
+from prunekit.errors import ConfigError, PrunekitWarning
+from prunekit.exporting import onnx_file
+from tests.export.test_detectors import DETECTORS
+from tests.export.test_export import SAMPLE, in_onnxruntime, pruned, run_file, stored_entry
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The tracer is many times quicker than torch.export."""
+    monkeypatch.setattr(onnx_file, "_from_program", lambda prepared, free: onnx_file._from_trace(prepared, free, set()))
+
+
+def quantized_ops(path):
+    """The kinds of op that read a quantised tensor and write one."""
+    nodes = onnx.load(path).graph.node
+    read = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    written = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    return [node.op_type for node in nodes if read & set(node.input) and node.output[0] in written]
+
+
+def test_the_layers_are_int8_and_the_stated_error_is_the_true_one():
+    (net, plan), x = pruned(), torch.randn(40, 3, 6, 6)
+    written = prunekit.export(net, SAMPLE, "net.onnx", int8=DataLoader(TensorDataset(x, x[:, 0, 0, 0]), batch_size=16))
+    actual, expected = run_file("net.onnx", x), net.eval()(x).detach()
+    assert (written.int8.samples, written.int8.layers) == (40, 5)
+    assert 0 < written.int8.error < 0.05
+    assert written.int8.error == pytest.approx(float((actual - expected).norm() / expected.norm()), rel=0.02)
+    assert written.int8.agreement == pytest.approx(float((actual.argmax(1) == expected.argmax(1)).float().mean()))
+    assert sorted(op for op in quantized_ops("net.onnx") if op != "ReduceMean") == ["Add", *["Conv"] * 4, "Gemm"]
+    assert prunekit.Plan.from_dict(stored_entry("net.onnx")["plan"]) == plan
+    assert [file.name for file in Path().iterdir()] == ["net.onnx"]
+
+
+def test_every_batch_of_a_generator_sets_the_range(traced):
+    net, large = nn.Conv2d(3, 4, 1), torch.rand(1, 3, 9, 9) * 10
+    batches = (x for x in [*torch.rand(70, 1, 3, 6, 6), large])
+    assert prunekit.export(net, SAMPLE, "net.onnx", dynamic_size=True, int8=batches).int8.samples == 71
+    torch.testing.assert_close(run_file("net.onnx", large), net(large), rtol=0, atol=0.2)
+
+
+def test_a_model_that_int8_ruins_is_warned_of(traced):
+    net, x = nn.Linear(2, 1, bias=False), torch.rand(8, 2) * torch.tensor([1e4, 1])
+    net.weight.data = torch.tensor([[0.0, 1.0]])
+    with pytest.warns(PrunekitWarning, match="INT8 changes this model a lot"):
+        assert prunekit.export(net, x[:1], "net.onnx", int8=x).int8.error > 0.5
+
+
+@pytest.mark.filterwarnings("ignore:INT8 changes")
+@pytest.mark.parametrize(
+    "name", ["ssd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("retinanet", "fcos", "faster_rcnn"))]
+)
+def test_a_detector_decodes_its_boxes_in_float(name):
+    net, images = DETECTORS[name](), [torch.rand(3, 64, 80), torch.rand(3, 70, 50), torch.rand(3, 64, 64)]
+    written = prunekit.export(net, images[:1], "net.onnx", int8=[(images, [{"boxes": torch.zeros(1, 4)}] * 3)])
+    assert (written.int8.samples, written.int8.agreement > 0.3) == (3, True)
+    nodes = onnx.load("net.onnx").graph.node
+    maker = {name: node for node in nodes for name in node.output}
+    # From the boxes that go into each NMS, back to the network: nothing on the way is rounded to 8 bits.
+    todo, seen = [node.input[0] for node in nodes if node.op_type == "NonMaxSuppression"], set()
+    todo += ["boxes"]
+    while todo:
+        if (node := maker.get(todo.pop())) and node.name not in seen and node.op_type != "Shape":
+            seen.add(node.name)
+            if node.op_type == "QuantizeLinear":
+                assert maker[node.input[0]].op_type in ("Conv", "Gemm")
+            elif node.op_type not in ("Conv", "Gemm"):
+                todo += node.input
+    assert written.int8.layers >= sum(isinstance(layer, nn.Conv2d) for layer in net.modules())
+    assert len(in_onnxruntime("net.onnx", image=torch.rand(3, 96, 48))["boxes"])
+
+
+@pytest.mark.parametrize(
+    ("batches", "path", "message"),
+    [
+        ([SAMPLE], "m.pt2", "no ONNX file"),
+        (True, "m.onnx", "takes the batches"),
+        ([], "m.onnx", "holds no batch"),
+        ([SAMPLE[0]], "m.onnx", r"Batch 0 .* shape \[\[3, 6, 6\]\], but the file takes"),
+        ([SAMPLE.byte()], "m.onnx", "torch.uint8"),
+        ([*SAMPLE.expand(70, -1, -1, -1, -1), SAMPLE / 0], "m.onnx", "Batch 70 .* NaN"),
+    ],
+)
+def test_mistakes_are_named_and_leave_no_float_file(traced, batches, path, message):
+    with pytest.raises(ConfigError, match=message):
+        prunekit.export(nn.Conv2d(3, 4, 1), SAMPLE, path, int8=batches)
+    assert not list(Path().iterdir())
