@@ -19,6 +19,7 @@ from prunekit.exporting.prepared import BATCH, SIZE, FlatModel, Free, PreparedMo
 from prunekit.exporting.result import Exported
 
 OPSET = 18
+_DEFORM_CONV_OPSET = 19
 
 
 def check_installed() -> None:
@@ -77,7 +78,9 @@ def feed(prepared: PreparedModel, tensors: Sequence[Tensor], used: Collection[st
 def _from_program(prepared: PreparedModel, free: Free) -> Any:
     program = exported_program(prepared, FlatModel(prepared), lambda tensors: (tuple(tensors), {}), free)
     names: dict[str, Any] = {"input_names": prepared.input_names, "output_names": prepared.output_names}
-    converted = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, **names)
+    is_deformable = any("deform_conv2d" in str(node.target) for node in program.graph.nodes)
+    opset = _DEFORM_CONV_OPSET if is_deformable else OPSET
+    converted = torch.onnx.export(program, dynamo=True, opset_version=opset, verbose=False, **names)
     assert converted is not None
     for value, axes in zip(converted.model.graph.inputs, prepared.free_axes(free), strict=False):
         converted.rename_axes({str(value.shape[axis]): name for axis, name in axes.items() if value.shape})

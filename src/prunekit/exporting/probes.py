@@ -61,7 +61,8 @@ def _roundings(height: int, width: int, scales: tuple[float, float]) -> Iterator
     """A model may need multiples of its stride, and that divides the example's height and width."""
 
     def rounded(side: int, scale: float, step: int) -> int:
-        return step * max(1, (math.ceil if scale > 1 else math.floor)(side * scale / step))
+        # At least two steps: a torch.export program refuses a feature map of size 1.
+        return step * max(2, (math.ceil if scale > 1 else math.floor)(side * scale / step))
 
     common = math.gcd(height, width)
     for step in (step for step in range(1, common + 1) if common % step == 0):
