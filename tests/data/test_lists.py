@@ -48,6 +48,8 @@ LABEL_LISTS = {
     "labels.csv": "id,breed\n1,ant\nmy 2,honey bee\n",
     "excel.csv": '\ufeffsep=;\r\nMy labels;\r\n"Label";"File name"\r\nant;1.jpg\r\n;\r\n"honey bee";my 2.jpg\r\n',
     "pandas.csv": ",image_path,label,source\n0,/home/me/1.jpg,ant,web\n1,D:\\x\\my 2.jpg,honey bee,web\n",
+    "notes.csv": 'image,note,label\n1.jpg,"two\nlines, quoted",ant\nmy 2.jpg,,honey bee\n',
+    "all_labels.txt": "1.jpg\tant\t1e1\t2\nmy 2.jpg\thoney bee\t3\tN/A\n",
     "annotations.txt": "1.jpg ant\nmy 2.jpg honey bee\n".encode("utf-16"),
     "gt.tsv": "images/1.jpg\tant\nimages/my 2.jpg\thoney bee\n",
     "metadata.jsonl": '{"file_name": "1.jpg", "label": "ant"}\n{"file_name": "my 2.jpg", "label": "honey bee"}\n',

@@ -8,6 +8,7 @@ from prunekit.commands import Parser
 from prunekit.data.checks import image_faults
 from prunekit.data.layouts import LAYOUTS, read
 from prunekit.data.records import Catalog, counted
+from prunekit.errors import escape_controls
 
 
 def main(argv: Sequence[str]) -> None:
@@ -49,4 +50,4 @@ def _text(path: str, summary: dict[str, Any]) -> str:
     ]
     if summary["warnings"]:
         lines += ["", *(f"warning: {message}" for message in summary["warnings"])]
-    return "\n".join(lines)
+    return "\n".join(map(escape_controls, lines))

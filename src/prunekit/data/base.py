@@ -18,7 +18,7 @@ from prunekit.data.listing import Listing
 from prunekit.data.names import name_key
 from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.data.splits import SplitNames, choose_splits
-from prunekit.errors import ConfigError, DataError, nearest, warn
+from prunekit.errors import ConfigError, DataError, escape_controls, nearest, warn
 from prunekit.utils.files import PathLike
 from prunekit.utils.options import check_whole
 
@@ -92,7 +92,7 @@ class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
         if not catalog.has_images:
             raise DataError(f"{self.hparams['root']} has annotations but none of their images. Put them below it.")
         for message in catalog.warnings:
-            warn(message)
+            warn(escape_controls(message))
         return catalog
 
     @cached_property

@@ -27,7 +27,7 @@ def normalize_name(name: str) -> str:
     if not name.isascii():
         # Under an ASCII locale, Python hands over a file name's UTF-8 bytes undecoded.
         name = re.sub("[\udc80-\udcff]+", lambda run: os.fsencode(run[0]).decode(errors="surrogateescape"), name)
-    return unicodedata.normalize("NFC", " ".join(name.strip("\ufeff\u200b").split()))
+    return unicodedata.normalize("NFC", " ".join(name.strip("\ufeff\u200b\0").split()))
 
 
 def name_key(name: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from prunekit.errors import escape_controls
 from prunekit.utils.names import listing
 
 
@@ -57,7 +58,7 @@ class Catalog:
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few distinct names, for a message."""
-    return listing(dict.fromkeys(map(str, names)), limit)
+    return escape_controls(listing(dict.fromkeys(map(str, names)), limit))
 
 
 some = first_few

@@ -129,9 +129,8 @@ def _columns(file: str, header: list[str], rows: list[Row], image: int) -> tuple
     if label is not None or not others or (split is None and _SPLIT_NAME.search(name)):
         return split, label, False
     first, *more = others
-    numeric = {column: all(map(is_number, values[column])) for column in others}
-    # Tiny ImageNet has a box after each label. Several numbers alone could be anything.
-    if more and (header or numeric[first] or not all(numeric[column] for column in more)):
+    # Tiny ImageNet has a box after each label. Several numbers alone, or several words, could be anything.
+    if more and (header or all(map(is_number, values[first])) or not any(map(is_number, values[more[0]]))):
         return split, None, False
     if len(values[first]) == len(rows) and all(is_number(_cell(cells, image)) for _, cells in rows):
         return split, None, False  # `0 cat`, `1 dog` names classes

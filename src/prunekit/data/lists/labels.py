@@ -37,10 +37,8 @@ def stated_classes(
 
     classes = dict(folders)
     loose = {image: pair for image, pair in stated.items() if image not in folders}
-    known = {entry.file for label, entry in stated.values() if label in meanings or name_key(label) in keys}
     for image, (label, entry) in loose.items():
-        is_new = label not in meanings and name_key(label) not in keys
-        if keys and is_new and (label.isdecimal() or entry.file not in known):
+        if keys and label not in meanings and name_key(label) not in keys:
             raise DataError(
                 f"{root / entry.file}, line {entry.line}, labels {image} {label!r}, but the classes are "
                 f"{first_few(sorted(set(folders.values())))}. Write those names in the list."

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -19,6 +19,7 @@ TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", ".json", ".jsonl")
 
 _NAME_FIRST = re.compile(rf"(?i)\"?(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\"?(?:\s+(.*))?")
 
+Line = tuple[int, str]
 Row = tuple[int, list[str]]
 
 
@@ -32,7 +33,7 @@ class Table:
 
 
 def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?", cell))
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?", cell))
 
 
 def read_table(path: Path, index: ImageIndex, probe: int) -> Table | None:
@@ -41,15 +42,7 @@ def read_table(path: Path, index: ImageIndex, probe: int) -> Table | None:
         rows = list(enumerate(_json_rows(path), 1))
     else:
         lines = read_lines(path)
-        splitters: list[Callable[[str], list[str]]] = [*(partial(_delimited, mark) for mark in "\t,;"), _spaced]
-
-        def fit(split: Callable[[str], list[str]]) -> tuple[int, bool]:
-            sample = [(number, split(line)) for number, line in lines[:probe]]
-            found, column = _image_column(sample, index)
-            return found, any(len(cells) > 1 and _names_image(cells, column, index) for _, cells in sample)
-
-        best = max(splitters, key=fit)
-        rows = [(number, cells) for number, line in lines if any(cells := best(line))]
+        rows = list(_best_splitter(lines[:probe], index)(lines))
     found, column = _image_column(rows[:probe], index)
     if not found:
         return None
@@ -70,11 +63,30 @@ def _image_column(rows: list[Row], index: ImageIndex) -> tuple[int, int]:
     return found, -column
 
 
-def _delimited(mark: str, line: str) -> list[str]:
+def _best_splitter(lines: list[Line], index: ImageIndex) -> Callable[[list[Line]], Iterator[Row]]:
+    """The first way to cut the lines that gives several cells, one of them an image; or else the most images."""
+    splitters: list[Callable[[list[Line]], Iterator[Row]]] = [partial(_delimited, mark) for mark in "\t,;"]
+    splitters.append(lambda lines: ((number, _spaced(line)) for number, line in lines))
+    counts, has_cells = [], []
+    for split in splitters:
+        found, column = _image_column(rows := list(split(lines)), index)
+        counts.append(found)
+        has_cells.append(any(len(cells) > 1 and _names_image(cells, column, index) for _, cells in rows))
+    fitting = (place for place, count in enumerate(counts) if has_cells[place] and 2 * count > max(counts))
+    return splitters[next(fitting, counts.index(max(counts)))]
+
+
+def _delimited(mark: str, lines: list[Line]) -> Iterator[Row]:
+    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=mark, skipinitialspace=True)
+    first = 0
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
+        for cells in reader:
+            if any(cells):
+                yield lines[first][0], [cell.strip() for cell in cells]
+            first = reader.line_num
     except csv.Error:
-        return [line]
+        # A quote that never closes. These rows name no image, and are reported as such.
+        yield from ((number, [line]) for number, line in lines[first:])
 
 
 def _spaced(line: str) -> list[str]:

@@ -79,14 +79,17 @@ def _load(file: Path) -> Any:
     if file.suffix.lower() == ".data":
         pairs = (line.partition("=") for _, line in read_lines(file, MAX_CONFIG_BYTES))
         return {"nc" if key.strip() == "classes" else key: value for key, _, value in pairs}
+    content = read_bytes(file, MAX_CONFIG_BYTES)
     try:
-        return yaml.load(read_bytes(file, MAX_CONFIG_BYTES), _TextLoader)
+        return yaml.load(content, _TextLoader)
     except RecursionError as error:
         raise DataError(f"{file} is nested too deeply to describe a data set.") from error
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         advice = "Indent with spaces, not tabs" if "\\t" in str(error.problem) else "Mend that line"
         advice = "Write paths with / in place of \\" if "escape" in str(error.problem) else advice
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            advice = "Replace the file's no-break spaces with plain ones"
         raise DataError(f"{file}{where} is not valid YAML: {error.problem}. {advice}.") from error
     except yaml.YAMLError as error:
         raise DataError(f"{file} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from error
