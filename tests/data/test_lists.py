@@ -199,3 +199,10 @@ def test_one_coco_file_states_splits_by_folder_or_by_key():
     content = coco_content(names=("train/a.jpg", "train/b.jpg", "test/c.jpg"))
     content["images"][1]["split"] = "valid"
     assert splits(read(coco(content))) == {"train": ["a"], "val": ["b"], "test": ["c"]}
+
+
+def test_split_under_another_name_is_offered():
+    make(*FOLDERS, **{"train.txt": "1\n2\n3", "dev.txt": "4"})
+    with pytest.warns(PrunekitWarning, match="no val split.*It has dev"):
+        ImageFolderDataModule("set").train_dataloader()
+    assert [sample.id for sample in ImageFolderDataModule("set", val_split="dev").splits["val"]] == ["bee/4.jpg"]

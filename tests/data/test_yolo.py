@@ -91,6 +91,7 @@ CONFIGS = {
 @pytest.mark.parametrize("form", CONFIGS)
 def test_data_yaml_in_its_usual_forms(form):
     assert_clean(yolo(CONFIGS[form]))
+    assert_clean("set/data.yaml")
 
 
 def test_roboflow_export():

@@ -13,6 +13,3 @@ class HyperparametersMixin:
         """
         self._set_hparams(options)
         self._hparams_initial = dict(self.hparams)
-
-
-Remembering = HyperparametersMixin

@@ -70,7 +70,7 @@ def _read_file(file: Path, layout: str | None) -> Catalog:
     if file.suffix.lower() in CONFIG_SUFFIXES and layout in (None, "yolo"):
         if catalog := read_yolo(Listing(file.parent, depth=0), only=file.name):
             return catalog
-        raise DataError(f"{file} describes no YOLO boxes: it needs the key 'train' or 'val', and label files.")
+        raise DataError(f"{file} describes no YOLO boxes: it needs the keys `train` and `names`, and label files.")
     if file.suffix.lower() != ".json" or layout not in (None, "coco"):
         raise DataError(f"{file} is a file. Name the data set's folder (unpacked), a COCO .json file or a data.yaml.")
     root = file.parent.parent if file.parent.name.lower() == "annotations" else file.parent

@@ -61,9 +61,6 @@ def first_few(names: Iterable[object], limit: int = 5) -> str:
     return escape_controls(listing(dict.fromkeys(map(str, names)), limit))
 
 
-some = first_few
-
-
 def counted(count: int, noun: str) -> str:
     """`1 box`, `2,000 boxes`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("x", "s")) else "s")

@@ -9,6 +9,7 @@ from prunekit.errors import ConfigError, DataError, warn
 
 SplitNames = str | list[str] | None
 DEFAULT_HOLD_OUT = 0.1
+_CHOOSE = "Choose with --data.train_split, --data.val_split and --data.test_split."
 
 
 def choose_splits(
@@ -33,14 +34,11 @@ def choose_splits(
         if empty := [name for name in catalog.splits if name.rpartition("/")[2] in ("train", "trainval")]:
             raise DataError(f"The split {empty[0]!r} of {catalog.root} lists no annotated image. Mend its list.")
         if folds := [name for name in catalog.splits if split_of_file(name) in ("train", "trainval")]:
-            raise DataError(
-                f"{catalog.root} has no split 'train', but {first_few(folds)}. Choose with --data.train_split, "
-                "--data.val_split and --data.test_split."
-            )
+            raise DataError(f"{catalog.root} has no split 'train', but {first_few(folds)}. {_CHOOSE}")
         held = {*val_set, *test_set}
-        if others := [name for name, members in catalog.splits.items() if not held.issuperset(members)]:
-            warn(f"{catalog.root} has no train split, so {first_few(others)} is trained on. Choose with train_split.")
         train_set = [sample for sample in catalog.samples if sample not in held]
+        if others := [name for name, members in catalog.splits.items() if not held.issuperset(members)]:
+            warn(f"{catalog.root} has no train split, so {first_few(others)} is trained on. {_CHOOSE}")
         if not catalog.splits and len(train_set) > 2:
             train_set, test_set = _hold_out(catalog, train_set, DEFAULT_HOLD_OUT, seed)
             warn(f"{catalog.root} has no splits: {len(test_set)} images are held out for test (split_seed={seed}).")
@@ -64,7 +62,11 @@ def choose_splits(
     if not val_set and len(train_set) > 1:
         train_set, val_set = _hold_out(catalog, train_set, val_fraction or DEFAULT_HOLD_OUT, seed)
         if val_fraction is None:
-            warn(f"{catalog.root} has no val split: {len(val_set)} training images are held out (split_seed={seed}).")
+            spare = [name for name in catalog.splits if not split_of_file(name)]
+            warn(
+                f"{catalog.root} has no val split: {len(val_set)} training images are held out (split_seed={seed})."
+                + (f" It has {first_few(spare)}. {_CHOOSE}" if spare else "")
+            )
     return {"train": train_set, "val": val_set, "test": test_set}
 
 

@@ -29,7 +29,8 @@ def read_folders(listing: Listing) -> Catalog | None:
     if lists.unread_labels and any(not names or roles[homes[image]][0] in ("train", "val") for image in unlabelled):
         raise DataError(
             f"{listing.root} has {counted(len(unlabelled), 'image')} in no class folder: {first_few(unlabelled)}. "
-            f"{unread} Write a labels.csv with the columns `image,label`, or put each image in its class's folder."
+            f"{unread} Write a labels.csv with the columns `image,label`, or put each image in its class's folder. "
+            "For boxes, export them as VOC, COCO or YOLO."
         )
     uses = Counter(names.values())
     classes, labels = merge_classes({name: uses[name] for name in order}, warnings)
@@ -45,7 +46,9 @@ def read_folders(listing: Listing) -> Catalog | None:
         samples[image] = Sample(listing.root / image, image, arrays[labels[names[image]]], empty, empty, empty, empty)
         split, folder = roles[homes[image]]
         # A folder `test` that turned out to be no class is a split.
-        if split := split or (folder and folder != names[image] and split_of_folders([folder])):
+        if not split and folder and folder != names[image]:
+            split = split_of_folders([folder])
+        if split:
             splits.setdefault(split, []).append(samples[image])
     catalog = Catalog(listing.root, "folders", classes, list(samples.values()), splits, warnings)
     apply_splits(catalog, samples, lists)

@@ -16,6 +16,8 @@ from prunekit.errors import DataError
 _UNREAD_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".parquet", ".pkl", ".npy", ".npz")
 _NO_LIST = re.compile(r"licen[cs]e|readme|credit|attribution|submission|\bpred|result|\blogs?\b|metric|\bbox|caption")
 _SPLIT_NAME = re.compile(r"split|partition|\bsetid\b")
+# These may mean validation or test, so they keep their names, for `val_split` or `test_split` to choose.
+_OTHER_SPLITS = ("dev", "eval", "evaluation", "holdout", "heldout")
 _LABEL_NAME = re.compile(r"label|annot|class|truth|solution|\bgt\b|\blist\b")
 # A file whose name has no other word than these and a split's is a list, even where it cannot be read.
 _LIST_WORD = re.compile(
@@ -94,7 +96,8 @@ def list_files(listing: Listing) -> list[str]:
 def names_splits(file: str) -> bool:
     """Whether a file's name says that it lists a split, or all splits."""
     found = words(PurePosixPath(file).stem)
-    return any(map(split_of_file, found)) or bool(_SPLIT_NAME.search(" ".join(found)))
+    name = " ".join(found)
+    return any(map(split_of_file, found)) or name in _OTHER_SPLITS or bool(_SPLIT_NAME.search(name))
 
 
 def _header(table: Table) -> tuple[list[str], list[Row]]:
@@ -141,7 +144,8 @@ def _columns(file: str, header: list[str], rows: list[Row], image: int) -> tuple
 def _entries(listing: Listing, file: str, table: Table, index: ImageIndex, warnings: list[str]) -> list[Entry]:
     header, rows = _header(table)
     split_column, label_column, is_guess = _columns(file, header, rows, table.column)
-    own_split = split_of_file(PurePosixPath(file).stem)
+    stem = PurePosixPath(file).stem
+    own_split = stem.lower() if stem.lower() in _OTHER_SPLITS else split_of_file(stem)
     if split_column is None and label_column is None and own_split is None:
         return []
     entries, unknown = [], []

@@ -23,6 +23,8 @@ def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
     config = find_config(listing, only)
     if config is None and (only or not listing.ending(".txt")):
         return None
+    if config and only and not config.splits:
+        listing = Listing(root)
     stated = stated_splits(config, locator, warnings) if config else {}
     images = list(dict.fromkeys(image for members in stated.values() for image in members))
     found = [] if {"train", "trainval"} & set(stated) else _data_images(listing, locator)

@@ -166,10 +166,10 @@ def _read_names(path: Path) -> list[str]:
 
 def class_names(config: Config | None, files: list[Path], warnings: list[str]) -> list[str] | None:
     """The classes, by number, that `config` or else the `files` of names state. None where nothing does."""
-    lists = {file: names for file in files if (names := _read_names(file))}
+    lists = {file: own for file in files if (own := _read_names(file))}
     # labelImg adds to its list as it goes, so each folder's may be the start of another's.
     source = max(lists, key=lambda file: len(lists[file]), default=None)
-    names = lists[source] if source else None
+    names = lists[source] if source else []
     if config and config.names:
         source, names = config.file, config.names
     if not names:

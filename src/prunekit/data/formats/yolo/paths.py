@@ -56,7 +56,7 @@ class Locator:
             for name in (image.stem, image.name):
                 # `A.txt` is not `a.jpg`'s where there is an `A.jpg` too.
                 found = self.child(folder, f"{name}.txt")
-                if found and (found.stem == name or len(self.entries(image.parent)[name_key(image.name)]) == 1):
+                if found and (found.stem == name or len(self.entries(image.parent).get(name_key(image.name), ())) < 2):
                     return found
         return None
 
@@ -88,10 +88,10 @@ def _entries(folder: Path) -> dict[str, list[str]]:
 def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict[str, list[Path]]:
     """The images of each split that `config` names."""
     home = config.file.parent
-    # `path` is written from the file, from a `datasets` folder near it, or for another machine.
-    origins = [home, home / "datasets", home / "..", home / "../datasets"]
+    # `path` is written from the file, from a folder near it, from the working folder, or for another machine.
+    origins = [home, home / "datasets", home / "..", home / "../datasets", Path()]
     bases = (locator.follow(origin, config.path) for origin in (origins if config.path else []))
-    starts = list(dict.fromkeys([*filter(None, bases), home]))
+    starts = list(dict.fromkeys([next(filter(None, bases), home), home]))
     if config.path and (moved := locator.find([home], config.path)):
         starts.append(moved)
     splits: dict[str, list[Path]] = {}
