@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from prunekit.checkpoint.keys import prefixes
 from prunekit.errors import CheckpointError
 from prunekit.surgery import attribute_uses as uses
 from prunekit.surgery.parent_attributes import constant_buffers, dense_numbers_of, key_of
@@ -28,12 +29,16 @@ def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) 
     for path, module in model.named_modules(remove_duplicate=False) if changed else ():
         prefix = key_of(path, "")
         numbers = {name: value for name, value in dense_numbers_of(module).items() if value > 1}
-        if not numbers or not any(key.startswith(prefix) for key in changed):
+        if not numbers:
+            continue
+        # A module without tensors, such as a norm without weights, is judged by those around it.
+        around = next(start for start in reversed([*prefixes(prefix)]) if any(key.startswith(start) for key in new))
+        if not any(key.startswith(around) for key in changed):
             continue
         axes = [
-            _Axis(key.removeprefix(prefix), size, Fraction(left, size), _side(key, axis, dense[key]))
+            _Axis(key.removeprefix(around), size, Fraction(left, size), _side(key, axis, dense[key]))
             for key in new
-            if key.startswith(prefix)
+            if key.startswith(around)
             for axis, (size, left) in enumerate(zip(dense[key], new[key], strict=True))
             if size
         ]

@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.cost.counting import Cost
 from prunekit.graph import Graph
 from prunekit.graph.groups import Units
-from prunekit.graph.tracer import Call
+from prunekit.graph.pass_state import Call
 
 RESOURCES = ("flops", "params", "activations")
 
@@ -41,8 +41,10 @@ def cost_models(
     flops, activations = [], []
     for call in calls:
         layer = graph.layers[call.layer]
-        # A grouped convolution loses whole groups, so its cost follows one side only.
-        sides = [layer.outputs] if layer.groups > 1 or call.is_attention else [layer.outputs, layer.inputs]
+        if call.channel is not None:
+            sides = [layer.outputs[[call.channel]]]
+        else:  # a grouped convolution loses whole groups, so its cost follows one side only
+            sides = [layer.outputs] if layer.groups > 1 else [layer.outputs, layer.inputs]
         flops.append((2 * call.macs / samples, sides))
         activations.append((call.activations / samples, [layer.outputs]))
     params = [

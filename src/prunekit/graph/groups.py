@@ -33,6 +33,9 @@ class Group:
         is_cropped: Whether a slice takes all of them, by a bound that may shrink faster than they do.
         narrowest: The greatest common divisor of the channels that a unit has in each layer that reads or writes it.
             It is below `unit_width` where the output is cut into chunks or gates. 0 in format 1.
+        heads, head_size: If they are attention heads, how many there were when traced and how wide each is; else 0.
+            A unit is one head, or in grouped-query attention the heads that share their keys.
+        is_embedding: Whether attention reads them. With `heads`, each head takes its share of the embedding along.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
     """
 
@@ -46,6 +49,9 @@ class Group:
     narrows_attention: bool = field(default=False, repr=False)
     is_cropped: bool = field(default=False, repr=False)
     narrowest: int = field(default=0, repr=False)
+    heads: int = field(default=0, repr=False)
+    head_size: int = field(default=0, repr=False)
+    is_embedding: bool = field(default=False, repr=False)
 
     @property
     def frozen_because(self) -> str | None:
@@ -55,8 +61,8 @@ class Group:
         return self.freeze_reason is not None and self.freeze_reason.kind == kind
 
     def stride(self, round_to: int) -> int:
-        """The fewest units whose channels are a multiple of `round_to` in every layer."""
-        return round_to // math.gcd(round_to, self.unit_width, self.narrowest)
+        """The fewest units whose channels are a multiple of `round_to` in every layer. Heads go one at a time."""
+        return 1 if self.heads else round_to // math.gcd(round_to, self.unit_width, self.narrowest)
 
     @property
     def units(self) -> slice:
@@ -91,6 +97,7 @@ class Graph:
     tensors: dict[str, UnitsByAxis]  # by state_dict key
     boundaries: dict[tuple[str, bool], list[dict[Address, UnitsByAxis]]]  # by module path and "is the input"
     unseen: dict[str, list[int]]  # the modules that never ran, with the widths of their tensors
+    attributes: dict[str, Units] = field(default_factory=dict)  # the parents' numbers, each a count of these units
 
     @cached_property
     def group_of(self) -> np.ndarray:
@@ -120,4 +127,6 @@ class Graph:
             calls = self.boundaries.get((path, is_input), [])
             return [{address: kept(axes) for address, axes in call.items()} for call in calls]
 
-        return Cut({key: changed for key, axes in self.tensors.items() if (changed := kept(axes))}, kept_at)
+        tensors = {key: changed for key, axes in self.tensors.items() if (changed := kept(axes))}
+        counted = ((key, int(before[units].sum()), int(after[units].sum())) for key, units in self.attributes.items())
+        return Cut(tensors, kept_at, {key: new for key, old, new in counted if new != old})

@@ -2,18 +2,19 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from prunekit.graph.groups import Layer
+from prunekit.graph.layers import LayerCall, layer_name
 from prunekit.graph.ledger import Axes, Birth, Labels
+from prunekit.graph.pass_state import Call, PassState
 from prunekit.graph.program import Program
 from prunekit.graph.reasons import OP, FreezeReason
 from prunekit.utils.user_code import users_line
-
-if TYPE_CHECKING:
-    from prunekit.graph.tracer import Watch
 
 Rule = Callable[["Op"], None]
 RULES: dict[str, Rule] = {}
@@ -48,7 +49,7 @@ class Op:
 
     def __init__(
         self,
-        watch: "Watch",
+        watch: PassState,
         name: str,
         args: Sequence[Any],
         kwargs: dict[str, Any],
@@ -107,12 +108,9 @@ class Op:
 
     def tie_rows(self, table: np.ndarray) -> Labels:
         """Make all the ids in each row of `table` go together, and return one id for each row."""
-        leaders = table.max(axis=1)
-        real = table != 0
-        self.ledger.tie(np.broadcast_to(leaders[:, None], table.shape)[real], table[real])
-        if not real.all():
-            self.freeze(table[~real.all(axis=1)], because=FIXED_SIZE)
-        return table[:, 0].copy() if real.all() else leaders
+        fixed = self.ledger.tie_rows(table)
+        self.freeze(fixed, because=FIXED_SIZE)
+        return table.max(axis=1) if len(fixed) else table[:, 0].copy()
 
     def freeze(self, *axes: Labels | None, because: str, kind: str = OP) -> None:
         """Keep these positions. `because` completes a sentence that begins "The group ..."."""
@@ -137,3 +135,22 @@ class Op:
             self.freeze(*self.axes(tensor), because=because, kind=kind)
         for tensor in self.outputs:
             self.watch.label(tensor, [None] * tensor.ndim)
+
+    def record_layer(self, call: LayerCall, inputs: Labels, outputs: Labels) -> None:
+        """This op is a layer that reads and writes these channels. All calls of one layer are tied together."""
+        watch = self.watch
+        key = watch.sources.key(call.weight) or ""
+        name = layer_name(watch.path, watch.model.get_submodule(watch.path), key, call.kind)
+        shape = call.input.shape
+        is_sequence_first = call.channel_axis == -1 and len(shape) > 2 and shape[0] != shape[1] == watch.samples
+        rank = call.weight.ndim - 2
+        new = Layer(name, watch.path, key, call.kind, call.groups, rank, int(is_sequence_first), inputs, outputs)
+        known = watch.tracer.layers.setdefault(name, new)
+        for before, now in ((known.inputs, inputs), (known.outputs, outputs)):
+            if len(before) == len(now):
+                self.tie(before, now)
+            else:
+                self.freeze(before, now, because="meets a weight that is used in parts")
+        watch.calls.append(Call(name, call.macs(self.output), self.output.numel()))
+        if watch.recorder:
+            watch.recorder.saw_layer(key, torch.is_grad_enabled() and watch.sources.own[key].requires_grad)

@@ -34,6 +34,8 @@ class FreezeReason:
         return f"{self.text} ({place})" if place else self.text
 
 
+EMBEDDING = "is the embedding width of an attention block"
+HELD_EMBEDDING = FreezeReason(RISK, f"{EMBEDDING}, which is cut only for a budget that needs it")
 IS_EXCLUDED = FreezeReason(EXCLUDED, "is excluded")
 
 

@@ -1,21 +1,54 @@
 """Turning the tracer's ties and freezes into groups."""
 
+import copy
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
 
+from prunekit.graph.findings import Layout
 from prunekit.graph.groups import Graph, Group, Units, UnitsByAxis
+from prunekit.graph.layouts import Attention, apply_layouts, find_attention, tie_embeddings
 from prunekit.graph.ledger import Axes, Labels
-from prunekit.graph.reasons import ATTENTION, EXCLUDED, IS_EXCLUDED, OP, OUTPUT, STRUCTURE, FreezeReason
-from prunekit.graph.rules.mixing import EMBEDDING, FEEDS_ATTENTION
+from prunekit.graph.op import FIXED_SIZE
+from prunekit.graph.reasons import EXCLUDED, IS_EXCLUDED, OP, OUTPUT, STRUCTURE, FreezeReason
 from prunekit.graph.tracer import Tracer
+from prunekit.surgery.parent_attributes import constant_buffers
 from prunekit.surgery.tensors import slots
 
 
+@dataclass
+class Resolution:
+    """A graph, with what the rehearsal needs to know of the trace.
+
+    Attributes:
+        unit_of: The unit of each of the ledger's ids.
+        parts, buffers: Those of the tracer, as units.
+    """
+
+    graph: Graph
+    unit_of: np.ndarray
+    attentions: list[Attention]
+    layouts: dict[str, Layout]
+    parts: dict[str, list[tuple[str, Units]]]
+    buffers: dict[str, Units]
+
+    def groups_of(self, labels: Labels) -> list[int]:
+        return self.graph.groups_in(self.unit_of[labels])
+
+
 def resolve(tracer: Tracer, model: nn.Module) -> Graph:
-    _tie_attention_to_its_embedding(tracer)
+    """The groups that the passes so far show, not yet rehearsed. `tracer` is left as it is."""
+    return resolve_fully(tracer, model).graph
+
+
+def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
+    tracer = copy.copy(tracer)
+    tracer.ledger = tracer.ledger.copy()
+    apply_layouts(tracer)
+    attentions = find_attention(tracer)
+    tie_embeddings(tracer, attentions, model)
     root = tracer.ledger.roots()
     reasons, reason_of = _reasons(tracer, model, root)
     groups, unit_of_root = _form_groups(tracer, root, reasons, reason_of)
@@ -44,16 +77,17 @@ def resolve(tracer: Tracer, model: nn.Module) -> Graph:
     for labels in tracer.cropped:
         for place in graph.groups_in(unit_of[labels]):
             groups[place].is_cropped = True
-    for labels in tracer.embeddings:
-        for place in graph.groups_in(unit_of[labels]):
-            groups[place].narrows_attention = True
+    for attention in attentions:
+        _mark_attention(graph, attention, unit_of)
     for key, axes in tracer.tensors.items():
         path = key.rpartition(".")[0] or key
         held = np.concatenate([unit_of[labels] for labels in axes if labels is not None] or [unit_of[:0]])
         for place in np.unique(graph.group_of[held[held > 0]]):
             if path not in groups[place].members[-4:]:
                 groups[place].members.append(path)
-    return graph
+    parts = {path: [(made_by, units(x)) for made_by, x in found] for path, found in tracer.parts.items()}
+    buffers = {key: units(labels) for key, labels in tracer.buffers.items() if prunable[unit_of[labels]].any()}
+    return Resolution(graph, unit_of, attentions, dict(tracer.layouts), parts, buffers)
 
 
 def _find_narrowest(graph: Graph) -> None:
@@ -65,22 +99,21 @@ def _find_narrowest(graph: Graph) -> None:
         group.narrowest = int(np.gcd.reduce(channels[group.units]))
 
 
-def _tie_attention_to_its_embedding(tracer: Tracer) -> None:
-    """Code that divides its input's width among the heads runs on if queries, keys and values shrink with it."""
-    if not tracer.in_attention:
+def _mark_attention(graph: Graph, attention: Attention, unit_of: np.ndarray) -> None:
+    narrows = attention.layout is Layout.HEAD_SIZE_WITH_EMBEDDING
+    for layer in attention.projections:
+        if layer.kind == "linear" or attention.layout is not Layout.HEADS:
+            for place in graph.groups_in(unit_of[layer.inputs]):
+                graph.groups[place].is_embedding = True
+                graph.groups[place].narrows_attention |= narrows
+    if attention.product.heads is None or narrows:
         return
-    root = tracer.ledger.roots()
-    in_attention = np.zeros(len(root), bool)
-    in_attention[root[np.concatenate(tracer.in_attention)]] = True
-    for layer in tracer.layers.values():
-        if in_attention[root[layer.outputs]].any():
-            times, rest = divmod(len(layer.outputs), len(layer.inputs))
-            if layer.kind == "linear" and not rest and layer.inputs.all() and layer.outputs.all():
-                tracer.ledger.tie(layer.outputs, np.tile(layer.inputs, times))
-                tracer.embeddings.append(layer.inputs)
-            else:
-                tracer.ledger.freeze(layer.outputs, FreezeReason(ATTENTION, FEEDS_ATTENTION))
-    tracer.in_attention.clear()
+    units = unit_of[np.unique(attention.product.heads)]
+    for place, heads in Counter(graph.group_of[units[units > 0]].tolist()).items():
+        group = graph.groups[place]
+        read = (int((graph.group_of[layer.inputs] == place).sum()) for layer in graph.layers.values())
+        if heads > group.heads:
+            group.heads, group.head_size = heads, next((n for n in read if n > heads), group.width) // heads
 
 
 def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
@@ -117,16 +150,13 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[F
                 freeze(labels, IS_EXCLUDED)
     for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1].kind not in (OUTPUT, EXCLUDED)):
         freeze(labels, reason)
-    is_read, producers = np.zeros(len(root), bool), np.zeros(len(root), int)
+    for key, labels in tracer.buffers.items():
+        path, _, name = key.rpartition(".")
+        if name not in constant_buffers(model.get_submodule(path)):  # a pass has written to it
+            freeze(labels, FreezeReason(OP, FIXED_SIZE, module=path))
+    is_read = np.zeros(len(root), bool)
     for layer in tracer.layers.values():
         is_read[root[layer.inputs]] |= layer.groups == 1
-        producers[root[layer.outputs]] += layer.groups == 1
-    for layer in tracer.layers.values():
-        # A projection into attention, unlike an MLP that writes to a residual stream, is its outputs' only source.
-        is_projection = layer.kind == "linear" and producers[root[layer.outputs]].max() == 1
-        why = [reasons[number] for number in np.unique(reason_of[root[layer.outputs]]) if number >= 0]
-        if is_projection and why and why[0].kind == ATTENTION:
-            freeze(layer.inputs, replace(why[0], kind=OP, text=EMBEDDING))
     freeze(np.flatnonzero(~is_read[root]), FreezeReason(STRUCTURE, "is read by no layer, so it is taken for an output"))
     return reasons, reason_of
 

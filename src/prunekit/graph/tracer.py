@@ -1,56 +1,38 @@
 """Following channels through real forward passes, op by op."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
-from torch.utils.weak import WeakIdKeyDictionary
 
-from prunekit.graph.groups import Layer
-from prunekit.graph.layers import LayerCall, WeightSources, layer_name, op_name
-from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
+from prunekit.graph.findings import Findings
+from prunekit.graph.layers import op_name
+from prunekit.graph.ledger import Axes
+from prunekit.graph.multihead import written_out
 from prunekit.graph.op import Op
-from prunekit.graph.outputs import OutputFilter
+from prunekit.graph.pass_state import PassState
 from prunekit.graph.reasons import IS_EXCLUDED, FreezeReason, reaches_output
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.recurrent import unrolled
 from prunekit.graph.rules import apply_rule
-from prunekit.graph.statistics import ChannelStatistics
-from prunekit.utils.forwards import CallStack, around_every_forward
+from prunekit.utils.forwards import around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
 
 # Ops that return no tensor and yet do more than read a size or a type.
 _EFFECTS = {"setitem", "tolist", "numpy", "array", "dlpack", "untyped_storage", "equal", "allclose"}
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "resize_", "set_"}
+_SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split"}
 _ALIASES = {"view", "alias", "detach"}
 
 
-class Call(NamedTuple):
-    layer: str
-    macs: int
-    activations: int
-    is_attention: bool = False  # a product of the layer's outputs, whose cost follows their width alone
-
-
-class Tracer:
+class Tracer(Findings):
     """Gathers what any number of passes show. Each may run on the model, or on a copy of it."""
-
-    def __init__(self, excluded: Collection[str] = (), ignore_outputs: Collection[str] = ()) -> None:
-        self.excluded, self.outputs = set(excluded), OutputFilter(ignore_outputs)
-        self.ledger = Ledger()
-        self.tensors: dict[str, Axes] = {}
-        self.layers: dict[str, Layer] = {}
-        self.in_attention: list[Labels] = []
-        self.embeddings: list[Labels] = []
-        self.cropped: list[Labels] = []
-        self.used: set[str] = set()
-        self.called: set[str] = set()
-        self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = {}
 
     @contextmanager
     def watch(self, model: nn.Module, *, samples: int = 1, recorder: Recorder | None = None) -> Iterator["Watch"]:
@@ -67,39 +49,14 @@ class Tracer:
         self.boundaries = {**watch.boundaries, **self.boundaries}
 
 
-class Watch(TorchFunctionMode):
-    """One pass."""
+class Watch(PassState, TorchFunctionMode):
+    """Follows one pass: it sees each op and each module call, and hands the ops to their rules."""
 
     def __init__(self, tracer: Tracer, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
-        super().__init__()
-        self.tracer, self.model, self.samples, self.recorder = tracer, model, samples, recorder
-        self.sources = WeightSources(model)
+        super().__init__(tracer, model, samples, recorder)
         self.hidden_ops = _HiddenOps(self)
-        self.statistics = ChannelStatistics()
         self.paused = False
-        self.calls: list[Call] = []
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
-        self._labels = WeakIdKeyDictionary()
-        self._stack = CallStack()
-
-    @property
-    def path(self) -> str:
-        return self._stack.innermost
-
-    def axes(self, tensor: Tensor) -> Axes:
-        known = self._labels.get(tensor)
-        if known is not None:
-            return known
-        key = self.sources.key(tensor)
-        if key is None or self.sources.own[key] is not tensor:
-            return [None] * tensor.ndim
-        if key not in self.tracer.tensors:
-            self.tracer.tensors[key] = [self.tracer.ledger.fresh(size, Birth.PARAMETER) for size in tensor.shape]
-        return self.tracer.tensors[key]
-
-    def label(self, tensor: Tensor, axes: Axes) -> None:
-        if self.sources.own.get(self.sources.key(tensor) or "") is not tensor:
-            self._labels[tensor] = axes
 
     def freeze(self, value: Any, reason: FreezeReason) -> None:
         """Freeze every channel of the tensors in `value`."""
@@ -114,29 +71,6 @@ class Watch(TorchFunctionMode):
         """Freeze what the model has returned, but for the outputs that may change width."""
         for path, tensor in self.tracer.outputs.fixed(result):
             self.freeze(tensor, reaches_output(path))
-
-    def saw_layer(self, op: Op, call: LayerCall, inputs: Labels, outputs: Labels) -> None:
-        key = self.sources.key(call.weight) or ""
-        name = layer_name(self.path, self.model.get_submodule(self.path), key, call.kind)
-        shape = call.input.shape
-        is_sequence_first = call.channel_axis == -1 and len(shape) > 2 and shape[0] != shape[1] == self.samples
-        rank = call.weight.ndim - 2
-        new = Layer(name, self.path, key, call.kind, call.groups, rank, int(is_sequence_first), inputs, outputs)
-        known = self.tracer.layers.setdefault(name, new)
-        for before, now in ((known.inputs, inputs), (known.outputs, outputs)):
-            if len(before) == len(now):
-                op.tie(before, now)
-            else:
-                op.freeze(before, now, because="meets a weight that is used in parts")
-        self.calls.append(Call(name, call.macs(op.output), op.output.numel()))
-        if self.recorder:
-            self.recorder.saw_layer(key, torch.is_grad_enabled() and self.sources.own[key].requires_grad)
-
-    def saw_attention(self, labels: Labels, macs: int) -> None:
-        self.tracer.in_attention.append(labels)
-        layers = (self.tracer.layers[call.layer] for call in reversed(self.calls))
-        if source := next((layer for layer in layers if labels[0] in layer.outputs), None):
-            self.calls.append(Call(source.name, macs, 0, is_attention=True))
 
     def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.paused:
@@ -177,6 +111,8 @@ class Watch(TorchFunctionMode):
             self.paused |= name == "backward"  # what follows in a manual step is the optimizer's work
             if self.paused:
                 return function(*args, **kwargs)
+            if self._stack.paths and (attention := written_out(function, args, kwargs, with_dropout=False)):
+                return self._follow_aside(attention, function, args, kwargs)
             stack.enter_context(self._pause())
             if getattr(function, "__name__", "") in _RESHAPES_IN_PLACE:
                 Op(self, name, args, kwargs, [args[0]], []).freeze_all("is reshaped in place")
@@ -191,7 +127,25 @@ class Watch(TorchFunctionMode):
                     self.recorder.glue(function, args, kwargs, output, self.sources)
                 apply_rule(op)
                 self.note_use(op)
+                if name in _SPLITS:
+                    self._note_parts(op)
             return output
+
+    def _follow_aside(self, equivalent: Callable[[], Any], function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        """Return `function`'s own result, which a checkpointed block will recompute, with its equivalent's labels."""
+        with saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing), self:
+            followed = equivalent()
+        output = function(*args, **kwargs)
+        for source, target in zip(tensors_in(followed), tensors_in(output), strict=True):
+            self.label(target, self.axes(source))
+            self.statistics.follow([source], [target], [], is_layer=False)
+        return output
+
+    def _note_parts(self, op: Op) -> None:
+        for part in op.outputs:
+            for labels, size, whole in zip(self.axes(part), part.shape, op.input.shape, strict=True):
+                if labels is not None and size != whole:
+                    self.tracer.add_part(self.path, "split", labels)
 
     def note_use(self, op: Op) -> None:
         keys = [self.sources.key(tensor) for tensor in op.inputs]

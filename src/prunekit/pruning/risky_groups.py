@@ -1,25 +1,29 @@
 """Keeping the groups that are risky to cut whole, where the budget can do without them."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from prunekit.analysis import Analysis
+from prunekit.checkpoint.keys import common_prefixes
 from prunekit.errors import warn
 from prunekit.graph import Group
-from prunekit.graph.reasons import RISK, FreezeReason
-from prunekit.graph.rules.mixing import EMBEDDING
-from prunekit.pruning.budget import Budget, floors
+from prunekit.graph.reasons import HELD_EMBEDDING, RISK, FreezeReason
+from prunekit.pruning.budget import Budget
 from prunekit.utils.names import listing
+
+_STARVED = 5  # a group that is left with less than one unit in so many
 
 
 def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
     """Decide which groups this budget may cut. Raises if it cannot be met even with all of them."""
     _release(analysis.groups)
     budget.check(analysis)
-    _keep_head_sizes(analysis, budget)
+    _keep_embeddings(analysis, budget)
     at_risk = _beside_unseen_layers(analysis)
     for place, path in at_risk.items():
         _keep_whole(analysis.groups[place], f"is as wide as '{path}', which was never used and may need it")
-    if not budget.is_met(analysis, floors(analysis, budget.round_to)):
+    if not budget.is_met(analysis, budget.floors(analysis)):
         _release([analysis.groups[place] for place in at_risk])
         warn(
             f"These layers or parameters were never used while the model was traced, and stay as they are: "
@@ -38,17 +42,30 @@ def _release(groups: list[Group]) -> None:
             group.freeze_reason = None
 
 
-def _keep_head_sizes(analysis: Analysis, budget: Budget) -> None:
-    """Narrower heads change the attention's scale, so they are a last resort before other groups starve."""
+def _keep_embeddings(analysis: Analysis, budget: Budget) -> None:
+    """Cutting an embedding changes every LayerNorm's statistics, so it waits until the other groups would starve."""
     sizes = np.array([group.size for group in analysis.groups], int)
-    narrows = np.array([group.narrows_attention for group in analysis.groups], bool)
-    if budget.is_met(analysis, np.where(narrows, sizes, np.maximum(floors(analysis, budget.round_to), sizes // 5))):
-        for place in np.flatnonzero(narrows & (analysis.counts() == sizes)):
-            _keep_whole(analysis.groups[place], f"{EMBEDDING}, which this budget does not need")
+    is_embedding = np.array([group.is_embedding or group.narrows_attention for group in analysis.groups], bool)
+    least = np.maximum(budget.floors(analysis), sizes // _STARVED)
+    if budget.is_met(analysis, np.where(is_embedding, sizes, least)):
+        for place in np.flatnonzero(is_embedding & (analysis.counts() == sizes)):
+            _keep_whole(analysis.groups[place], HELD_EMBEDDING.text)
 
 
 def _beside_unseen_layers(analysis: Analysis) -> dict[int, str]:
-    graph = analysis.graph
-    owners = {width: path for path, widths in reversed(graph.unseen.items()) for width in widths}
-    sides = [units for layer in graph.layers.values() for units in (layer.inputs, layer.outputs)]
-    return {place: owners[len(units)] for units in sides if len(units) in owners for place in graph.groups_in(units)}
+    """The groups that a module or parameter which was never used may need, each with its path."""
+    graph, found = analysis.graph, {}
+    owners = defaultdict(list)
+    for path, widths in graph.unseen.items():
+        for width in widths:
+            owners[width].append(path)
+    for units in (units for layer in graph.layers.values() for units in (layer.inputs, layer.outputs)):
+        for place in graph.groups_in(units) if len(units) in owners else ():
+            if near := [path for path in owners[len(units)] if path.startswith(_reach(graph.groups[place]))]:
+                found[place] = near[0]
+    return found
+
+
+def _reach(group: Group) -> str:
+    """The prefix of the modules that could meet the group. Heads never leave their attention module."""
+    return common_prefixes(group.members)[-1] if group.heads and not group.is_embedding else ""

@@ -17,7 +17,9 @@ _TAKE_SIZES |= {"expand", "zeros", "new_zeros", "layer_norm", "rms_norm"}
 
 _HEAD_COUNT = re.compile(r"(?!.*(dim|size|width|chan|feat|ratio|hidden)).*head.*|n_?h|h", re.IGNORECASE)
 _ALL_HEADS = re.compile(r"(head|attn|attention|inner|qkv)", re.IGNORECASE)
-_WIDTH = re.compile(r"dim|width|chan|feat|hid|embe?d|planes|split|half|flat|d_model|(^|_)n?ch?\d?(_|$)", re.IGNORECASE)
+_WIDTH = re.compile(
+    r"dim|width|chan|feat|hid|embe?d|planes|normalized|split|half|flat|d_model|(^|_)n?ch?\d?(_|$)", re.IGNORECASE
+)
 _NO_WIDTH = re.compile(
     r"ima?ge?|patch|window|grid|kernel|stride|batch|seq|token|quer|class|anchor|point|level|layer|group|frame|height"
     r"|resolution|area|pool|shift|ratio|(^|_)(h|w|hw|nc|len|length|max)$",

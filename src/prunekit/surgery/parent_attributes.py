@@ -23,6 +23,8 @@ def key_of(path: str, name: str) -> str:
 
 def constant_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The module's unsaved vectors whose entries are all equal."""
+    if isinstance(module, _FOLLOW_THEIR_TENSORS):
+        return {}
     unsaved = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
     vectors = {name: x for name, x in unsaved.items() if x is not None and x.ndim == 1 and len(x) and not x.is_meta}
     return {name: x for name, x in vectors.items() if x.is_floating_point() and bool((x == x[0]).all())}
@@ -34,6 +36,8 @@ def numbers_of(module: nn.Module) -> dict[str, int]:
         return {}
     found = {name: len(buffer) for name, buffer in constant_buffers(module).items()}
     for name, value in vars(module).items():
+        if name == "normalized_shape" and module._parameters.get("weight") is not None:
+            continue  # it follows that weight
         if type(value) in (list, tuple) and len(value) <= _LONGEST_SEQUENCE:
             found |= {f"{name}[{index}]": item for index, item in enumerate(value) if type(item) is int}
         elif type(value) is int:

@@ -1,44 +1,21 @@
-"""Which cuts to try, and which group to blame when one fails."""
+"""Which cuts to try, and which group is at fault when one fails."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from prunekit.analysis.rehearsal.attributes import AttributeSearch
 from prunekit.analysis.rehearsal.trial import Failure, Route, try_cut
-from prunekit.graph import Graph, Tracer, resolve
-from prunekit.graph.reasons import REHEARSAL, FreezeReason
-from prunekit.graph.rules.mixing import EMBEDDING
-from prunekit.utils.isolation import isolated
-from prunekit.utils.nested import tensors_in
+from prunekit.graph.reasons import EMBEDDING, REHEARSAL, FreezeReason
+from prunekit.graph.resolve import Resolution
 
 _RAISED_FLOORS = (2, 8, 32)
 _UNREPEATABLE = FreezeReason(REHEARSAL, "cannot be rehearsed: two runs of the model disagree")
 
 Counts = dict[int, int]  # how many units a group keeps, by its place in the graph
-
-
-def rehearse(copy: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
-    """Freeze the groups of `graph` that cannot be cut, and raise the floor of those that cannot be cut far.
-
-    The values of `copy` are changed.
-    """
-    _perturb_weights(copy)
-    search = _Search(copy, graph, [_with_live_inputs(copy, graph, path) for path in paths])
-    sizes = [group.size for group in graph.groups]
-    # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on the width.
-    search.settle(_unequal_counts(sizes), at_floor=False)
-    search.settle([size - 1 for size in sizes], at_floor=False)
-    if search.fails([1] * len(sizes)):
-        # Single channels trouble `squeeze()` and batch statistics, often in every block: too many to find one by one.
-        for group in graph.groups:
-            group.fewest = min(group.size, 2 if group.unit_width == 1 else 1)
-        search.settle([group.fewest for group in graph.groups], at_floor=True)
-    for whole in _separating_sets([g.first for g in graph.groups if g.is_cropped and not g.frozen_because]):
-        search.settle([g.size if g.first in whole else g.fewest for g in graph.groups], at_floor=True)
 
 
 def _unequal_counts(sizes: list[int]) -> list[int]:
@@ -55,36 +32,39 @@ def _separating_sets(items: list[int]) -> list[set[int]]:
     return [set(items), *halves] if items else []
 
 
-def _perturb_weights(model: nn.Module) -> None:
-    """Leave no weight at zero and no two channels alike, since either would hide a fault."""
-    with isolated():
-        for parameter in model.parameters():
-            if not parameter.is_floating_point() or not parameter.numel():
-                continue
-            if parameter.numel() == max(parameter.shape, default=1):
-                parameter.add_(torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter))
-            else:
-                zeros = (parameter == 0).nonzero(as_tuple=True)
-                parameter[zeros] = parameter.new_empty(len(zeros[0])).uniform_(0.01, 0.02)
-
-
-def _with_live_inputs(model: nn.Module, graph: Graph, path: Route) -> Route:
-    """Noise in place of zeros or NaN, on which any two models agree. The path stays as it is if noise breaks it."""
-
-    def is_dead(tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.numel() > 1 and not (tensor.any() and tensor.isfinite().all())
-
-    if not any(map(is_dead, tensors_in([(step.args, step.kwargs) for step in path.program.steps]))):
-        return path
-    with isolated():
-        live = path._replace(program=path.program.mapped(lambda x: torch.rand_like(x) if is_dead(x) else x))
-    return path if try_cut(model, graph, graph.all_alive(), [live]) else live
-
-
-class _Search:
-    def __init__(self, model: nn.Module, graph: Graph, paths: Sequence[Route]) -> None:
-        self.model, self.graph, self.paths = model, graph, list(paths)
+class Search:
+    def __init__(self, model: nn.Module, resolution: Resolution, routes: Sequence[Route]) -> None:
+        self.model, self.resolution, self.graph, self.routes = model, resolution, resolution.graph, list(routes)
+        self._attributes = AttributeSearch(model, resolution)
+        self._sizes = [group.size for group in self.graph.groups]
         self._repeatable: list[Route] = []
+        self._passed: set[tuple[int, ...]] = set()
+
+    def passes_at_once(self) -> bool:
+        """Whether the first trial passes, in which every group is cut."""
+        return not self._fails(_unequal_counts(self._sizes))
+
+    def can_cut(self, place: int) -> bool:
+        """Whether this group can lose a unit while the others stay whole, if need be with other attributes."""
+        counts = {place: self._sizes[place] - 1}
+        return not self._try(counts, self.routes[:1]) or self._mend(place, counts[place], self.routes[0])
+
+    def prove(self) -> None:
+        """Freeze the groups that cannot be cut, and raise the floor of those that cannot be cut far."""
+        changes = None
+        while changes != self._attributes.changes:  # a number that follows anew must pass the earlier trials too
+            changes = self._attributes.changes
+            # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence.
+            self._settle(_unequal_counts(self._sizes), at_floor=False)
+            self._settle([size - 1 for size in self._sizes], at_floor=False)
+        groups = self.graph.groups
+        if self._fails([1] * len(groups)):
+            # Single channels trouble `squeeze()` and batch statistics, often in every block: too many to find singly.
+            for group in groups:
+                group.fewest = min(group.size, 2 if group.unit_width == 1 else 1)
+            self._settle([group.fewest for group in groups], at_floor=True)
+        for whole in _separating_sets([g.first for g in groups if g.is_cropped and not g.frozen_because]):
+            self._settle([g.size if g.first in whole else g.fewest for g in groups], at_floor=True)
 
     def _for_prunable(self, wanted: list[int]) -> Counts:
         groups = enumerate(self.graph.groups)
@@ -92,77 +72,85 @@ class _Search:
             place: wanted[place] for place, group in groups if not group.frozen_because and wanted[place] < group.size
         }
 
-    def fails(self, wanted: list[int]) -> bool:
+    def _fails(self, wanted: list[int]) -> bool:
         counts = self._for_prunable(wanted)
-        return bool(counts and self._try(counts, self.paths))
+        return bool(counts and self._try_every_route(counts))
 
-    def settle(self, wanted: list[int], *, at_floor: bool) -> None:
+    def _try_every_route(self, counts: Counts) -> Failure | None:
+        trial = (self._attributes.changes, *(counts.get(place, 0) for place in range(len(self._sizes))))
+        failure = None if trial in self._passed else self._try(counts, self.routes)
+        if failure is None:
+            self._passed.add(trial)
+        return failure
+
+    def _settle(self, wanted: list[int], *, at_floor: bool) -> None:
         counts = self._for_prunable(wanted)
-        while counts and self.paths and (failure := self._try(counts, self.paths)):
-            if self._drop_if_unrepeatable(failure.path):
+        while counts and self.routes and (failure := self._try_every_route(counts)):
+            if self._drop_if_unrepeatable(failure.route):
                 counts = {place: count for place, count in counts.items() if place in self._for_prunable(wanted)}
                 continue
-            place, failure = self._culprit(counts, failure)
+            place, failure, fails_alone = self._culprit(counts, failure)
+            if fails_alone and not at_floor and self._mend(place, counts[place], failure.route):
+                continue
             group = self.graph.groups[place]
             floor = self._higher_floor(place, counts[place]) if at_floor else None
             if floor is None:
-                text = f"{EMBEDDING}, and " * group.narrows_attention + failure.reason.text
+                text = f"{EMBEDDING}, and " * group.is_embedding + failure.reason.text
                 group.freeze_reason = replace(failure.reason, text=text)
                 del counts[place]
             else:
                 group.fewest = counts[place] = floor
 
-    def _drop_if_unrepeatable(self, path: Route) -> bool:
-        """A path that fails with nothing cut can prove nothing, so the groups that need its proof are frozen."""
-        if any(path is known for known in self._repeatable) or not self._try({}, [path]):
-            self._repeatable.append(path)
+    def _mend(self, place: int, count: int, route: Route) -> bool:
+        """Whether other attributes cure a cut of this group alone."""
+        return self._attributes.mend(place, lambda: not self._try({place: count}, [route]))
+
+    def _drop_if_unrepeatable(self, route: Route) -> bool:
+        """A route that fails with nothing cut can prove nothing, so the groups that need its proof are frozen."""
+        if any(route is known for known in self._repeatable) or not self._try({}, [route]):
+            self._repeatable.append(route)
             return False
-        self.paths = [other for other in self.paths if other is not path]
-        alone = path.layers.difference(*(other.layers for other in self.paths))
+        self.routes = [other for other in self.routes if other is not route]
+        alone = route.layers.difference(*(other.layers for other in self.routes))
         layers = [layer for name, layer in self.graph.layers.items() if name in alone]
         unproven = {
             place for at in layers for units in (at.inputs, at.outputs) for place in self.graph.groups_in(units)
         }
-        for group in [self.graph.groups[place] for place in unproven] if self.paths else self.graph.groups:
+        for group in [self.graph.groups[place] for place in unproven] if self.routes else self.graph.groups:
             group.freeze_reason = group.freeze_reason or _UNREPEATABLE
         return True
 
-    def _try(self, counts: Counts, paths: Sequence[Route]) -> Failure | None:
+    def _try(self, counts: Counts, routes: Sequence[Route]) -> Failure | None:
         alive = self.graph.all_alive()
         for place, count in counts.items():
             group = self.graph.groups[place]
             alive[group.first + np.random.default_rng(place).permutation(group.size)[count:]] = False
-        return try_cut(self.model, self.graph, alive, paths)
+        return try_cut(self.model, self.graph, alive, routes)
 
-    def _culprit(self, counts: Counts, failure: Failure) -> tuple[int, Failure]:
+    def _culprit(self, counts: Counts, failure: Failure) -> tuple[int, Failure, bool]:
+        """A group whose cut brings the failure about, that failure, and whether the group fails on its own."""
         near = [layer for layer in self.graph.layers.values() if layer.weight in failure.weights]
         sides = [*(layer.inputs for layer in reversed(near)), *(layer.outputs for layer in near)]
         suspects = dict.fromkeys(place for units in sides for place in self.graph.groups_in(units) if place in counts)
         for place in list(suspects)[:4]:
-            if alone := self._try({place: counts[place]}, [failure.path]):
-                return place, alone
+            if alone := self._try({place: counts[place]}, [failure.route]):
+                return place, alone, True
         # The shortest run of groups that fails ends in a culprit, even one that only fails beside others.
         order = list(counts)
         passes, fails = 0, len(order)
         while fails - passes > 1:
             middle = (passes + fails) // 2
-            if found := self._try({place: counts[place] for place in order[:middle]}, [failure.path]):
+            if found := self._try({place: counts[place] for place in order[:middle]}, [failure.route]):
                 fails, failure = middle, found
             else:
                 passes = middle
-        return order[fails - 1], failure
+        place = order[fails - 1]
+        return place, failure, fails == 1 or bool(self._try({place: counts[place]}, [failure.route]))
 
     def _higher_floor(self, place: int, failed: int) -> int | None:
         """A width that works, and so does the next."""
         for floor in _RAISED_FLOORS:
             fits = failed < floor < self.graph.groups[place].size
-            if fits and not any(self._try({place: count}, self.paths) for count in (floor, floor + 1)):
+            if fits and not any(self._try({place: count}, self.routes) for count in (floor, floor + 1)):
                 return floor
         return None
-
-
-def proven_graph(copy: nn.Module, tracer: Tracer, routes: Sequence[Route]) -> Graph:
-    """The groups that `tracer` has found, rehearsed on `copy`, whose values are changed."""
-    graph = resolve(tracer, copy)
-    rehearse(copy, graph, routes)
-    return graph

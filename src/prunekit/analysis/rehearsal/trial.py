@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
 from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall, op_name
+from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.outputs import OutputFilter
 from prunekit.graph.program import Program
 from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.recurrent import unrolled
-from prunekit.surgery import shrink
+from prunekit.surgery import apply_cut
 from prunekit.surgery.tensors import slots
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, set_path
@@ -40,7 +41,7 @@ class Route(NamedTuple):
 @dataclass
 class Failure:
     reason: FreezeReason
-    path: Route
+    route: Route
     weights: list[str]  # of the layers just before and after the fault
 
 
@@ -55,28 +56,31 @@ class _Mismatch(BaseException):
     """Not an Exception, so that no handler in the model can swallow it."""
 
 
-def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, paths: Sequence[Route]) -> Failure | None:
-    kept = graph.cut(graph.all_alive(), alive).kept
+def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, routes: Sequence[Route]) -> Failure | None:
+    """Cut copies of `model` down to the units that are `alive`, and run them on each route."""
+    cut = graph.cut(graph.all_alive(), alive)
+    narrows_heads = any(group.narrows_attention and not alive[group.units].all() for group in graph.groups)
     twin, shrunk = (scratch_copy(model, share_parameters=True) for _ in range(2))
-    _zero(twin, kept, {layer.weight for layer in graph.layers.values()})
-    shrink(shrunk, kept)
-    for path in paths:
+    _zero(twin, cut.kept, {layer.weight for layer in graph.layers.values()})
+    apply_cut(shrunk, cut)
+    for route in routes:
         recording = _Recording(twin)
         replay = _Replay(recording)
+        recording.narrows_heads = replay.narrows_heads = narrows_heads
         try:
-            expected = _run(twin, path, recording)
-            if not _same_outputs(_run(shrunk, path, replay), expected) or replay.position < len(recording.steps):
+            expected = _run(twin, route, recording)
+            if not _same_outputs(_run(shrunk, route, replay), expected) or replay.position < len(recording.steps):
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
             near = recording.steps[max(0, replay.position - 1) : replay.position + 1]
-            return Failure(_describe(error), path, [step.weight for step in near])
+            return Failure(_describe(error), route, [step.weight for step in near])
     return None
 
 
-def _run(model: nn.Module, path: Route, mode: TorchFunctionMode) -> list[Tensor]:
-    set_path(model, training=path.training)
-    with isolated(path.seed), unrolled(model), mode:
-        return [tensor for _, tensor in OutputFilter(path.ignore_outputs).fixed(path.program.run(model))]
+def _run(model: nn.Module, route: Route, mode: TorchFunctionMode) -> list[Tensor]:
+    set_path(model, training=route.training)
+    with isolated(route.seed), unrolled(model), mode:
+        return [tensor for _, tensor in OutputFilter(route.ignore_outputs).fixed(route.program.run(model))]
 
 
 def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights: set[str]) -> None:
@@ -122,6 +126,7 @@ def _same_outputs(actual: list[Tensor], expected: list[Tensor]) -> bool:
 
 class _LayerMode(TorchFunctionMode):
     after_statistic: Callable[..., Any]
+    narrows_heads = False
 
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         raise NotImplementedError
@@ -129,10 +134,13 @@ class _LayerMode(TorchFunctionMode):
     def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
         raise NotImplementedError
 
+    @sees_into_attention
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name, kwargs = op_name(function), kwargs or {}
         if name in SKIPPED:
             return tensors_in((args, kwargs))[0]
+        if name == "scaled_dot_product_attention":  # without its dropout
+            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, {**kwargs, "dropout_p": 0.0})
         output = function(*args, **kwargs)
         if name in TwinStatistics.OPS:
             return self.after_statistic(name, output, args, kwargs)
@@ -141,7 +149,7 @@ class _LayerMode(TorchFunctionMode):
         if name in ("view", "reshape", "unflatten") and args:
             self.after_reshape(args[0].shape, output.shape)
         call = LayerCall.of(name, args, kwargs)
-        if name == "matmul" and call is None and output.numel() and output.is_floating_point():
+        if self.narrows_heads and name == "matmul" and not call and output.numel() and output.is_floating_point():
             return output / output.abs().max().clamp_min(1e-30)  # attention scales by the width of its heads
         return self.after_layer(call, output) if call and output.is_floating_point() else output
 

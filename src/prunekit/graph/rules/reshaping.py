@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from prunekit.graph.ledger import Axes, Labels
-from prunekit.graph.op import Op, rule
+from prunekit.graph.findings import Factoring
+from prunekit.graph.ledger import Axes, Birth, Labels
+from prunekit.graph.op import FIXED_SIZE, Op, rule
 
 _LARGEST_MERGE = 2**22
+_MERGED = "is merged with other channels"
 
 
 def _sizes(op: Op, *names: str) -> list[Any]:
@@ -37,29 +39,60 @@ def reshape(op: Op) -> None:
     op.freeze(*(axes[axis] for axis, size in enumerate(before) if size == 1), because="is a single channel")
     result: Axes = [None] * len(after)
     for sources, targets in _blocks(before, after):
-        channel = max(sources, key=lambda axis: op.ledger.rank(axes[axis]))
-        labels = axes[channel]
-        op.freeze(*(axes[axis] for axis in sources if axis != channel), because="is merged with other channels")
-        if labels is None:
+        channels = _channel_axes(op, axes, sources)
+        op.freeze(*(axes[axis] for axis in sources if axis not in channels), because=_MERGED)
+        factors = [labels for axis in channels if (labels := axes[axis]) is not None]
+        if not factors:
             continue
         if len(sources) == len(targets) == 1:
-            result[targets[0]] = labels
+            result[targets[0]] = factors[0]
         elif math.prod(before[axis] for axis in sources) > _LARGEST_MERGE:
-            op.freeze(labels, because="is flattened into millions of positions")
+            op.freeze(*factors, because="is flattened into millions of positions")
         else:
-            column = labels.reshape([-1 if axis == channel else 1 for axis in sources])
-            table = np.broadcast_to(column, [before[axis] for axis in sources]).reshape([after[a] for a in targets])
-            carrier, labels = _divide(op, table, targets)
-            result[carrier] = labels
+            ids = factors[0] if len(factors) == 1 else _merge(op, factors)
+            ids = ids.reshape([before[axis] if axis in channels else 1 for axis in sources])
+            table = np.broadcast_to(ids, [before[axis] for axis in sources]).reshape([after[a] for a in targets])
+            for axis, labels in _divide(op, table, targets).items():
+                result[axis] = labels
     op.label(result)
 
 
-def _divide(op: Op, table: np.ndarray, targets: list[int]) -> tuple[int, Labels]:
-    """Guess which of the new axes follows the width. The others keep their size, so their channels go together."""
+def _channel_axes(op: Op, axes: Axes, merged: list[int]) -> list[int]:
+    """The merged axis that holds the channels; or several, if an earlier reshape left open which one does."""
+    ranked = {axis: x for axis in merged if (x := axes[axis]) is not None and op.ledger.rank(x) >= Birth.FACTOR}
+    if any(map(op.ledger.is_factor, ranked.values())):
+        return list(ranked)
+    return [max(merged, key=lambda axis: op.ledger.rank(axes[axis]))]
+
+
+def _merge(op: Op, factors: list[Labels]) -> np.ndarray:
+    """New ids for every combination of the factors' ids."""
+    distinct, positions = zip(*(np.unique(labels, return_inverse=True) for labels in factors), strict=True)
+    ranks = [op.ledger.rank(labels) for labels in factors]
+    parents = np.meshgrid(*distinct, indexing="ij")[0]
+    table = op.ledger.fresh(parents.size, Birth(max(ranks)), parents.ravel()).reshape(parents.shape)
+    op.watch.tracer.factorings.append(Factoring(table, list(distinct), ranks.index(max(ranks)), op.reason(_MERGED)))
+    return table[np.ix_(*positions)]
+
+
+def _divide(op: Op, table: np.ndarray, targets: list[int]) -> dict[int, Labels]:
+    """Labels for the new axes. One will follow the width; the others keep their size, so their channels go together."""
     varying = [place for place in range(table.ndim) if (table != table.take([0], place)).any()] or [0]
     inferred = [place for place in varying if targets[place] == _inferred_axis(op)]
-    place = inferred[0] if inferred else max(reversed(varying), key=lambda place: table.shape[place])
-    return targets[place], op.tie_rows(np.moveaxis(table, place, 0).reshape(table.shape[place], -1))
+    likeliest = inferred[0] if inferred else max(reversed(varying), key=lambda place: table.shape[place])
+    rank = Birth(op.ledger.rank(table))
+    if len(varying) == 1 or rank < Birth.FACTOR:
+        rows = np.moveaxis(table, likeliest, 0).reshape(table.shape[likeliest], -1)
+        return {targets[likeliest]: op.tie_rows(rows)}
+    table = table[tuple(slice(None) if place in varying else 0 for place in range(table.ndim))].copy()
+    factors = []
+    for axis, place in enumerate(varying):
+        leaders = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1).max(axis=1)
+        parents, positions = np.unique(leaders, return_inverse=True)
+        factors.append(op.ledger.fresh(len(parents), rank if place == likeliest else Birth.FACTOR, parents)[positions])
+        op.watch.tracer.add_part(op.watch.path, "reshape", factors[-1])
+    op.watch.tracer.factorings.append(Factoring(table, factors, varying.index(likeliest), op.reason(FIXED_SIZE)))
+    return {targets[place]: labels for place, labels in zip(varying, factors, strict=True)}
 
 
 def _inferred_axis(op: Op) -> int | None:

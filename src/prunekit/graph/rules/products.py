@@ -1,0 +1,117 @@
+"""Matrix products of two activations. Heads pass through them whole; what is multiplied keeps its size."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from prunekit.graph.findings import Product
+from prunekit.graph.ledger import Axes, Birth, Labels
+from prunekit.graph.op import Op, rule
+from prunekit.graph.pass_state import Call
+from prunekit.graph.reasons import ATTENTION
+from prunekit.graph.rules.elementwise import broadcast_axes, unrelated
+
+FEEDS_ATTENTION = "feeds attention without heads to lose, or another product of two activations"
+
+Operand = tuple[Axes, Sequence[int]]
+
+rule("mean_over_heads")(unrelated)  # the rehearsal finds the callers that use it
+
+
+def _operand(op: Op, tensor: Tensor) -> Operand:
+    return op.axes(tensor), tensor.shape
+
+
+def _batch_axes(op: Op, operands: Sequence[Operand], shape: Sequence[int]) -> tuple[Axes, Labels | None]:
+    """Tie the axes along which the product is repeated. Returns them, and the one that holds the heads."""
+    axes = broadcast_axes(op, operands, shape)
+    heads = None
+    for back, tied in enumerate(axes, -len(axes)):
+        own = [labels for each, _ in operands if len(each) >= -back and (labels := each[back]) is not None]
+        factors = [labels for labels in own if op.ledger.is_factor(labels)]
+        if factors and heads is None:
+            heads = max(factors, key=lambda labels: len(np.unique(labels)))  # keys may be shared between heads
+        else:
+            op.freeze(tied, because=FEEDS_ATTENTION, kind=ATTENTION)
+    return axes, heads
+
+
+def _record(op: Op, heads: Labels | None, multiplied: Axes, macs: int, *, can_narrow: bool = False) -> None:
+    features = [labels for labels in multiplied if labels is not None]
+    channels = [labels for labels in features if op.ledger.rank(labels) >= Birth.FACTOR]
+    if heads is not None or channels:
+        reason = op.reason(FEEDS_ATTENTION, ATTENTION)
+        op.watch.tracer.products.append(Product(heads, features, can_narrow, reason))
+        origin = op.ledger.origin((channels[0] if heads is None else heads)[0])
+        for call in reversed(op.watch.calls):
+            if len(found := np.flatnonzero(op.watch.tracer.layers[call.layer].outputs == origin)):
+                op.watch.calls.append(Call(call.layer, macs, 0, int(found[0])))
+                break
+    if not (can_narrow and (heads is not None or channels)):
+        op.freeze(*features, because=FEEDS_ATTENTION, kind=ATTENTION)
+
+
+@rule("bmm", "baddbmm")
+def product(op: Op) -> None:
+    added = op.input if op.name == "baddbmm" else None
+    left, right = (op.arg(1, "batch1"), op.arg(2, "batch2")) if added is not None else op.inputs[:2]
+    if min(left.ndim, right.ndim) < 2:
+        op.freeze_all(FEEDS_ATTENTION, ATTENTION)
+        return
+    operands = [(op.axes(x)[:-2], x.shape[:-2]) for x in (left, right)]
+    batch, heads = _batch_axes(op, operands, op.output.shape[:-2])
+    (rows, left_summed), (right_summed, columns) = op.axes(left)[-2:], op.axes(right)[-2:]
+    op.freeze(rows, because=FEEDS_ATTENTION, kind=ATTENTION)
+    summed = op.tie(left_summed, right_summed)
+    can_narrow = left.ndim == right.ndim == 4 and (summed is None) != (columns is None)
+    _record(op, heads, [summed, columns], op.output.numel() * left.shape[-1], can_narrow=can_narrow)
+    axes = [*batch, None, columns if can_narrow else None]
+    if added is not None:
+        axes = broadcast_axes(op, [(axes, op.output.shape), _operand(op, added)], op.output.shape)
+    op.label(axes)
+
+
+@rule("scaled_dot_product_attention")
+def attention(op: Op) -> None:
+    query, key, value = (op.arg(place, name) for place, name in enumerate(("query", "key", "value")))
+    tensors = [query, key, value, *(mask for mask in [op.arg(3, "attn_mask")] if mask is not None)]
+    operands = [(op.axes(x)[:-2], list(x.shape[:-2])) for x in tensors]
+    for axes, shape in operands[1:3] if op.kwargs.get("enable_gqa") else ():
+        if (shared := axes[-1]) is not None:
+            axes[-1], shape[-1] = np.repeat(shared, query.shape[-3] // shape[-1]), query.shape[-3]
+        elif shape[-1] > 1:
+            shape[-1] = query.shape[-3]
+    batch, heads = _batch_axes(op, operands, op.output.shape[:-2])
+    macs = op.output.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    _record(op, heads, [labels for x in tensors for labels in op.axes(x)[-2:]], macs)
+    op.label([*batch, None, None])
+
+
+@rule("einsum")
+def einsum(op: Op) -> None:
+    terms, arrow, result = op.args[0].replace(" ", "").partition("->")
+    if len(op.inputs) != 2 or not arrow:
+        op.freeze_all(FEEDS_ATTENTION, ATTENTION)
+        return
+    letters = [_letters(term, x) for term, x in zip(terms.split(","), op.inputs, strict=True)]
+    kept = _letters(result, op.output)
+    shared = [letter for letter in kept if all(letter in own for own in letters)]
+    labels = [dict(zip(own, op.axes(x), strict=True)) for own, x in zip(letters, op.inputs, strict=True)]
+    sizes = [dict(zip(own, x.shape, strict=True)) for own, x in zip(letters, op.inputs, strict=True)]
+    operands = [([x[at] for at in shared], [n[at] for at in shared]) for x, n in zip(labels, sizes, strict=True)]
+    batch, heads = _batch_axes(op, operands, [op.output.shape[kept.index(letter)] for letter in shared])
+    macs = math.prod(max(own.get(letter, 1) for own in sizes) for letter in {*letters[0], *letters[1]})
+    _record(op, heads, [axis for own in labels for letter, axis in own.items() if letter not in shared], macs)
+    op.label([batch[shared.index(letter)] if letter in shared else None for letter in kept])
+
+
+def _letters(term: str, tensor: Tensor) -> list[str]:
+    """A name for each axis. Those of an ellipsis are numbered from the right, as they broadcast."""
+    before, dots, after = term.partition("...")
+    spanned = tensor.ndim - len(before + after) if dots else 0
+    names = [*before, *(f".{back}" for back in range(-spanned, 0)), *after]
+    if len(set(names)) != len(names):
+        raise ValueError("it takes a diagonal")
+    return names
