@@ -17,14 +17,14 @@ _STARVED = 5  # a group that is left with less than one unit in so many
 
 def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
     """Decide which groups this budget may cut. Raises if it cannot be met even with all of them."""
-    _release(analysis.groups)
+    release_held_groups(analysis.groups)
     budget.check(analysis)
     _keep_embeddings(analysis, budget)
     at_risk = _beside_unseen_layers(analysis)
     for place, path in at_risk.items():
         _keep_whole(analysis.groups[place], f"is as wide as '{path}', which was never used and may need it")
     if not budget.is_met(analysis, budget.floors(analysis)):
-        _release([analysis.groups[place] for place in at_risk])
+        release_held_groups([analysis.groups[place] for place in at_risk])
         warn(
             f"These layers or parameters were never used while the model was traced, and stay as they are: "
             f"{listing(analysis.graph.unseen)}. If they later meet pruned channels, that step will fail. "
@@ -36,7 +36,8 @@ def _keep_whole(group: Group, because: str) -> None:
     group.freeze_reason = group.freeze_reason or FreezeReason(RISK, because)
 
 
-def _release(groups: list[Group]) -> None:
+def release_held_groups(groups: list[Group]) -> None:
+    """Make prunable again the groups that are only held until a budget needs them."""
     for group in groups:
         if group.is_frozen_by(RISK):
             group.freeze_reason = None
