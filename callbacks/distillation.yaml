@@ -1,4 +1,4 @@
-# Distils a classifier's logits from a frozen copy of the model as it was before any pruning.
+# Distils by terms of your own: here a classifier's logits, from a frozen copy of the model before any pruning.
 #   prunekit fit -c recipe.yaml -c group_fisher.yaml -c distillation.yaml
 # `net` is the network of the ready tasks. For a detector, see the terms of bccd_retinanet_fisher_fgd.yaml.
 trainer:

@@ -260,6 +260,9 @@ MISTAKES = {
 }
 
 
+DISTILLATION = "prunekit.DistillationCallback\n      init_args: {terms: [{studnt: net, teacher: net}]}"
+
+
 def the_error(capsys):
     text = capsys.readouterr().err
     assert "Traceback" not in text
@@ -281,6 +284,8 @@ def test_mistake_gives_one_message_and_status_2(command, run, capsys):
         ("max_epochs", "epochs", "'trainer' does not accept option 'epochs'"),
         ("lr:", "learning_rate:", "learning_rate"),
         ("dirpath", "folder", "folder"),
+        ("ModelCheckpoint\n", f"{DISTILLATION}\n    - class_path: ModelCheckpoint\n", "Nearest in Term: 'student'"),
+        ("trainer:", "trainer:\nother:", "The trainer section is empty"),
     ],
 )
 def test_mistake_in_a_recipe_is_named(old, new, cause, run, capsys):
@@ -296,8 +301,9 @@ def test_mistake_in_a_recipe_is_named(old, new, cause, run, capsys):
     [
         ("\tmax_steps: 2", "is not valid YAML: found character '\\t' that cannot start any token. Indent with spaces"),
         ("  max_epochs: 2", "repeats 'max_epochs'. Merge the two.\n"),
+        ("  a:\xa02: 3: 4", "is not valid YAML: mapping values are not allowed here. It holds no-break spaces"),
     ],
-    ids=["tab", "repeated key"],
+    ids=["tab", "repeated key", "no-break space"],
 )
 def test_mistake_in_the_yaml_is_given_its_line(third_line, cause, capsys):
     write("recipe.yaml", f"trainer:\n  max_epochs: 1\n{third_line}\n")

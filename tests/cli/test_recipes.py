@@ -104,6 +104,7 @@ def test_imagenet_recipe_takes_a_few_steps():
     ("fragment", "name"),
     [
         ("group_fisher", "GroupFisherPruningCallback"),
+        ("auto_distillation", "DistillationCallback"),
         ("lasso", "LassoPruningCallback"),
         ("flops_report", "FLOPsReportCallback"),
         ("restore_pruned", "RestorePrunedCallback"),

@@ -93,6 +93,14 @@ def test_stored_option_can_name_no_code_and_no_download(changes, cause, monkeypa
     assert cause in capsys.readouterr().err
 
 
+def test_model_args_as_pairs_are_refused(capsys):
+    checkpoint = torch.load(edited())
+    checkpoint["hyper_parameters"]["model_args"] = [("checkpoint_path", "other.pth")]
+    torch.save(checkpoint, "odd.ckpt")
+    assert main(["test", "--ckpt_path=odd.ckpt"]) == 2
+    assert "its model_args is a list" in capsys.readouterr().err
+
+
 def test_builders_get_no_file_to_open_by_the_command_or_by_lightnings_loader(monkeypatch):
     asked, build = [], networks.small_resnet
     monkeypatch.setattr(networks, "small_resnet", lambda **options: asked.append(options) or build(**options))

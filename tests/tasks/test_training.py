@@ -9,11 +9,12 @@ from torchvision import models
 
 import prunekit
 from prunekit import Plan
-from prunekit.data import VOCDataModule, write_shapes
+from prunekit.data import COCODataModule, VOCDataModule, write_shapes
 from prunekit.errors import ConfigError, DataError
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.optimization import make_schedule
-from tests.data.files import voc, voc_object, voc_xml, write
+from tests.data.files import coco, voc, voc_object, voc_xml, write
+from tests.data.test_coco import with_placeholder
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 TINY_SSD = {"widths": [8, 16, 16], "size": [32, 32]}
@@ -92,6 +93,14 @@ def test_accuracy_under_ddp_counts_each_sample_once(samples, ranks, batch_size):
     (figures,) = trainer.test(task, DataLoader(TensorDataset(images, labels), batch_size), verbose=False)
     loss = torch.nn.functional.cross_entropy(logits, labels).item()
     assert figures == pytest.approx({"test_accuracy": 1 / samples, "test_top5": 1 / samples, "test_loss": loss})
+
+
+def test_model_that_counted_a_placeholder_category_keeps_its_classes():
+    data = COCODataModule(coco(with_placeholder(), "set/test.json"))
+    task = DetectionTask("small_ssd", 4, model_args=TINY_SSD)
+    with pytest.warns(prunekit.PrunekitWarning, match="Not a class"):
+        pl.Trainer(**QUIET).test(task, data, verbose=False)
+    assert task.classes == ["pets", "dog", "cat", "owl"]
 
 
 def test_wrong_class_count_is_refused():

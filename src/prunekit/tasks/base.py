@@ -109,11 +109,20 @@ class ReadyTask(HyperparametersMixin, EitherLightningModule):
         freeze(self, frozen)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Lightning's, except that the file's options can name no parser to read them, and no weights to fetch."""
         if cls.__module__.startswith("prunekit."):  # A user's subclass has arguments of its own.
             kwargs.update(_instantiator=None, weights=_LOADED_BY_LIGHTNING)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+            weights_only = weights_only is not False  # Lightning's default unpickles a file from the web.
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 
     def build(self, num_classes: int) -> nn.Module:
         raise NotImplementedError
@@ -198,6 +207,7 @@ class ReadyTask(HyperparametersMixin, EitherLightningModule):
         data = getattr(attached_trainer(self), "datamodule", None)
         if self.classes or not isinstance(data, ReadyDataModule):
             return
+        data.match_class_count(self.hparams["num_classes"])
         if data.num_classes != self.hparams["num_classes"]:
             raise ConfigError(
                 f"The model has num_classes={self.hparams['num_classes']}, but {data.hparams['root']} has "

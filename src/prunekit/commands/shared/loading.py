@@ -1,7 +1,7 @@
 """A model, its data and an example input, from a recipe, a checkpoint or both: for inspect, export and report."""
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Loaded:
         if self.module.example_input_array is not None:
             return self.module.example_input_array
         try:
-            return next(self.inputs())[:1]
+            return self._first_sample()
         except PrunekitError:
             if not self.plan or len(self.plan.input_shapes) != 1:
                 raise
@@ -64,20 +64,19 @@ class Loaded:
         results = run(self.module, datamodule=self.data, verbose=False)
         return {name: value for figures in results for name, value in figures.items()}
 
-    def inputs(self, splits: Sequence[str] = ("val", "train", "test")) -> Iterator[Any]:
-        """Each batch's input for `network`, a tensor or a list of images, from the first of `splits` that exists."""
+    def _first_sample(self) -> Any:
         source = self.data or self.module
         source.prepare_data()
         if not isinstance(source, ReadyTask):
             source.setup("fit")
-        for split in splits:
+        for split in ("val", "train", "test"):
             try:
                 loader = getattr(source, f"{split}_dataloader")()
             except Exception as error:
-                if is_misconfiguration(error) or (isinstance(error, DataError) and split == splits[0] != splits[-1]):
+                if is_misconfiguration(error) or (isinstance(error, DataError) and split == "val"):
                     continue
                 raise
-            return map(_input_of, loader[0] if isinstance(loader, list) else loader)
+            return _input_of(next(iter(loader[0] if isinstance(loader, list) else loader)))[:1]
         raise ConfigError(
             "There is no example input. Name the data in a recipe, or set the module's example_input_array."
         )

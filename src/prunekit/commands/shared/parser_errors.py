@@ -9,8 +9,9 @@ import inspect
 import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
 from importlib import import_module
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from jsonargparse import ArgumentParser
 
@@ -44,7 +45,9 @@ def _mistakes(settings: Sequence[Setting], lightning: Any) -> Iterator[str]:
     owners: dict[str, type | None] = {"trainer": lightning.Trainer}
     for key, value, appends in settings:
         parent, _, name = key.rpartition(".")
-        if name == "class_path":
+        if key == "trainer" and value is None:
+            yield "The trainer section is empty. Indent its options under it, or remove it."
+        elif name == "class_path":
             owners = {place: owner for place, owner in owners.items() if not place.startswith(f"{parent}.")}
             try:
                 owners[parent] = _named_class(str(value), getattr(lightning, _BASES.get(parent, ""), None))
@@ -55,14 +58,18 @@ def _mistakes(settings: Sequence[Setting], lightning: Any) -> Iterator[str]:
             if name not in options:
                 advice = f"Nearest in {owner.__name__}: {nearest(name, options)}."
                 yield f"{parent!r} does not accept option {name!r}. {advice}"
-            elif not appends and (expected := _expected_instead(owner, name, value)):
+            hint, items = _annotation(owner, name), value if isinstance(value, list) else [value]
+            if any(isinstance(item, dict) for item in items):
+                owners[key] = _dataclass_in(hint)  # Its entries are the next settings, and a class_path replaces this.
+            elif not (hint is None or value is None or appends or key in CLASS_KEYS or _is_accepted(value, hint)):
+                expected = _NOUNS.get(hint) or inspect.formatannotation(hint).replace("collections.abc.", "")
                 yield f"{key}: Expected {expected}, not {value!r:.80}."
 
 
 def _named_class(path: str, base: type | None) -> type | None:
     """None where it cannot be told: for a function, or for a bare name whose base class is not known."""
     if "." not in path:
-        known = {cls.__name__: cls for cls in _family(base)} if base else {}
+        known = {cls.__name__: cls for cls in _with_subclasses(base)} if base else {}
         if base and path not in known:
             raise ConfigError(f"No class is named {path}; give its full path, as in package.{path}.")
         return known.get(path)
@@ -75,24 +82,32 @@ def _named_class(path: str, base: type | None) -> type | None:
     return found if inspect.isclass(found) else None
 
 
-def _family(base: type) -> list[type]:
-    return [base, *(cls for child in base.__subclasses__() for cls in _family(child))]
+def _with_subclasses(base: type) -> list[type]:
+    children: list[type] = base.__subclasses__()
+    return [base, *(cls for child in children for cls in _with_subclasses(child))]
 
 
-def _expected_instead(owner: type, name: str, value: Any) -> str | None:
-    """The option's type, if `value` is not of it. A value with entries is judged by the settings of those."""
-    items = value if isinstance(value, list) else [value]
-    if name == "callbacks" or any(item is None or isinstance(item, dict) for item in items):
-        return None
+def _annotation(owner: type, name: str) -> Any:
+    """An option's type, from the first constructor among the class and its bases that states one."""
     for cls in owner.__mro__:
-        with suppress(NameError, TypeError, ValueError):  # an annotation that cannot be resolved or parsed
-            if (hint := get_type_hints(vars(cls).get("__init__", cls)).get(name)) is None:
-                continue
-            parser = ArgumentParser(exit_on_error=False)
-            parser.add_argument("--value", type=hint)
-            try:
-                parser.parse_object({"value": value})
-            except argparse.ArgumentError:
-                return _NOUNS.get(hint) or inspect.formatannotation(hint).replace("collections.abc.", "")
-            break
+        with suppress(NameError, TypeError):  # an annotation that cannot be resolved
+            if hint := get_type_hints(vars(cls).get("__init__", cls)).get(name):
+                return hint
     return None
+
+
+def _dataclass_in(hint: Any) -> type | None:
+    """`Term`, for `list[Term] | None`."""
+    if isinstance(hint, type) and is_dataclass(hint):
+        return hint
+    return next(filter(None, map(_dataclass_in, get_args(hint))), None)
+
+
+def _is_accepted(value: Any, hint: Any) -> bool:
+    parser = ArgumentParser(exit_on_error=False)
+    try:
+        parser.add_argument("--value", type=hint)
+        parser.parse_object({"value": value})
+    except _REFUSALS as error:
+        return not isinstance(error, argparse.ArgumentError)  # A type that jsonargparse does not know takes anything.
+    return True

@@ -44,8 +44,10 @@ def read_recipe(name: str) -> Recipe:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         where = f", line {mark.line + 1}," if mark else ""
         advice = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
+        if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):
+            advice += " It holds no-break spaces, as text from a web page does: replace them with plain ones."
         raise ConfigError(f"{name}{where} is not valid YAML: {problem}.{advice}") from error
-    if not isinstance(content, dict):
+    if tree is None or not isinstance(content, dict):
         raise ConfigError(f"{name} is not a recipe: it needs keys such as model, data and trainer.")
     # jsonargparse opens a path in the locale's encoding, but needs it to find the files that the recipe includes.
     path = local_path(name)

@@ -20,6 +20,7 @@ from prunekit.tasks.networks import without_first_weights
 SYMBOLIC_PATHS = ("last", "hpc")
 _ARCHITECTURE = ("model", "num_classes", "model_args", "frozen_batch_norm")
 _MOST_VALUES = 100_000
+_WITHOUT_TEXT = (bool, int, float, list, tuple, dict, type(None))
 
 
 @dataclass
@@ -91,9 +92,7 @@ def stored_sections(arguments: Arguments) -> dict[str, Stored]:
 
 def is_safe_in_recipe(value: Any) -> bool:
     """Whether a stored option may go into a saved recipe, which will be parsed. Text in a free-form dict may not."""
-    return not isinstance(value, dict) or all(
-        isinstance(item, bool | int | float | list | tuple | dict | None) for item in _values_in(value)
-    )
+    return not isinstance(value, dict) or all(type(item) in _WITHOUT_TEXT for item in _values_in(value))
 
 
 def _ready_class(class_path: object, base: type) -> type | None:
@@ -122,13 +121,12 @@ def _checked(stored: Stored, *, is_trusted: bool) -> Stored:
     for count, value in enumerate(() if is_trusted else _values_in(stored.options)):
         if count > _MOST_VALUES:
             raise CheckpointError(f"{stored.source} is damaged: its options hold over {_MOST_VALUES:,} values.")
-        is_plain = isinstance(value, str | bool | int | float | list | tuple | dict | None)
-        if not is_plain or (isinstance(value, dict) and "class_path" in value):
+        if type(value) not in (str, *_WITHOUT_TEXT) or (isinstance(value, dict) and "class_path" in value):
             raise CheckpointError(
                 f"The options in {stored.source} name a class or an object to build, which only a recipe may do."
             )
-    if isinstance(arguments := stored.options.get("model_args"), dict):
-        stored.options["model_args"] = without_first_weights(arguments)
+    if "model_args" in stored.options:
+        stored.options["model_args"] = without_first_weights(_mapping(stored.options, "model_args", stored.source))
     return stored
 
 
