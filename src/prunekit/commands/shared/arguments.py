@@ -85,7 +85,8 @@ def _flattened(spelling: str, value: Any) -> Iterator[Setting]:
     if key in CLASS_KEYS and isinstance(value, str):
         is_included = value.endswith((".yaml", ".yml")) and is_file(value)
         value = read_recipe(value).content if is_included else {"class_path": value}
-    yield Setting(key, value, spelling.endswith("+"))
+    if not spelling.endswith("init_args"):
+        yield Setting(key, value, spelling.endswith("+"))
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, Mapping):
             for name in sorted(item, key=lambda name: name != "class_path"):

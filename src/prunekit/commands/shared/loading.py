@@ -29,6 +29,7 @@ class Loaded:
         trainer: The recipe's Trainer on one device, without callbacks, logger or progress bar.
         plan: The checkpoint's plan, if it holds one.
         pruner_options: Those of the recipe's pruning callback, if it has one.
+        weights_only: False if the user trusts the checkpoint to hold Python objects.
     """
 
     module: pl.LightningModule
@@ -36,6 +37,7 @@ class Loaded:
     trainer: pl.Trainer
     plan: Plan | None
     pruner_options: Mapping[str, Any]
+    weights_only: bool = True
 
     @property
     def network(self) -> nn.Module:
@@ -119,4 +121,4 @@ def load(
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
         load_pruned(module, path, weights_only=cli.config.weights_only)
-    return Loaded(module.eval(), cli.datamodule, cli.trainer, plan, cli.pruner_options)
+    return Loaded(module.eval(), cli.datamodule, cli.trainer, plan, cli.pruner_options, cli.config.weights_only)
