@@ -1,8 +1,8 @@
-# Adds a report of FLOPs, parameters and activations, dense against pruned.
+# Adds a report of speed, FLOPs, parameters and activations, dense against pruned.
 #   prunekit fit -c recipe.yaml -c flops_report.yaml
 trainer:
   callbacks+:
     - class_path: prunekit.FLOPsReportCallback
       init_args:
         dirpath: report
-        latency: false
+        latency: true

@@ -1,14 +1,20 @@
 """The pruner's options on `prunekit inspect`."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
+import torch
+import yaml
 from torch import nn
+from torchvision.models import VisionTransformer
 
+from prunekit import prune
 from prunekit.cli import main
+from prunekit.errors import BudgetError
 from prunekit.pruning.resources import Resource
 
 HERE = "tests.cli.test_inspect"
@@ -53,6 +59,23 @@ def inspected(capsys, *argv):
 )
 def test_options_move_the_smallest_budget(options, smallest, capsys):
     assert inspected(capsys, f"{HERE}.Features", *options)["smallest_keep"] == pytest.approx(smallest)
+
+
+def test_heads_are_shown_as_heads_and_a_held_embedding_counts_toward_the_smallest_budget(capsys):
+    arguments = "{image_size: 8, patch_size: 4, num_layers: 1, num_heads: 4, hidden_dim: 32, mlp_dim: 16}"
+    command = ["inspect", "torchvision.models.VisionTransformer", "--args", arguments, "--input_shape", "1x3x8x8"]
+    assert main(command) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"self_attention\S* +4 heads x 8 .* yes", text)
+    assert re.search(r"conv_proj +32 .* if needed", text)
+    assert main([*command, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [(group["heads"], group["head_size"]) for group in found["groups"] if "heads" in group] == [(4, 8)]
+
+    model = VisionTransformer(**yaml.safe_load(arguments))
+    with pytest.raises(BudgetError):
+        prune(model, torch.rand(1, 3, 8, 8), keep=found["smallest_keep"] - 0.01)
+    assert prune(model, torch.rand(1, 3, 8, 8), keep=found["smallest_keep"] + 1e-6).kept
 
 
 def test_options_come_from_the_recipes_pruner(capsys):

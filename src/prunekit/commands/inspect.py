@@ -3,9 +3,7 @@
 import argparse
 import inspect
 import json
-import math
 import pkgutil
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,15 +16,13 @@ from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.shared.classes import search_working_folder
 from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
+from prunekit.commands.shared.group_summary import as_text, summarise
 from prunekit.commands.shared.loading import add_model_options, load
-from prunekit.cost.widths import RESOURCES
-from prunekit.errors import ConfigError, escape_controls
+from prunekit.errors import ConfigError
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.resources import Resource, as_resource
-from prunekit.report.table import aligned, shapes, short
 from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
-from prunekit.utils.names import plain
 from prunekit.utils.terminal import show
 
 _RECIPES = (".yaml", ".yml")
@@ -59,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
         measurements = resource.measure(model, analysis, progress=not options.json)
         analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
     summary = summarise(analysis, options.budget)
-    show(json.dumps(summary, indent=2) if options.json else _text(summary, options.budget))
+    show(json.dumps(summary, indent=2) if options.json else as_text(summary, options.budget))
 
 
 def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> tuple[nn.Module, Analysis]:
@@ -139,58 +135,3 @@ def _build(path: str, arguments: str | None) -> nn.Module:
     if not isinstance(found, nn.Module):
         raise ConfigError(f"{path} gives a {type(found).__name__}. Name a torch.nn.Module, or what builds one.")
     return found
-
-
-def summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
-    counts, cost = analysis.counts(), analysis.costs[budget.resource]
-    total = cost(counts)
-
-    def share(place: int) -> float:
-        without = counts.copy()
-        without[place] = 0
-        return 1 - cost(without) / total if total else 0.0
-
-    return {
-        "input_shapes": analysis.input_shapes,
-        **{name: round(analysis.costs[name](counts)) for name in RESOURCES},
-        "resource": budget.resource,
-        "round_to": budget.round_to,
-        "smallest_keep": budget.smallest(analysis),
-        "groups": [
-            {
-                "name": group.name,
-                "width": group.width,
-                "share": share(place),
-                "members": list(map(plain, group.members)),
-                "frozen_because": group.frozen_because,
-            }
-            for place, group in enumerate(analysis.groups)
-        ],
-        "never_ran": list(analysis.graph.unseen),
-    }
-
-
-def _text(summary: dict[str, Any], budget: Budget) -> str:
-    groups, noun = summary["groups"], budget.noun
-    rows = [(g["name"], str(g["width"]), f"{g['share']:.1%}", "no" if g["frozen_because"] else "yes") for g in groups]
-    heading, rule, *titles = aligned([("Group", "Channels", f"Share of {noun}", "Prunable"), *rows]).splitlines()
-    lines = [heading, rule]
-    for title, group in zip(titles, groups, strict=True):
-        members = escape_controls("members: " + ", ".join(group["members"]))
-        lines += [title, textwrap.fill(members, 120, initial_indent=" " * 4, subsequent_indent=" " * 13)]
-        if group["frozen_because"]:
-            lines.append(escape_controls(f"    frozen: it {group['frozen_because']}"))
-    frozen = sum(bool(group["frozen_because"]) for group in groups)
-    lines += [
-        "",
-        f"One sample of shape {shapes(summary['input_shapes'])}: {short(summary['flops'])} FLOPs (2 x MACs), "
-        f"{short(summary['params'])} parameters, {short(summary['activations'])} activations.",
-        f"{len(groups) - frozen} of {len(groups)} groups can be pruned. A layer counts toward the share of both its "
-        "input's and its output's group.",
-    ]
-    if unseen := escape_controls(", ".join(summary["never_ran"])):
-        lines.append(f"These layers never ran, and stay as they are: {unseen}.")
-    smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
-    floor = f" and min_group_keep={budget.min_group_keep:g}" if budget.min_group_keep else ""
-    lines.append(f"The smallest budget is keep={smallest:g} of the {noun}, with round_to={budget.round_to}{floor}.")
-    return "\n".join(lines)
