@@ -9,7 +9,7 @@ import yaml
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
-from prunekit import FLOPsReportCallback, GroupFisherPruningCallback
+from prunekit import FLOPsReportCallback, GroupFisherPruningCallback, load_pruned
 from prunekit.cli import main
 from prunekit.data import VOCDataModule, write_shapes
 from prunekit.exporting import evaluation
@@ -208,3 +208,40 @@ def test_int8_is_calibrated_on_what_the_network_gets_from_training_batches(capsy
     in_torch, in_int8 = scores(printed)["val_loss"]
     assert in_int8 != in_torch
     assert in_int8 == pytest.approx(in_torch, rel=0.05)
+
+
+def test_report_takes_the_dense_metric_from_the_run_and_scores_snapshots(own):
+    module = NoForward()
+    (dense,) = trainer().validate(module, verbose=False)
+    pruning = GroupFisherPruningCallback(keep=0.4, interval=1, end_step=4, round_to=1, snapshots=[0.75])
+    trainer(pruning, FLOPsReportCallback(), ModelCheckpoint("out", "pruned"), max_epochs=2).fit(module)
+    argv = ["report", "-c", f"{own[0]}/recipe.yaml", "--ckpt_path", "out/pruned.ckpt"]
+    assert main([*argv, "--snapshots", "out/pruned-75.ckpt"]) == 0
+    report, snapshot = json.loads(Path("report.json").read_text()), load_pruned(NoForward(), "out/pruned-75.ckpt")
+    assert report["dense"]["metrics"] == pytest.approx(dense)
+    assert report["snapshots"] == [
+        {
+            "name": "pruned-75.ckpt",
+            "flops_kept": torch_macs(snapshot.net, torch.zeros(1, 3, 6, 6)) / report["dense"]["macs"],
+            "metrics": pytest.approx(trainer().validate(snapshot, verbose=False)[0]),
+        }
+    ]
+    assert main([*argv, "--model", f"{HERE}.Scaling"]) == 0  # on other data, the run's score is no comparison
+    assert json.loads(Path("report.json").read_text())["dense"]["metrics"] == {}
+
+
+@pytest.mark.parametrize(
+    "command", ["report -o old.html", "export --part net -o old.pt2", "export --part net -o old.safetensors"]
+)
+def test_a_full_disk_is_one_message_and_the_old_file_stays(own, capsys, command):
+    resource, path = pytest.importorskip("resource"), Path(command.split()[-1])
+    path.write_text("old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, before[1]))
+    try:
+        status = main([*command.split(), "-c", f"{own[0]}/recipe.yaml", "--ckpt_path", f"{own[0]}/pruned.ckpt"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    (error,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("prunekit: error")]
+    assert (status, str(path) in error, "File too large" in error) == (2, True, True)
+    assert [(file, file.read_text()) for file in Path().iterdir()] == [(path, "old")]

@@ -9,10 +9,10 @@ import prunekit
 from prunekit.cost.timing import time_in_turns
 from prunekit.graph.program import Program
 from prunekit.report import compare, table
-from prunekit.report.measuring import widened
+from prunekit.report.measuring import with_dense_shapes
+from prunekit.report.numbers import short
 from prunekit.report.page import page
 from prunekit.report.record import Frozen, Point
-from prunekit.report.table import short
 from prunekit.utils.model_copies import working_copy
 from tests.oracles import randomized, torch_macs
 
@@ -74,7 +74,7 @@ def test_the_dense_form_of_a_twice_pruned_grouped_model():
         prunekit.prune(net, x, keep=0.6, round_to=1)
     report = compare(net, Program.of(x))
     assert (report.dense.macs, report.dense.weight_bytes, report.pruned.macs) == (macs, size, torch_macs(net, x))
-    torch.testing.assert_close(widened(working_copy(net))(x), net.eval()(x))
+    torch.testing.assert_close(with_dense_shapes(working_copy(net))(x), net.eval()(x))
 
 
 def test_numbers_are_shortened():

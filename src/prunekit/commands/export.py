@@ -15,13 +15,15 @@ from prunekit.errors import ConfigError, nearest, warn
 from prunekit.exporting import Exported, check_target, export
 from prunekit.exporting.evaluation import LOADERS, forward_through_file
 from prunekit.exporting.int8 import describe
-from prunekit.report.table import aligned, printable, shapes, short
+from prunekit.report.numbers import shapes, short
+from prunekit.report.table import aligned
 from prunekit.utils.files import file_name, file_size, is_same_file
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.isolation import forked_rng
 from prunekit.utils.nested import map_nested
 from prunekit.utils.options import check_whole
+from prunekit.utils.terminal import show
 
 _CALIBRATION_SAMPLES = 128
 
@@ -43,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
     example = noise_for(network, options.input_shape) if options.input_shape else loaded.example_input()
     batches = _calibration_batches(loaded, network, options.int8) if options.int8 else None
     exported = export(network, example, path, getattr(loaded.module, "classes", None), options.dynamic_size, batches)
-    print("\n".join(map(printable, _summary(path, exported))))
+    show("\n".join(_summary(path, exported)))
     if options.evaluate:
         ours = loaded.evaluate(options.evaluate)
         with forward_through_file(network, example, path, exported):

@@ -1,84 +1,108 @@
 """`prunekit report`: compare a pruned checkpoint with the dense model, in one HTML page."""
 
+import argparse
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from prunekit.analysis import analyse
+from prunekit.analysis import Analysis, analyse
 from prunekit.analysis.state import from_state
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.commands import Parser
-from prunekit.commands.loading import Loaded, add_model_options, load
-from prunekit.commands.running import add_shape_option, noise_for, watch_first_step
+from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
+from prunekit.commands.shared.loading import Loaded, add_model_options, load
 from prunekit.errors import CheckpointError, ConfigError, DataError, is_misconfiguration, warn
 from prunekit.graph import Tracer
 from prunekit.graph.program import Program
-from prunekit.report import compare, save
+from prunekit.report import Report, compare, save
+from prunekit.report.groups import frozen_among, layer_limits
+from prunekit.report.history import History, scalar_metrics
 from prunekit.report.measuring import one_sample
-from prunekit.report.record import Frozen, Point, frozen_among, scalar_metrics
+from prunekit.report.page import json_path
+from prunekit.report.record import Point, Stage
 from prunekit.report.table import totals
 from prunekit.tasks.base import ReadyTask
+from prunekit.utils.files import file_name, is_folder
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy, working_copy
+from prunekit.utils.terminal import show
 
 
 def main(argv: Sequence[str]) -> None:
+    options, overrides = _parse(argv)
+    loaded = load(options.config, options.ckpt_path, overrides)
+    dense = _dense(loaded, options.dense) if options.dense else None
+    program = _program(loaded, options.input_shape)
+    report = compare(loaded.module, program, latency=True)
+    history, analysis = _recorded(loaded, options.ckpt_path, report.kept())
+    analysis = analysis or analyse(working_copy(loaded.module), Tracer(), [program])
+    report.frozen, history.limits = frozen_among(analysis.groups), history.limits or layer_limits(analysis, None)
+    if options.split != "none":
+        report.pruned.metrics = _metrics(loaded, options.split)
+    if report.pruned.metrics:
+        report.dense.metrics = _metrics(dense, options.split) if dense else {}
+        for path in options.snapshots:
+            snapshot = _with_weights(loaded, path)
+            share = compare(snapshot.module, program).kept()
+            report.snapshots.append(Stage(str(file_name(path)), share, _metrics(snapshot, options.split)))
+    history.add_to(report)
+    if report.dense_step is not None and not _is_scored_as_in_the_run(report):
+        report.dense.metrics, report.dense_step = {}, None
+    if report.pruned.metrics and not report.dense.metrics:
+        warn("The dense model's metrics need its weights: give --dense FILE.")
+    save(report, options.output)
+    show(f"{totals(report)}\n\nWrote {options.output} and {json_path(options.output)}.")
+
+
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser("report", "Compare a pruned checkpoint with the dense model, in one HTML page and as JSON.")
     add_model_options(parser)
     parser.add_argument("--dense", metavar="FILE", help="the dense checkpoint, for the dense model's metrics")
-    parser.add_argument("-o", "--output", type=Path, default=Path("report.html"), help="default: report.html")
+    parser.add_argument("--snapshots", nargs="+", default=[], metavar="FILE", help="other checkpoints to score")
+    parser.add_argument("-o", "--output", default="report.html", help="default: report.html")
     parser.add_argument("--split", choices=("val", "test", "none"), default="val", help="to score on; default: val")
     add_shape_option(parser)
     options, overrides = parser.parse_known_args(argv)
     if not options.ckpt_path:
         raise ConfigError("There is nothing to report on. Give the pruned checkpoint as --ckpt_path FILE.")
-    if options.output.suffix.lower() not in (".html", ".htm") or options.output.is_dir():
+    if file_name(options.output).suffix.lower() not in (".html", ".htm") or is_folder(options.output):
         raise ConfigError(f"--output {options.output} must name an .html file.")
-    if options.dense and options.split == "none":
-        raise ConfigError("--dense is only used for scoring, which --split none turns off. Drop one of them.")
+    if options.split == "none" and (options.dense or options.snapshots):
+        option = "--dense" if options.dense else "--snapshots"
+        raise ConfigError(f"{option} is only used for scoring, which --split none turns off. Drop one of them.")
+    return options, overrides
 
-    loaded = load(options.config, options.ckpt_path, overrides)
-    dense = _with_dense_weights(loaded, options.dense) if options.dense else None
+
+def _program(loaded: Loaded, input_shape: list[str] | None) -> Program:
     if has_forward(loaded.module):
-        example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
-        programs = [Program.of(example)]
+        programs = [Program.of(noise_for(loaded.module, input_shape) if input_shape else loaded.example_input())]
     else:
-        programs = watch_first_step(loaded, [], options.input_shape).cost_programs()
-    budget_shapes = loaded.plan.input_shapes if loaded.plan and not options.input_shape else []
-    program = one_sample(loaded.module, programs, budget_shapes)
-    report = compare(loaded.module, program, latency=True)
-    report.timeline, frozen = _recorded(options.ckpt_path, report.kept())
-    report.frozen = (
-        frozen_among(analyse(working_copy(loaded.module), Tracer(), [program]).groups) if frozen is None else frozen
-    )
-    if options.split != "none":
-        report.pruned.metrics = _metrics(loaded, options.split)
-        if dense and report.pruned.metrics:
-            report.dense.metrics = _metrics(dense, options.split)
-        elif report.kept("params") == 1:
-            report.dense.metrics = report.pruned.metrics
-        elif report.pruned.metrics:
-            warn("The dense model's metrics need its weights: give --dense FILE.")
-    save(report, options.output)
-    print(f"{totals(report)}\n\nWrote {options.output} and {options.output.with_suffix('.json')}.")
+        programs = watch_first_step(loaded, [], input_shape).cost_programs()
+    return one_sample(loaded.module, programs, loaded.plan.input_shapes if loaded.plan and not input_shape else [])
 
 
-def _with_dense_weights(loaded: Loaded, path: str) -> Loaded:
-    """The same module and data, so that both are scored on the same images."""
+def _dense(loaded: Loaded, path: str) -> Loaded:
+    dense = _with_weights(loaded, path)
+    plan = Plan.of(dense.module)
+    if plan.kept or not plan.from_dense:
+        raise CheckpointError(f"--dense {path} is itself pruned. Give the checkpoint from before any pruning.")
+    return dense
+
+
+def _with_weights(loaded: Loaded, path: str) -> Loaded:
+    """The same module and data, so that all are scored on the same images."""
     module = scratch_copy(loaded.module)
     if isinstance(module, ReadyTask):
         classes = module.classes
-        module.adopt(read_checkpoint(path), path)
+        module.adopt(read_checkpoint(path, weights_only=loaded.weights_only), path)
         if classes and module.classes != classes:
-            raise CheckpointError(f"{path} was trained on other classes. Give the checkpoint that was pruned.")
-    plan = Plan.of(load_pruned(module, path))
-    if plan.kept or not plan.from_dense:
-        raise CheckpointError(f"--dense {path} is itself pruned. Give the checkpoint from before any pruning.")
-    return replace(loaded, module=module)
+            raise CheckpointError(
+                f"{path} was trained on other classes. Give a checkpoint of the model that was pruned."
+            )
+    return replace(loaded, module=load_pruned(module, path, weights_only=loaded.weights_only))
 
 
 def _metrics(loaded: Loaded, split: str) -> dict[str, float]:
@@ -91,26 +115,30 @@ def _metrics(loaded: Loaded, split: str) -> dict[str, float]:
         return {}
 
 
-def _recorded(path: str, flops_kept: float) -> tuple[list[Point], list[Frozen] | None]:
-    """The course of the run and its frozen groups, as far as its callbacks left them in the checkpoint."""
-    checkpoint = read_checkpoint(path)
-    timeline, frozen = [], None
+def _is_scored_as_in_the_run(report: Report) -> bool:
+    """Whether the run's score of the dense model can stand beside today's of the pruned one: the data may differ."""
+    today, then = report.pruned.metrics, report.timeline[-1].metrics if report.timeline else {}
+    shared = today.keys() & then.keys()
+    return bool(shared) and all(math.isclose(today[name], then[name], rel_tol=0.01, abs_tol=1e-4) for name in shared)
+
+
+def _recorded(loaded: Loaded, path: str, flops_kept: float) -> tuple[History, Analysis | None]:
+    """The course of the run and its groups, as far as its callbacks left them in the checkpoint."""
+    checkpoint = read_checkpoint(path, weights_only=loaded.weights_only)
+    history, analysis = History(), None
     try:
         states: Mapping[str, Any] = checkpoint.get("callbacks") or {}
         for state in states.values():
             if "analysis" in state and "history" in state:
-                frozen = frozen_among(from_state(state["analysis"]).groups)
+                analysis = from_state(state["analysis"])
                 if state["history"] and state.get("resource") == "flops":
                     start = flops_kept / state["history"][-1][1]  # below 1 if the run began with a pruned model
-                    timeline = [Point(step, start * share) for step, share in [(0, 1.0), *state["history"]]]
+                    history = History([Point(step, start * share) for step, share in [(0, 1.0), *state["history"]]])
         if state := states.get("FLOPsReportCallback"):
             check_version(state.get("version"), VERSION, f"The report in {path}")
-            timeline = [Point(**point) for point in state["timeline"]]
-        timeline = [Point(int(p.step), float(p.flops_kept), scalar_metrics(p.metrics)) for p in timeline]
-        if not all(math.isfinite(point.flops_kept) for point in timeline):
-            raise ValueError("a share of the FLOPs is not finite")
-        if timeline and (last := int(checkpoint.get("global_step", 0))) > timeline[-1].step:
-            timeline.append(Point(last, timeline[-1].flops_kept))
+        history = History.from_dict(state or history.to_dict())  # which checks the values
+        if history.timeline and (last := int(checkpoint.get("global_step", 0))) > history.timeline[-1].step:
+            history.timeline.append(Point(last, history.timeline[-1].flops_kept))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(f"The callbacks' state in {path} is damaged ({error!r}). Save it again.") from error
-    return timeline, frozen
+    return history, analysis

@@ -13,7 +13,7 @@ from prunekit.errors import TraceError
 from prunekit.graph.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
 from prunekit.surgery import regrow
-from prunekit.surgery.origins import origin_of
+from prunekit.surgery.origins import origins
 from prunekit.surgery.tensors import slots
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
@@ -27,7 +27,7 @@ def compare(model: nn.Module, program: Program, *, latency: bool = False) -> Rep
     """Measure on copies, so that the model and the RNGs are left as they were."""
     pruned_model = working_copy(model)
     pruned, sample, _ = measure(pruned_model, [program])
-    dense_model = widened(working_copy(model))
+    dense_model = with_dense_shapes(working_copy(model))
     dense, _, _ = measure(dense_model, [sample])
     dense_bytes, pruned_bytes = _weight_bytes(model)
     dense_widths, pruned_widths = _widths(dense_model), _widths(pruned_model)
@@ -45,6 +45,7 @@ def compare(model: nn.Module, program: Program, *, latency: bool = False) -> Rep
             for path in dense_widths
             if path in dense.layers or path in pruned.layers
         ],
+        samples=sample.samples,
     )
     if latency:
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
@@ -80,18 +81,18 @@ def one_sample(model: nn.Module, programs: Sequence[Program], shapes: Sequence[S
         return program
 
 
-def widened(copy: nn.Module) -> nn.Module:
+def with_dense_shapes(copy: nn.Module) -> nn.Module:
     """Give a pruned copy its dense shapes back, with the lost channels dead.
 
     It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
     """
     before = slots(copy)
-    origins = {key: origin_of(module, name) for key, (module, name, _) in before.items()}
+    origin_by_key = origins(copy)
     grown = regrow(copy)
     after = slots(copy)
     with torch.inference_mode(False), torch.no_grad():
         for key in grown:
-            small, large, origin = before[key].tensor, after[key].tensor, origins[key]
+            small, large, origin = before[key].tensor, after[key].tensor, origin_by_key[key]
             if not isinstance(large, nn.Parameter):
                 large.fill_(1)  # it may be a variance
             kept = [torch.tensor(origin["kept"].get(axis, range(size))) for axis, size in enumerate(small.shape)]
@@ -113,6 +114,6 @@ def _widths(model: nn.Module) -> dict[str, int | None]:
 
 def _weight_bytes(model: nn.Module) -> tuple[int, int]:
     """Dense and today's, with tied tensors counted once."""
-    places = {slot.tensor: slot for slot in slots(model).values()}.values()
-    dense = sum(torch.Size(origin_of(m, name)["dense"]).numel() * tensor.element_size() for m, name, tensor in places)
-    return dense, sum(tensor.numel() * tensor.element_size() for _, _, tensor in places)
+    places = slots(model)
+    tensors = {places[key].tensor: torch.Size(origin["dense"]).numel() for key, origin in origins(model).items()}
+    return sum(dense * t.element_size() for t, dense in tensors.items()), sum(t.nbytes for t in tensors)

@@ -1,20 +1,28 @@
 """Writing a report: one HTML page that needs no other file and runs no script, and the same figures as JSON."""
 
 import json
+import os
 from importlib.resources import files
-from pathlib import Path
 
 from prunekit.report import charts
-from prunekit.report.record import Report
+from prunekit.report.numbers import score
+from prunekit.report.record import Point, Report
+from prunekit.report.summary import headlines, main_metric, run_notes, stages
 from prunekit.report.table import LAYER_HEADINGS, layer_rows, method, printable, total_rows
-from prunekit.utils.files import PathLike, write_text
+from prunekit.utils.files import PathLike, atomic_path, write_text
+
+_ARROW = "\N{RIGHTWARDS ARROW}"
 
 
 def save(report: Report, path: PathLike) -> None:
-    """Write the page at `path`, and the JSON beside it under the same stem."""
-    html = page(report)
-    write_text(Path(path).with_suffix(".json"), json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n")
-    write_text(path, html)
+    """Write the page at `path`, and the JSON beside it. If the disk cannot hold both, neither is replaced."""
+    with atomic_path(path) as draft:
+        draft.write_text(page(report), encoding="utf-8")
+        write_text(json_path(path), json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n")
+
+
+def json_path(page_path: PathLike) -> str:
+    return os.path.splitext(page_path)[0] + ".json"
 
 
 def page(report: Report) -> str:
@@ -28,14 +36,33 @@ def page(report: Report) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     widths = [row for row in report.layers if row.dense.width and row.pruned.width]
+    scored = stages(report)
+    metrics = _compared_metrics(report)
+    timeline = list(report.timeline)
+    if timeline and timeline[0].step == report.dense_step and not timeline[0].metrics:
+        timeline[0] = Point(timeline[0].step, timeline[0].flops_kept, report.dense.metrics)
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
         report=report,
+        headlines=headlines(report, _ARROW),
+        notes=run_notes(report),
+        stages=scored,
+        stage_charts={name: charts.metric_against_cost(scored, name) for name in metrics},
+        score=score,
         totals=total_rows(report),
         method=method(report),
         widths=widths,
         widest=max((row.dense.width or 1 for row in widths), default=1),
-        charts=charts.charts(report.timeline),
+        run_charts=charts.over_the_run(timeline),
         frame=charts,
         layer_headings=LAYER_HEADINGS,
-        layers=layer_rows(report, "\N{RIGHTWARDS ARROW}"),
+        layers=layer_rows(report, _ARROW),
     )
+
+
+def _compared_metrics(report: Report) -> list[str]:
+    """Of the metrics known at two costs or more: the final model's main one, and the run's if that is another."""
+    scored = stages(report)
+    known = [name for stage in scored for name in stage.metrics]
+    sources = (report.pruned.metrics, [name for point in report.timeline for name in point.metrics], known)
+    chosen = [main_metric(report, [name for name in names if known.count(name) > 1]) for names in sources]
+    return list(dict.fromkeys(filter(None, chosen[:2] if any(chosen[:2]) else chosen)))
