@@ -1,5 +1,6 @@
 """Independent answers to compare prunekit with."""
 
+import contextlib
 import copy
 
 import torch
@@ -38,7 +39,7 @@ def kept_twin(dense, plan, rescale_heads=False):
 
     def forward(self, *args, **kwargs):
         unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with torch.no_grad(), unfused, sdpa_kernel(SDPBackend.MATH), _NoFastPath(), SkipRemoved(rescale_heads):
+        with torch.no_grad(), unfused, attention_written_out(), SkipRemoved(rescale_heads):
             return type(dense).forward(self, *args, **kwargs)
 
     twin.__class__ = type(type(dense).__name__, (type(dense),), {"forward": forward})
@@ -65,9 +66,16 @@ class _NoFastPath(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def attention_written_out():
+    """As matrix products and a softmax, in place of a fused kernel."""
+    with sdpa_kernel(SDPBackend.MATH), _NoFastPath():
+        yield
+
+
 def torch_macs(model, x):
-    """By torch's own counter, with attention written out so that it is seen."""
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), _NoFastPath(), FlopCounterMode(display=False) as counter:
+    """By torch's own counter."""
+    with torch.no_grad(), attention_written_out(), FlopCounterMode(display=False) as counter:
         copy.deepcopy(model).eval().requires_grad_(False)(x)
     return counter.get_total_flops() // 2
 

@@ -1,4 +1,4 @@
-"""python -m benchmarks.zoo [zoo | fisher | further] [--only NAME ...] [--resume]"""
+"""python -m benchmarks.zoo [zoo | transformers | fisher | further] [--only NAME ...] [--resume]"""
 
 import argparse
 import json
@@ -9,11 +9,17 @@ import warnings
 import torch
 
 from benchmarks.zoo import tables
-from benchmarks.zoo.check import by_fisher, by_magnitude, check
+from benchmarks.zoo.check import by_fisher, by_magnitude, check, with_defaults
 from benchmarks.zoo.models import FURTHER, ONE_OF_EACH_FAMILY, ZOO
+from benchmarks.zoo.transformer_models import TRANSFORMERS
 from prunekit.utils.files import write_text
 
-SWEEPS = {"zoo": (ZOO, by_magnitude), "fisher": (ONE_OF_EACH_FAMILY, by_fisher), "further": (FURTHER, by_magnitude)}
+SWEEPS = {
+    "zoo": (ZOO, by_magnitude),
+    "transformers": (TRANSFORMERS, with_defaults),
+    "fisher": (ONE_OF_EACH_FAMILY, by_fisher),
+    "further": (FURTHER, by_magnitude),
+}
 
 
 def main():

@@ -9,13 +9,15 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit
 from benchmarks.zoo.models import DETECTORS, build, images, training_arguments
+from benchmarks.zoo.transformer_models import TRANSFORMERS
 from tests.modules import fit
-from tests.oracles import flat, kept_twin, torch_macs, zeroed_twin
+from tests.oracles import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 
-KEEP = 0.7
+KEEP, TRANSFORMER_KEEP = 0.7, 0.25
 # By the word that the tables show. A model is compared with the next only if it differs from the one before.
 TWINS = {"zeroed": zeroed_twin, "kept": kept_twin, "kept, rescaled": functools.partial(kept_twin, rescale_heads=True)}
 
@@ -38,6 +40,10 @@ class Wrapped(pl.LightningModule):
 
 def by_magnitude(name, model, batch):
     return prunekit.prune(model, batch[:1], keep=KEEP, round_to=1)
+
+
+def with_defaults(name, model, batch):
+    return prunekit.prune(model, batch[:1], keep=TRANSFORMER_KEEP)
 
 
 def by_fisher(name, model, batch):
@@ -83,6 +89,51 @@ def output_shapes(name, model, batch):
         return [tensor.shape[name in DETECTORS :] for tensor in flat(model.eval()(batch))]
 
 
+class _HeadCounter(TorchDispatchMode):
+    """With attention written out, each softmax has one map of scores for each head (and each window)."""
+
+    def __init__(self):
+        super().__init__()
+        self.maps = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "softmax" in function.__name__ and args[0].ndim > 2:
+            self.maps.append(args[0].shape[-3])
+        return function(*args, **(kwargs or {}))
+
+
+def heads(model, image):
+    with torch.no_grad(), attention_written_out(), _HeadCounter() as counter:
+        model.eval()(image)
+    return sum(counter.maps)
+
+
+def assert_same_outputs(actual, expected, message):
+    pairs = zip(flat(actual), flat(expected), strict=True)
+    assert all((a - b).abs().max() <= 1e-3 * b.abs().max() for a, b in pairs), message
+
+
+@torch.no_grad()
+def check_exports(name, model, batch):
+    import onnxruntime
+
+    expected = model.eval()(batch)
+    with tempfile.TemporaryDirectory() as folder:
+        weights, graph = Path(folder) / "model.safetensors", Path(folder) / "model.onnx"
+        prunekit.export(model, batch, weights)
+        assert_same_outputs(prunekit.load_pruned(build(name), weights).eval()(batch), expected, "the reload differs")
+        prunekit.export(model, batch, graph)
+        session = onnxruntime.InferenceSession(graph)
+        arrays = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
+        assert_same_outputs([torch.from_numpy(array) for array in arrays], expected, "the ONNX file differs")
+
+
+def train_one_step(name, model, batch):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    any_loss(model.train()(*training_arguments(name, batch))).backward()
+    optimizer.step()
+
+
 def check(name, method):
     """A record whose "result" is "pass", "refused" (with the model untouched) or "BROKEN"."""
     torch.manual_seed(0)
@@ -97,13 +148,18 @@ def check(name, method):
         return record | {"result": "refused" if untouched else "BROKEN", "note": " ".join(str(error).split("\n")[:2])}
     record["seconds"] = round(time.process_time() - started, 1)
     record["macs"] = round(torch_macs(model, batch[:1]) / torch_macs(dense, batch[:1]), 5)
-    assert 0.6 <= record["macs"] <= KEEP, f"{record['macs']:.2%} of the MACs are left"
+    keep = TRANSFORMER_KEEP if name in TRANSFORMERS else KEEP
+    assert 6 / 7 * keep <= record["macs"] <= keep, f"{record['macs']:.2%} of the MACs are left"
     assert output_shapes(name, model, batch[:1]) == output_shapes(name, dense, batch[:1]), "output shapes changed"
     record["twin"] = equal_twin(name, model, dense, plan, batch)
     assert record["twin"], "differs from its twin"
+    if name in TRANSFORMERS:
+        record["heads"] = [heads(net, batch[:1]) for net in (model, dense)]
+        assert record["heads"][0] < record["heads"][1], "it has all its heads"
+        check_exports(name, model, batch)
     with tempfile.TemporaryDirectory() as folder:
         plan.save(Path(folder) / "plan.json")
         reloaded = prunekit.Plan.load(Path(folder) / "plan.json").apply(dense)
     assert all(map(torch.equal, reloaded.state_dict().values(), model.state_dict().values())), "the plan differs"
-    any_loss(reloaded.train()(*training_arguments(name, batch))).backward()
+    train_one_step(name, reloaded, batch)
     return record | {"result": "pass"}

@@ -6,8 +6,7 @@ import torch
 from torchvision.models.resnet import BasicBlock, ResNet
 
 import prunekit
-from benchmarks.pages import put
-from benchmarks.zoo.tables import table
+from benchmarks.pages import markdown_table, put
 
 
 def row(blocks):
@@ -20,6 +19,6 @@ def row(blocks):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     row(1)  # the first trace also loads parts of torch
-    text = table(["Layers", "Seconds", "Milliseconds a layer"], [row(blocks) for blocks in (2, 8, 26)])
+    text = markdown_table(["Layers", "Seconds", "Milliseconds a layer"], [row(blocks) for blocks in (2, 8, 26)])
     print(text)
     put("models.md", "depth", text)

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
+from benchmarks.zoo.transformer_models import TRANSFORMERS
+
 # A row is a family. The first model of each also goes through the Group Fisher callback.
 FAMILIES = """
 lenet_view400
@@ -66,6 +68,7 @@ SHAPES = {
     "r3d_18": (3, 4, 32, 32),
     **dict.fromkeys(("vit_b_32", "maxvit_t", "timm/vit_tiny_patch16_224", "timm/mixer_s32_224"), (3, 224, 224)),
     **dict.fromkeys(DETECTORS, (3, 128, 128)),
+    **{name: (3, size, size) for name, (_, size) in TRANSFORMERS.items()},
 }
 
 
@@ -84,6 +87,18 @@ class LeNet(nn.Module):
 
 
 def build(name):
+    """Weights that start at zero, or next to it, get values: they would hide their whole branch from every check."""
+    model = architecture(name)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if "bias" not in key and parameter.abs().max() < 1e-3:
+                parameter.uniform_(-0.2, 0.2)
+    return model
+
+
+def architecture(name):
+    if name in TRANSFORMERS:
+        return TRANSFORMERS[name][0]()
     if name == "lenet_view400":
         return LeNet()
     if name.startswith("timm/"):
