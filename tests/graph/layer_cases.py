@@ -69,16 +69,30 @@ class StandardisedConv(nn.Conv2d):
 
 
 class C2f(nn.Module):
-    """YOLO's block. It chunks when it trains, and splits by a stored size when it is exported."""
+    """As YOLO's block, which chunks when it trains, and splits by a stored size when it is exported."""
 
-    def __init__(self, width):
+    def __init__(self, width, splits=False):
         super().__init__()
+        self.c, self.splits = width, splits
         self.cv1, self.cv2 = conv(width, 2 * width), conv(3 * width, width)
         self.block = nn.Sequential(conv(width, width, 3), nn.SiLU(), conv(width, width, 3))
 
     def forward(self, x):
-        parts = list(F.silu(self.cv1(x)).chunk(2, 1))
+        x = F.silu(self.cv1(x))
+        parts = list(x.split((self.c, self.c), 1) if self.splits else x.chunk(2, 1))
         return self.cv2(torch.cat([*parts, parts[-1] + self.block(parts[-1])], 1))
+
+
+class PartialConv(nn.Module):
+    """As FasterNet's block, which convolves only some channels."""
+
+    def __init__(self, width, convolved):
+        super().__init__()
+        self.dim_conv, self.dim_untouched, self.conv = convolved, width - convolved, conv(convolved, convolved, 3)
+
+    def forward(self, x):
+        first, rest = torch.split(x, [self.dim_conv, self.dim_untouched], dim=1)
+        return torch.cat([self.conv(first), rest], 1)
 
 
 def old_weight_norm(layer, **options):
@@ -139,12 +153,18 @@ EXACT = {
     "gru cell": lambda: on_columns(stepped, nn.GRUCell(16, 24), 24),
     "rnn cell": lambda: on_columns(stepped, nn.RNNCell(16, 24), 24),
     "chunks": lambda: through(C2f(16)),
+    "split by a stored size": lambda: through(C2f(16, splits=True)),
+    "split by unequal stored sizes": lambda: through(PartialConv(16, 6)),
     "unit length by hand": lambda: Around(lambda m, x: x / (x.pow(2).sum(1, keepdim=True) + 1e-6).sqrt()),
 }
 # These take statistics over the channels that are left.
 NORMALISED = {
     "cbam": lambda: through(CBAM(16), conv(16, 16), nn.ReLU(), CBAM(16)),
     "gate from maxima of negative values": lambda: Around(lambda m, x: x * (-1 - x).amax(1, keepdim=True).tanh()),
+    "gates side by side": lambda: Around(
+        lambda m, x: m.op(x).sigmoid() * x * x.mean(1, keepdim=True).sigmoid(), op=conv(16, 16)
+    ),
+    "layer norm without weights": lambda: channels_last(nn.LayerNorm(16, elementwise_affine=False)),
     "layer norm by hand": lambda: through(LayerNorm(16)),
     "layer norm by hand, channels last": lambda: Around(
         lambda m, x: ((y := x.movedim(1, -1)) - y.mean(-1, True)).div(y.std(-1, keepdim=True) + 0.1).movedim(-1, 1)

@@ -103,6 +103,12 @@ def test_statistic_that_is_more_than_a_norm_keeps_its_channels(case):
     assert not reasons["stem"]
 
 
+def test_unbiased_variance_is_left_two_channels():
+    model = Around(lambda m, x: x / (x.std(1, keepdim=True) + 1))
+    analysis = prunekit.trace(model, X)
+    assert [(group.frozen_because, group.fewest) for group in analysis.groups if group.name == "first"] == [(None, 2)]
+
+
 def test_gate_may_be_returned():
     model = Pooling(lambda m, x: (m.last(x * (gate := m.op(x.mean(1, True)).sigmoid())), gate), op=conv(1, 1))
     assert reason(model) is None

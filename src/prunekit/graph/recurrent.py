@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode, wrap_torch_function
 from prunekit.graph.layers import op_name
 from prunekit.utils.hooks import wrap_method
 
+FLATTEN = "cudnn_rnn_flatten_weight"  # what `flatten_parameters` calls on a GPU
+
 State = tuple[Tensor, ...]  # the hidden state, and an LSTM's cell state
 Update = Callable[[Tensor, Tensor, State], State]  # from the gates of the input and of the hidden state
 
@@ -58,6 +60,8 @@ def _run_unrolled(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 class _Unrolling(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = op_name(function)
+        if name == FLATTEN:  # only the fused kernel needs it, and it would count as a second use of each weight
+            return None
         update = _UPDATES.get(name.removesuffix("_cell"))
         if update is None or kwargs:
             return function(*args, **(kwargs or {}))

@@ -5,7 +5,7 @@ any number of them. Any other is a result of its own, such as a loss or a pooled
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +21,7 @@ class _Statistic:
     reason: FreezeReason
     is_applied: bool = False
     is_returned: bool = False
+    met: list[Labels] = field(default_factory=list)  # other axes of its length, which may prove to be tied to its own
 
 
 class ChannelStatistics:
@@ -45,9 +46,11 @@ class ChannelStatistics:
         passed_on: dict[_Statistic, bool] = {}
         for tensor in inputs:
             for statistic, past_layer in self._sources.get(tensor, {}).items():
-                if any(labels is not None and np.array_equal(labels, statistic.labels) for labels in meets):
+                as_long = [labels for labels in meets if labels is not None and len(labels) == len(statistic.labels)]
+                if any(np.array_equal(labels, statistic.labels) for labels in as_long):
                     statistic.is_applied = True
                 else:
+                    statistic.met += as_long
                     passed_on[statistic] = (is_layer or past_layer) and passed_on.get(statistic, True)
         for output in outputs:
             if passed_on:
@@ -62,6 +65,8 @@ class ChannelStatistics:
 
     def freeze_pooled(self, ledger: Ledger) -> None:
         """At the end of the pass."""
+        root = ledger.roots() if any(statistic.met for statistic in self._all) else np.zeros(0, int)
         for statistic in self._all:
-            if statistic.is_returned or not statistic.is_applied:
+            is_tied = any(np.array_equal(root[labels], root[statistic.labels]) for labels in statistic.met)
+            if statistic.is_returned or not (statistic.is_applied or is_tied):
                 ledger.freeze(statistic.labels, statistic.reason)

@@ -89,7 +89,8 @@ class TwinStatistics:
         if isinstance(dims, Tensor) or "other" in kwargs or not values[0].ndim:  # the larger of two; a single number
             return output
         reduced = named_axes(kwargs.get("axis", dims), x.ndim)
-        if any(dense.shape[axis] != x.shape[axis] for axis in reduced):
+        has_spread = values[0].numel() < x.numel()  # the variance of one channel is 0 or NaN, so that cut must fail
+        if has_spread and any(dense.shape[axis] != x.shape[axis] for axis in reduced):
             for value, dense_value in zip(values, dense_results, strict=False):
                 if value.is_floating_point():
                     _copy_surviving(value, dense_value, dense, x.shape, reduced)

@@ -1,9 +1,12 @@
 """Ops that join tensors, or divide one into parts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from prunekit.graph.ledger import Labels
 from prunekit.graph.op import Op, rule
+from prunekit.surgery.parent_attributes import numbers_of
 
 
 @rule("cat", "concat", "concatenate")
@@ -33,12 +36,30 @@ def _in_equal_parts(op: Op, labels: Labels | None, parts: int) -> Labels | None:
 @rule("chunk", "split", "split_with_sizes", "tensor_split")
 def divide(op: Op) -> None:
     axes, dim = op.axes(op.input), op.arg(2, "dim", default=0)
-    if len({part.shape[dim] for part in op.outputs}) == 1:
-        axes[dim] = _in_equal_parts(op, axes[dim], len(op.outputs))
-    else:
-        op.freeze(axes[dim], because="is split into parts of unequal size")
-        axes[dim] = None
-    op.label(axes)
+    labels, sizes = axes[dim], [part.shape[dim] for part in op.outputs]
+    if labels is None or len(set(sizes)) == 1:
+        axes[dim] = _in_equal_parts(op, labels, len(sizes))
+        op.label(axes)
+        return
+    can_shrink = _stored_widths(op)
+    for part, own in zip(op.outputs, np.split(labels, np.cumsum(sizes)[:-1]), strict=True):
+        axes[dim] = own if len(own) in can_shrink else None
+        if axes[dim] is None:
+            op.freeze(own, because="is split into parts of unequal size")
+        op.label(list(axes), part)
+
+
+def _stored_widths(op: Op) -> set[int]:
+    """The sizes in a split that can follow a cut, and be read back from the weights' shapes when a model is loaded.
+
+    They are given one by one, and each is a number of the running module and a width of one of its layers.
+    """
+    sizes = op.arg(1, "split_size_or_sections", "split_size", "split_sizes")
+    module = op.watch.model.get_submodule(op.watch.path)
+    if op.name == "tensor_split" or not isinstance(sizes, Sequence):
+        return set()
+    widths = {size for weight in module.parameters() for size in weight.shape[:2]}
+    return widths.intersection(sizes, numbers_of(module).values())
 
 
 @rule("glu")

@@ -1,11 +1,17 @@
 """What is left of a recurrent layer once it is unrolled into linear maps: its state, and packed sequences."""
 
 from prunekit.graph.op import Op, rule
+from prunekit.graph.recurrent import FLATTEN
 
 
 @rule("as_wide_as_first_state")
 def state(op: Op) -> None:
     op.tie(*(op.axes(tensor)[-1] for tensor in op.inputs))
+
+
+@rule(FLATTEN)
+def flatten_parameters(op: Op) -> None:
+    """The weights only move in memory."""
 
 
 @rule("before_projection")
