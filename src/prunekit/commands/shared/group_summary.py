@@ -11,7 +11,8 @@ from prunekit.graph import Group
 from prunekit.graph.reasons import RISK
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.risky_groups import release_held_groups
-from prunekit.report.table import aligned, shapes, short
+from prunekit.report.numbers import shapes, short
+from prunekit.report.table import aligned
 from prunekit.utils.names import plain
 
 
