@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from prunekit.commands.trainer_cli import build_cli
 
 import prunekit
 from prunekit.cli import main
 from prunekit.commands.recipes import bundled, recipe_text
 from prunekit.commands.shared.loading import load
+from prunekit.commands.trainer_cli import build_cli
 from prunekit.data import write_shapes
 from tests.data.files import coco, coco_content, image
 from tests.data.test_classification import idx

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 import yaml
-from prunekit.commands.loading import load
 
 from prunekit.cli import main
+from prunekit.commands.loading import load
 from prunekit.commands.recipes import recipe_text
 from prunekit.data import write_shapes
 from tests.cli.test_recipes import fit, kept_flops, voc_with_trainval
