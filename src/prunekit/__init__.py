@@ -8,6 +8,7 @@ from prunekit.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from prunekit.analysis import trace as trace
+    from prunekit.callbacks.auto import AutoPruningCallback as AutoPruningCallback
     from prunekit.callbacks.distillation import DistillationCallback as DistillationCallback
     from prunekit.callbacks.fisher import GroupFisherPruningCallback as GroupFisherPruningCallback
     from prunekit.callbacks.lasso import LassoPruningCallback as LassoPruningCallback
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from prunekit.errors import PrunekitError as PrunekitError
     from prunekit.errors import PrunekitWarning as PrunekitWarning
     from prunekit.exporting import export as export
+    from prunekit.pruning.auto.pruner import AutoPruner as AutoPruner
     from prunekit.pruning.fisher import GroupFisherPruner as GroupFisherPruner
     from prunekit.pruning.lasso import LassoPruner as LassoPruner
     from prunekit.pruning.magnitude import prune as prune
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the algorithms load without Lightning and the command line starts quickly.
 _HOMES = {
+    "AutoPruner": "pruning.auto.pruner",
+    "AutoPruningCallback": "callbacks.auto",
     "Delivery": "distill",
     "DistillationCallback": "callbacks.distillation",
     "Distiller": "distill",

@@ -4,7 +4,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
-from prunekit import DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback, Term
+from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback, Term
 from prunekit.losses import KLDivergence
 from prunekit.pruning.reconstruction import Reconstruction
 from tests.lasso.support import assert_same_weights
@@ -13,6 +13,7 @@ from tests.oracles import leftovers
 
 CALLBACKS = {
     "lasso": lambda: [LassoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=13)],
+    "auto": lambda: [AutoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=29)],
     "repair": lambda: [GroupFisherPruningCallback(keep=0.5, interval=2, end_step=4, round_to=1, repair=True)],
     "distilled": lambda: [*CALLBACKS["lasso"](), DistillationCallback([Term("net.fc", "net.fc", KLDivergence())])],
 }
@@ -68,7 +69,7 @@ class Sharded(Classifier):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("norm", [False, True])
-@pytest.mark.parametrize("name", ["lasso", "repair"])
+@pytest.mark.parametrize("name", ["lasso", "auto", "repair"])
 def test_two_ranks_of_four_equal_one_process_of_eight(name, norm):
     def trained(**options):
         torch.manual_seed(0)

@@ -80,7 +80,3 @@ class Budget:
                 given = f"{option}={getattr(self, option):g}"
                 lines.append(f"{given} also sets a floor: {option}={loosest} reaches {further:.1%}.")
         return "\n".join([*lines, "Raise keep, or run `prunekit inspect` to see every frozen group."])
-
-
-def floors(analysis: Analysis, round_to: int) -> np.ndarray:
-    return Budget(round_to=round_to).floors(analysis)

@@ -15,12 +15,12 @@ from prunekit.errors import BudgetError, ConfigError, warn
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.calibration.layer_inputs import Consumer
+from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
 from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.reconstruction.lasso_solver import select
-from prunekit.pruning.reconstruction.refitting import WIDEST
+from prunekit.pruning.reconstruction.refitting import WIDEST, consumers_of
 from prunekit.pruning.reconstruction.statistics import Regression
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
@@ -89,7 +89,11 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
     """Choose the units that go, and refit their consumers, layer by layer. The model itself is not touched."""
     graph, counts = analysis.graph, options.counts(analysis)
     undecided = set(np.flatnonzero(counts < analysis.counts()).tolist())
-    work = Reconstruction(calibration, analysis, undecided, options.positions)
+    consumers = consumers_of(analysis, undecided)
+    found = layer_inputs(calibration, consumers)
+    # Slices take less memory. Rows that the model picks itself, such as RoIs, are sampled by the batch.
+    samples = calibration.subset() if all(r.follows_dense and r.calls == 1 for r in found) else calibration
+    work = Reconstruction(samples, analysis, found, options.positions)
     reads = {reader.name: set(graph.groups_in(work.units(reader))) for reader in work.readers}
     by_magnitude = magnitudes(calibration.dense, analysis)
     waiting, measured = list(work.readers), set()
@@ -126,7 +130,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
                         turn.append(reader)
             bar.set_postfix_str(turn[0].name)
             readers = involved(turn)
-            regressions = work.measure(readers, against_dense=True)
+            regressions = work.measure(readers, against_dense=True, changing=work.keys_that_change(waiting, undecided))
             readers = [reader for reader in readers if reader.name in regressions]
             for place in sorted(undecided & set().union(*(reads[reader.name] for reader in turn))):
                 decide(place, alive, readers, regressions)
@@ -140,7 +144,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
     if calibration.ranks.rank == 0:
         if work.left_out:
             warn(f"{work.left_out} patches with NaN or infinite values were left out of the calibration.")
-        if unmeasured := [name for name in work.consumers if name not in measured]:
+        if unmeasured := [name for name in consumers if name not in measured]:
             warn(
                 f"These layers lose inputs and are not refitted: {listing(unmeasured)}. They did not run on the "
                 f"calibration data, or have over {WIDEST:,} inputs. Fine-tune the model, or exclude them."

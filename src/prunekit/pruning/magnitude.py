@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from prunekit.checkpoint.plan import Plan
+from prunekit.errors import ConfigError
 from prunekit.graph.groups import Units
 from prunekit.pruning.allocation import evenly
+from prunekit.pruning.auto.pruner import AutoPruner
 from prunekit.pruning.importance import Importance, checked_scores, magnitudes
 from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.resources import Resource
@@ -36,24 +38,37 @@ def prune(
     resource: str | Resource = "flops",
     round_to: int = 8,
     exclude: Iterable[str] = (),
+    data: Iterable[Any] | None = None,
     importance: Importance | None = None,
     min_group_keep: float = 0.0,
     ignore_outputs: Iterable[str] = (),
 ) -> Plan:
-    """Shrink `model` in place to the share `keep` of its cost. Every group loses about the same share of its channels.
+    """Shrink `model` in place to the share `keep` of its cost.
 
-    The model is unusable until it is fine-tuned. Parameters are replaced, so build the optimizer afterwards.
-    After an error the model is untouched. The options are `Pruner`'s.
+    With `data`, this is `AutoPruner`. Without, every group loses about the same share of its channels, and the model
+    is unusable until it is fine-tuned. Parameters are replaced, so build the optimizer afterwards. After an error the
+    model is untouched. The options are `Pruner`'s.
 
+    >>> import torch
     >>> net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> prune(net, torch.zeros(1, 4), keep=0.5).pruned_shape("0.weight")
     [16, 4]
 
     Args:
+        data: Batches of inputs, each in the form of `example_input`, without labels. Up to 512 samples are read.
         importance: `importance(model, analysis)` gives one score a unit. By default, the size of its weights.
     """
-    options = {"keep": keep, "resource": resource, "round_to": round_to, "min_group_keep": min_group_keep}
+    options: dict[str, Any] = {
+        "keep": keep,
+        "resource": resource,
+        "round_to": round_to,
+        "min_group_keep": min_group_keep,
+    }
     options |= {"exclude": exclude, "ignore_outputs": ignore_outputs}
+    if data is not None and importance is not None:
+        raise ConfigError("With data, prunekit measures the channels itself. Give data or importance, not both.")
+    if data is not None:
+        return AutoPruner(model, example_input, **options).prune(data)
     return UniformPruner(
         model, example_input, importance=magnitudes if importance is None else importance, **options
     ).prune(())

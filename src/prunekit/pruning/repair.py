@@ -6,8 +6,9 @@ from prunekit.analysis import Analysis
 from prunekit.graph.groups import Units
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.batch_norm import learning_norms, recalibrate
-from prunekit.pruning.calibration.layer_inputs import Consumer
+from prunekit.pruning.calibration.layer_inputs import layer_inputs
 from prunekit.pruning.reconstruction import Reconstruction, Repair
+from prunekit.pruning.reconstruction.refitting import consumers_of
 
 _PATCHES = 4096  # for each call of a layer, where its maps have that many positions
 
@@ -19,17 +20,11 @@ def repair(model: nn.Module, analysis: Analysis, units: Units, calibration: Cali
     in which each layer also makes up for those ahead of it, takes a pass a layer: too much for every event.
     """
     places = set(analysis.graph.groups_in(units))
-    work = Reconstruction(calibration, analysis, places, positions=max(1, _PATCHES // calibration.samples))
+    slices = calibration.subset()
+    readers = layer_inputs(slices, consumers_of(analysis, places))
+    work = Reconstruction(slices, analysis, readers, positions=max(1, _PATCHES // calibration.samples))
     alive = analysis.alive.copy()
     alive[units] = False
-    waiting = [reader for reader in work.readers if reader.weights]
-    while waiting:  # the last layers first, so that those still waiting see inputs that no refit has touched
-        readers: list[Consumer] = [waiting.pop()]
-        while waiting and work.fits_one_pass([*readers, waiting[-1]]):
-            readers.append(waiting.pop())
-        regressions = work.measure(readers, against_dense=False)
-        for reader in readers:
-            if reader.name in regressions:
-                work.refit(reader, regressions.pop(reader.name), alive)
+    work.refit_to_own_outputs(work.readers, alive)
     work.cut(alive)
     return work.result(also=recalibrate(work.model, learning_norms(model), calibration))

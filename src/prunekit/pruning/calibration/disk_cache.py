@@ -23,11 +23,11 @@ class _Spilled(NamedTuple):
 
 
 class TensorDiskCache:
-    """What exceeds `MEMORY_BYTES` goes to a temporary file that has no name, so even a kill leaves nothing behind."""
+    """Tensors by key. What exceeds `memory_bytes` goes to a nameless temporary file, so a kill leaves nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_bytes: int | None = None) -> None:
         self._entries: dict[Hashable, list[Tensor | _Spilled]] = {}
-        self._room = MEMORY_BYTES
+        self._room = MEMORY_BYTES if memory_bytes is None else memory_bytes
         self._file: Any = None
 
     def put(self, key: Hashable, tensors: Sequence[Tensor]) -> None:
@@ -54,10 +54,21 @@ class TensorDiskCache:
         """What was put under `key`, on the CPU; nothing if nothing was."""
         return [self._read(entry) if isinstance(entry, _Spilled) else entry for entry in self._entries.get(key, [])]
 
-    def _read(self, entry: _Spilled) -> Tensor:
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+    def read_into(self, key: Hashable, tensor: Tensor) -> None:
+        """Fill a contiguous CPU tensor with the one tensor under `key`."""
+        (entry,) = self._entries[key]
+        if isinstance(entry, _Spilled):
+            self._fill(tensor, entry)
+        else:
+            tensor.copy_(entry)
+
+    def _fill(self, tensor: Tensor, entry: _Spilled) -> None:
         self._file.seek(entry.start)
         self._file.readinto(_bytes_of(tensor))
+
+    def _read(self, entry: _Spilled) -> Tensor:
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        self._fill(tensor, entry)
         tensor = tensor.as_subclass(entry.kind)
         vars(tensor).update(entry.attributes)
         return tensor

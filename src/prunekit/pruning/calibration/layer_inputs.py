@@ -1,9 +1,10 @@
 """What a reconstruction must know about the layers: what feeds them, what they share, and what may be refitted."""
 
+import contextlib
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.errors import TraceError
-from prunekit.pruning.calibration.passes import LayerPass, SeenCall, choose_path
+from prunekit.pruning.calibration.passes import SeenCall, choose_path
+from prunekit.pruning.calibration.prefix_cache import READS_NO_VALUES
+from prunekit.pruning.calibration.residuals import Branch, ResidualPass
 from prunekit.pruning.calibration.samples import Calibration
 from prunekit.utils.nested import tensors_in
 
 _BATCHES = 4  # looked at while some layer has not run
 _ROUTED = ""  # stands among a tensor's ancestors once the model's own results have picked its rows
-_READS_NO_VALUES = ("type_as", "to", "zeros_like", "ones_like", "empty_like")
+_READS_ONLY_TYPE = ("type_as", "to", "zeros_like", "ones_like", "empty_like")
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Consumer:
         training: Whether it runs on the training path only.
         follows_dense: Whether its rows are those of the dense model. RoIs are not: each model proposes its own.
         ancestors: The layers that its input depends on.
+        shortcuts: For each layer that ends a residual branch, the layers that the shortcut depends on.
+        norm_means: The key of the running mean that follows each layer, which can stand in for a missing bias.
     """
 
     layers: list[str]
@@ -41,21 +46,31 @@ class Consumer:
     training: bool
     follows_dense: bool
     ancestors: frozenset[str] = field(repr=False)
+    shortcuts: dict[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    norm_means: list[str] = field(default_factory=list, repr=False)
 
     @property
     def name(self) -> str:
         return self.layers[0]
 
+    @property
+    def can_shift(self) -> bool:
+        """Whether a refit can add a constant to each output."""
+        return bool(self.biases) or len(self.norm_means) == len(self.layers)
 
-def layer_inputs(calibration: Calibration, layers: Collection[str]) -> list[Consumer]:
-    """The readers of those `layers` that run on the calibration data, in forward order."""
+
+def layer_inputs(calibration: Calibration, layers: Collection[str], *, follow_outputs: bool = False) -> list[Consumer]:
+    """Those `layers` that run on the calibration data, in forward order.
+
+    `follow_outputs` also finds their `shortcuts` and `norm_means`.
+    """
     readers: list[Consumer] = []
     missing, failure = set(layers), None
     for batch in itertools.islice(calibration, _BATCHES):
         for training in (False, True):
             if missing:
                 choose_path(calibration.dense, training=training)
-                watch = _InputRecorder(calibration.dense, layers)
+                watch = _InputRecorder(calibration.dense, layers, layers if follow_outputs else ())
                 try:
                     watch.run(batch)
                 except Exception as error:  # a step may need what only one of the two paths returns
@@ -76,13 +91,19 @@ class _Calls:
     weight: str | None
     bias: str | None
     taps: int
+    size: int  # of the weight
     inputs: list[Any] = field(default_factory=list)
     ancestors: frozenset[str] = frozenset()
+    shortcuts: list[frozenset[str]] = field(default_factory=list)  # the ancestors of each
+    rivals: set[str] = field(default_factory=set)  # the layers whose branches are its shortcuts
+    norm_means: list[str | None] = field(default_factory=list)
 
 
-class _InputRecorder(LayerPass):
-    def __init__(self, model: nn.Module, layers: Collection[str]) -> None:
-        super().__init__(model, dict.fromkeys(layers, math.inf), self._note)
+class _InputRecorder(ResidualPass):
+    def __init__(self, model: nn.Module, layers: Collection[str], followed: Collection[str]) -> None:
+        super().__init__(model, dict.fromkeys(layers, math.inf), self._note, followed, self._note_add)
+        self._reads: Counter[tuple[str, int, int]] = Counter()  # of each tensor on a branch
+        self._norm_calls: Counter[str | None] = Counter()
         self.seen: dict[str, _Calls] = {}
         self._users: dict[str, set[str | None]] = defaultdict(set)
         self._ancestors, self._serials = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -98,10 +119,56 @@ class _InputRecorder(LayerPass):
 
     def _note(self, seen: SeenCall) -> None:
         x, weight, bias = seen.call.input, self._own_key(seen.call.weight), self._own_key(seen.call.bias)
-        calls = self.seen.setdefault(seen.name, _Calls(weight, bias, math.prod(seen.window.kernel)))
-        serial = self._serials.setdefault(x, next(self._next_serial))
-        calls.inputs.append((serial, x._version, seen.window, seen.output.shape[2:] if seen.window.kernel else ()))
+        calls = self.seen.setdefault(
+            seen.name, _Calls(weight, bias, math.prod(seen.window.kernel), seen.call.weight.numel())
+        )
+        serial = next(self._next_serial)
+        if not seen.call.unfold:  # a deformable convolution shares its patches with no other layer
+            serial = self._serials.setdefault(x, serial)
+        size = seen.output.shape[2:] if seen.window.kernel else ()
+        calls.inputs.append((serial, x._version, seen.window, size, seen.call.groups))
         calls.ancestors |= self._ancestors.get(x, frozenset())
+
+    def _note_add(self, branch: Branch, shortcut: Tensor) -> None:
+        calls, behind = self.seen[branch.layer], self._ancestors.get(shortcut, frozenset())
+        with contextlib.suppress(RuntimeError):  # a step without a gradient, such as a cast to integers
+            branch.pulled_back(shortcut)
+            calls.shortcuts.append(behind)
+        if other := self.branches.get(shortcut):
+            calls.rivals.add(other.layer)
+
+    def before_op(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for tensor in tensors_in((args, kwargs)) if op not in READS_NO_VALUES and not op.startswith("new_") else ():
+            if branch := self.branches.get(tensor):
+                self._reads[branch.layer, branch.number, len(branch.steps)] += 1
+        if op == "batch_norm" and len(args) == 3:  # the input and the running statistics
+            key, branch = self._own_key(args[1]), self.branches.get(args[0])
+            self._norm_calls[key] += 1
+            if branch and not branch.steps and (self.seen[branch.layer].inputs[0][2].kernel or args[0].ndim == 2):
+                self.seen[branch.layer].norm_means.append(key)
+        super().before_op(op, function, args, kwargs)
+
+    def _has_one_reader(self, name: str, *, steps: float) -> bool:
+        return all(count == 1 for (layer, _, step), count in self._reads.items() if layer == name and step <= steps)
+
+    def _ends_branch(self, name: str) -> bool:
+        calls = self.seen[name]
+        return len(calls.shortcuts) == len(calls.inputs) and self._has_one_reader(name, steps=math.inf)
+
+    def _shortcut(self, name: str) -> dict[str, frozenset[str]]:
+        """Where two branches meet, as with a projection shortcut, the larger layer makes up for the other."""
+        calls = self.seen[name]
+        if not self._ends_branch(name) or any(
+            self._ends_branch(rival) and (self.seen[rival].size, rival) >= (calls.size, name) for rival in calls.rivals
+        ):
+            return {}
+        return {name: frozenset().union(*calls.shortcuts)}
+
+    def _norm_mean(self, name: str) -> list[str]:
+        calls = self.seen[name]
+        key = calls.norm_means[0] if calls.norm_means else None
+        is_own = calls.norm_means.count(key) == len(calls.inputs) == self._norm_calls[key]
+        return [key] if key and is_own and self._has_one_reader(name, steps=0) else []
 
     def after_op(self, op: str, layer: str | None, arguments: Any, output: Any) -> None:
         super().after_op(op, layer, arguments, output)
@@ -111,7 +178,7 @@ class _InputRecorder(LayerPass):
             return
         ancestors = frozenset([layer] if layer else [])
         for tensor in tensors_in(arguments):
-            if (key := self._own_key(tensor)) and not (op in _READS_NO_VALUES or op.startswith("new_")):
+            if (key := self._own_key(tensor)) and not (op in _READS_ONLY_TYPE or op.startswith("new_")):
                 self._users[key].add(layer)
             if behind := self._ancestors.get(tensor):
                 picks = not tensor.is_floating_point() and op in ("getitem", "gather", "index_select", "masked_select")
@@ -131,4 +198,6 @@ class _InputRecorder(LayerPass):
                 reader.layers.append(name)
                 reader.weights += weights
                 reader.biases += biases
+                reader.shortcuts |= self._shortcut(name)
+                reader.norm_means += self._norm_mean(name)
         return list(found.values())

@@ -40,7 +40,8 @@ class Window:
     @classmethod
     def of(cls, call: LayerCall, args: Sequence[Any], kwargs: dict[str, Any]) -> "Window":
         kernel = tuple(call.weight.shape[2:])
-        given = {**dict(zip(_OPTIONS.get(call.kind, ()), args[3:], strict=False)), **kwargs}
+        options = () if call.unfold else args[3:]
+        given = {**dict(zip(_OPTIONS.get(call.kind, ()), options, strict=False)), **kwargs}
 
         def per_axis(value: Any) -> tuple[int, ...]:
             return tuple(np.broadcast_to(value, len(kernel)).tolist())
@@ -80,9 +81,11 @@ class SampledPositions:
     def outputs(self, output: Tensor) -> Tensor:
         return self._channels_second(output).movedim(1, -1)[(self.row, *self.at)]
 
-    def patches(self, x: Tensor) -> Tensor:
+    def patches(self, call: LayerCall) -> Tensor:
         """One row a spot, in the order of `as_matrix`."""
-        window, rank = self.window, len(self.window.kernel)
+        if call.unfold:
+            return self.outputs(call.unfold())
+        x, window, rank = call.input, self.window, len(self.window.kernel)
         if not rank:
             return self.outputs(x)
         x = self._channels_second(x)

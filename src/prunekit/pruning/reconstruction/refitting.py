@@ -1,9 +1,8 @@
 """Refitting the layers that lose inputs, on a scratch copy, so that their outputs stay what they were."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,25 +12,30 @@ from prunekit.analysis import Analysis
 from prunekit.errors import TrainingError
 from prunekit.graph.groups import Units
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
-from prunekit.pruning.calibration.passes import LayerPass, SeenCall, choose_path
-from prunekit.pruning.calibration.patches import SampledPositions, as_matrix, inputs_first
+from prunekit.pruning.calibration.layer_inputs import Consumer
+from prunekit.pruning.calibration.patches import as_matrix, inputs_first
 from prunekit.pruning.calibration.samples import Batch
 from prunekit.pruning.reconstruction.folding import FoldedRegression, column_table, folded
+from prunekit.pruning.reconstruction.sampling import Rows, RowSampler, RowsByLayer
 from prunekit.pruning.reconstruction.statistics import Moments, Regression
 from prunekit.surgery.tensors import slots
 from prunekit.utils.model_copies import scratch_copy
 
 WIDEST = 12288  # columns of X; its X'X takes 1.2 GB
 _PASS_BYTES = 2**30  # of X'X that one pass gathers, unless one decision needs more
+KINDS = ("conv", "conv_transpose", "linear", "matmul")  # of the layers that are a product of patches and weights
 
 
 @dataclass
 class Repair:
-    """The units that go, and the values that tensors take once they have gone, by state_dict key."""
+    """The units that go, and the values that tensors take once they have gone, by state_dict key.
+
+    `moved` is how far the model's outputs move by it, relative to their spread, if the method has measured that.
+    """
 
     units: Units
     values: dict[str, Tensor]
+    moved: float | None = None
 
     @torch.no_grad()
     def write(self, model: nn.Module, averages: Sequence[nn.Module] = ()) -> None:
@@ -45,123 +49,153 @@ class Repair:
             tensor.copy_(value)
 
 
-class _Rows(NamedTuple):
-    patches: Tensor | None
-    outputs: Tensor
+def consumers_of(analysis: Analysis, places: set[int]) -> list[str]:
+    """The layers that read these groups. A grouped convolution is none: what it keeps is not touched by a cut."""
+    graph = analysis.graph
+    return [
+        name
+        for name, layer in graph.layers.items()
+        if layer.kind in KINDS and layer.groups == 1 and places & {*graph.groups_in(layer.inputs)}
+    ]
 
 
 class Reconstruction:
-    """A scratch copy of the model that is cut and refitted step by step.
+    """A scratch copy of the model that is cut and refitted step by step. It shares the tensors that have not changed.
+
+    Args:
+        positions: How many output positions to take from each sample; or that, for each layer's name.
 
     Attributes:
         model, analysis: The copy, as pruned so far.
-        readers: The layers that read the groups at `places`, and whose statistics can be gathered.
+        readers: Those of the given `readers` whose statistics can be gathered.
         left_out: How many patches were not finite.
     """
 
-    def __init__(self, calibration: Calibration, analysis: Analysis, places: set[int], positions: int) -> None:
-        self.calibration, self.positions = calibration, positions
-        self.model, self.analysis = scratch_copy(calibration.dense), replace(analysis)
+    def __init__(
+        self,
+        calibration: Calibration,
+        analysis: Analysis,
+        readers: Sequence[Consumer],
+        positions: int | Callable[[str], int],
+    ) -> None:
+        self.calibration = calibration
+        self.model, self.analysis = scratch_copy(calibration.dense, share_parameters=True), replace(analysis)
+        self.sampler = RowSampler(
+            calibration, analysis.graph, positions if callable(positions) else lambda _: positions
+        )
         self._alive_at_first, self._changed = analysis.alive, set[str]()
         self.left_out = 0
-        self._last_seen: dict[str, tuple[Tensor, Tensor | None]] = {}  # each layer's weight and bias in the last pass
-        graph = analysis.graph
-        # A grouped convolution loses whole groups, and what it keeps is not touched by that.
-        self.consumers = [
-            name
-            for name, layer in graph.layers.items()
-            if layer.groups == 1 and places & {*graph.groups_in(layer.inputs)}
-        ]
-        self.readers = [
-            reader for reader in layer_inputs(calibration, self.consumers) if self._columns(reader) <= WIDEST
-        ]
+        self.readers = [reader for reader in readers if self._columns(reader) <= WIDEST]
+
+    def branch(self) -> "Reconstruction":
+        """A copy to try a cut on."""
+        other = copy.copy(self)
+        other.model, other.analysis = scratch_copy(self.model, share_parameters=True), replace(self.analysis)
+        other._changed = set(self._changed)
+        return other
 
     def units(self, reader: Consumer) -> Units:
         """The unit of each column of the reader's patches, today."""
         return np.repeat(self.analysis.left(self.analysis.graph.layers[reader.name].inputs), reader.taps)
 
-    def _folding(self, reader: Consumer) -> np.ndarray | None:
+    def stays(self, units: Units) -> Tensor:
+        """A mask of the entries that the copy still has, among those that an axis had at first."""
+        return torch.from_numpy(self.analysis.alive[units[self._alive_at_first[units]]])
+
+    def folding(self, reader: Consumer) -> np.ndarray | None:
         units = self.units(reader)
         return column_table(units) if len(units) > WIDEST else None
 
     def _columns(self, reader: Consumer) -> int:
-        table = self._folding(reader)
+        table = self.folding(reader)
         return len(self.units(reader) if table is None else table)
 
     def _widths(self, reader: Consumer) -> list[int]:
         return [len(self.analysis.left(self.analysis.graph.layers[name].outputs)) for name in reader.layers]
 
-    def fits_one_pass(self, readers: Sequence[Consumer]) -> bool:
+    def fits_one_pass(self, readers: Collection[Consumer]) -> bool:
         return sum(8 * self._columns(reader) ** 2 for reader in readers) <= _PASS_BYTES
+
+    def keys_that_change(self, readers: Sequence[Consumer], places: Collection[int] = ()) -> set[str]:
+        """The tensors that change when these readers are refitted and the groups at `places` are cut."""
+        graph = self.analysis.graph
+        keys = {key for reader in readers for key in (*reader.weights, *reader.biases, *reader.norm_means)}
+        if places:
+            is_cut = np.isin(graph.group_of, list(places))
+            keys.update(key for key, axes in graph.tensors.items() if any(is_cut[u].any() for u in axes.values()))
+        return keys
 
     def remember_dense_outputs(self) -> None:
         """One pass, so that the later ones run the pruned copy alone."""
         readers = [reader for reader in self.readers if reader.follows_dense]
-        for batch, calls in self._passes(self.calibration.dense, readers, lambda name: False):
-            for name, rows in calls.items():
-                self.calibration.cache.put((batch.index, name), [row.outputs for row in rows])
+        for batch, calls in self.sampler.rows(self.calibration.dense, readers, (), with_shortcuts=True):
+            self._remember(batch, calls, readers)
 
-    def _passes(
-        self, model: nn.Module, readers: Sequence[Consumer], needs_patches: Callable[[str], bool]
-    ) -> Iterator[tuple[Batch, dict[str, list[_Rows]]]]:
-        calls: dict[str, list[_Rows]] = defaultdict(list)
+    def _remember(self, batch: Batch, calls: RowsByLayer, readers: Sequence[Consumer]) -> None:
+        for name in (name for reader in readers for name in reader.layers):
+            self.calibration.cache.put((batch.key, name), [rows.outputs + rows.shortcut for rows in calls[name]])
 
-        def visit(seen: SeenCall) -> None:
-            axis = self.analysis.graph.layers[seen.name].batch_axis
-            spots = SampledPositions(seen.window, seen.output, axis, batch, self.positions, seen.number)
-            patches = spots.patches(seen.call.input) if needs_patches(seen.name) else None
-            calls[seen.name].append(_Rows(patches, spots.outputs(seen.output)))
-            self._last_seen[seen.name] = seen.call.weight, seen.call.bias
+    def measure(
+        self,
+        readers: Sequence[Consumer],
+        *,
+        against_dense: bool,
+        changing: Collection[str] | None = None,
+        remember: Sequence[Consumer] = (),
+    ) -> dict[str, Regression]:
+        """By reader: its patches in the copy, against the dense model's outputs or else the copy's own.
 
-        self._last_seen.clear()
-        for training in sorted({reader.training for reader in readers}):
-            choose_path(model, training=training)
-            wanted = {name: r.calls for r in readers if r.training == training for name in r.layers}
-            layer_pass = LayerPass(model, wanted, visit)
-            for batch in self.calibration:
-                layer_pass.run(batch)
-                yield batch, calls
-                calls.clear()
-
-    def measure(self, readers: Sequence[Consumer], *, against_dense: bool) -> dict[str, Regression]:
-        """By reader: its patches in the copy, against the dense model's outputs or else the copy's own."""
-        tables, sums = {reader.name: self._folding(reader) for reader in readers}, {}
+        Args:
+            changing: The keys of all tensors that may yet change, so that later passes can skip what precedes them.
+            remember: Readers for which this pass does the work of `remember_dense_outputs`. The copy must be dense.
+        """
+        tables, sums = {reader.name: self.folding(reader) for reader in readers}, {}
         for reader in readers:
-            columns = self._columns(reader)
-            outputs = sum(self._widths(reader)) if tables[reader.name] is None else columns
-            sums[reader.name] = Moments(columns, outputs, self.calibration.device)
-        for batch, calls in self._passes(self.model, readers, sums.__contains__):
+            has_targets = against_dense and tables[reader.name] is None  # its own outputs follow from X'X
+            sums[reader.name] = Moments(
+                self._columns(reader), sum(self._widths(reader)) * has_targets, self.calibration.device
+            )
+        watched = [*readers, *(reader for reader in remember if reader.name not in sums)]
+        with_shortcuts = against_dense or bool(remember)
+        for batch, calls in self.sampler.rows(
+            self.model, watched, sums, with_shortcuts=with_shortcuts, changing=changing
+        ):
+            self._remember(batch, calls, remember)
             for reader in readers:
-                from_dense, table = against_dense and reader.follows_dense, tables[reader.name]
-                targets = [self._targets(batch, name, calls[name], from_dense) for name in reader.layers]
+                moments, table = sums[reader.name], tables[reader.name]
+                names = reader.layers if len(moments.y) else []
+                targets = [self._targets(batch, name, calls[name], reader.follows_dense) for name in names]
                 for rows, *parts in zip(calls[reader.name], *targets, strict=False):
                     assert rows.patches is not None
-                    if table is not None:
-                        channels = folded(rows.patches, table)
-                        sums[reader.name].add(channels, channels)
-                    elif all(len(part) == len(rows.patches) for part in parts):
-                        sums[reader.name].add(rows.patches, torch.cat(parts, 1))
+                    x = rows.patches if table is None else folded(rows.patches, table)
+                    if all(len(part) == len(x) for part in parts):
+                        moments.add(x, torch.cat(parts, 1) if parts else x[:, :0])
+            calls.clear()
         found = {}
         for reader in readers:
             moments = sums[reader.name].finish(self.calibration.ranks)
             self.left_out += moments.left_out
-            if moments.left_out > moments.rows or not moments.xx.diagonal().isfinite().all():
+            if moments.rows:
+                found[reader.name] = self._regression(reader, moments)
+            if moments.left_out > moments.rows or not (moments.xx.trace() + moments.y.sum()).isfinite():
                 raise TrainingError(
                     f"Most of what '{reader.name}' reads or writes on the calibration data is NaN or infinite. "
                     "Check the weights, the learning rate and the data. Nothing was changed."
                 )
-            if moments.rows:
-                found[reader.name] = self._regression(reader, moments)
         return found
 
-    def _targets(self, batch: Batch, name: str, calls: list[_Rows], from_dense: bool) -> list[Tensor]:
+    def _targets(self, batch: Batch, name: str, calls: list[Rows], from_dense: bool) -> list[Tensor]:
+        """At the end of a residual branch, what would make the sum that of the dense model."""
         if not from_dense:
             return [rows.outputs for rows in calls]
-        units = self.analysis.graph.layers[name].outputs
-        stays = torch.from_numpy(self.analysis.alive[units[self._alive_at_first[units]]])
-        return [
-            dense[:, stays].to(self.calibration.device) for dense in self.calibration.cache.get((batch.index, name))
+        stays = self.stays(self.analysis.graph.layers[name].outputs)
+        targets = [
+            dense[:, stays].to(self.calibration.device) for dense in self.calibration.cache.get((batch.key, name))
         ]
+        for target, rows in zip(targets, calls, strict=False):
+            if target.shape == rows.outputs.shape:
+                target -= rows.shortcut
+        return targets
 
     def _regression(self, reader: Consumer, moments: Moments) -> Regression:
         units, widths = self.units(reader), self._widths(reader)
@@ -169,18 +203,22 @@ class Reconstruction:
         weight, bias = moments.x.new_zeros(len(units), sum(widths)), moments.x.new_zeros(sum(widths))
         witnesses = torch.zeros_like(bias)
         for name, end, width in zip(reader.layers, np.cumsum(widths), widths, strict=True):
-            if name in self._last_seen:
-                own, (its_weight, its_bias) = slice(end - width, end), self._last_seen[name]
+            if name in self.sampler.last_seen:
+                own, (its_weight, its_bias) = slice(end - width, end), self.sampler.last_seen[name]
                 weight[:, own] = as_matrix(its_weight, self.analysis.graph.layers[name].kind).to(weight.device)
                 bias[own], witnesses[own] = 0 if its_bias is None else its_bias.detach().to(bias.device), 1
         self.calibration.ranks.add_up(weight, bias, witnesses)
         bias /= witnesses
         weight /= witnesses
-        if (table := self._folding(reader)) is not None:
-            return FoldedRegression.of(moments, weight, units, table, has_bias=bool(reader.biases))
-        moments.xy.addr_(moments.x, bias, alpha=-1)
-        moments.y -= moments.rows * bias
-        return Regression(moments, weight, units, has_bias=bool(reader.biases))
+        if (table := self.folding(reader)) is not None:
+            moments.xy, moments.y = moments.xx.clone(), moments.x.clone()
+            return FoldedRegression.of(moments, weight, units, table, has_bias=reader.can_shift)
+        if len(moments.y):
+            moments.xy.addr_(moments.x, bias, alpha=-1)
+            moments.y -= moments.rows * bias
+        else:
+            moments.xy, moments.y = moments.xx @ weight, moments.x @ weight
+        return Regression(moments, weight, units, has_bias=reader.can_shift)
 
     @torch.no_grad()
     def refit(self, reader: Consumer, regression: Regression, alive: np.ndarray) -> None:
@@ -188,19 +226,43 @@ class Reconstruction:
         if not reader.weights:
             return
         weight, shift = map(self.calibration.ranks.agree_on_tensor, regression.refit(alive))
-        tensors, start = slots(self.model), 0
+        shifted = (reader.biases or reader.norm_means) if reader.can_shift else []
+        tensors, start = self.own_tensors([*reader.weights, *shifted]), 0
         for place, name in enumerate(reader.layers):
-            view = inputs_first(tensors[reader.weights[place]].tensor, self.analysis.graph.layers[name].kind)
+            view = inputs_first(tensors[reader.weights[place]], self.analysis.graph.layers[name].kind)
             own = slice(start, start := start + view.shape[-1])
             view.copy_(weight[:, own].reshape(view.shape))
-            if reader.biases:
-                bias = tensors[reader.biases[place]].tensor
-                bias += shift[own].to(bias)
-        self._changed.update(reader.weights, reader.biases)
+            if shifted:
+                tensors[shifted[place]].add_(shift[own].to(view), alpha=1 if reader.biases else -1)
+
+    def own_tensors(self, keys: Sequence[str]) -> dict[str, Tensor]:
+        """These tensors of the copy, no longer shared with the model, to write into. They join the result."""
+        self.sampler.note_change(keys)
+        self._changed.update(keys)
+        places, tensors = slots(self.model), {}
+        for key in keys:
+            module, name, tensor = places[key]
+            if isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor.detach().clone(), requires_grad=tensor.requires_grad)
+                setattr(module, name, tensor)
+            tensors[key] = tensor
+        return tensors
+
+    def refit_to_own_outputs(self, readers: Sequence[Consumer], alive: np.ndarray) -> None:
+        """Refit each reader to what it gives today, so that one pass serves many. Call it ahead of `cut`."""
+        waiting = [reader for reader in readers if reader.weights]
+        while waiting:  # the last layers first, so that those still waiting see inputs that no refit has touched
+            together = [waiting.pop()]
+            while waiting and self.fits_one_pass([*together, waiting[-1]]):
+                together.append(waiting.pop())
+            regressions = self.measure(together, against_dense=False)
+            for reader in together:
+                if reader.name in regressions:
+                    self.refit(reader, regressions.pop(reader.name), alive)
 
     def cut(self, alive: np.ndarray) -> None:
         if len(units := np.flatnonzero(self.analysis.alive & ~alive)):
-            self.analysis.remove(self.model, units)
+            self.sampler.note_change(self.analysis.remove(self.model, units).kept)
 
     def result(self, also: Sequence[str] = ()) -> Repair:
         tensors = slots(self.model)

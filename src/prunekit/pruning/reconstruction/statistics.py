@@ -122,9 +122,14 @@ class Regression:
         share = rounding + min(1.0, 0.1 * (len(kept) / moments.rows) ** 2)
         return float(share * spread + 1e-12 * energy.mean()) or 1.0
 
-    def factor(self, kept: Tensor) -> tuple[Tensor, float]:
+    def inverse(self) -> tuple[Tensor, float]:
+        """The inverse of X'X plus the ridge, in the precision of the sums, and the ridge."""
+        factor, ridge = self.factor(self.indices(np.arange(len(self.units))), self.moments.dtype)
+        return torch.cholesky_inverse(factor).T, ridge  # which lays it out by rows
+
+    def factor(self, kept: Tensor, dtype: torch.dtype = torch.float64) -> tuple[Tensor, float]:
         """The Cholesky factor of the kept X'X plus the ridge, and the ridge."""
-        gram, ridge = self.gram(kept, kept), self.ridge(kept)
+        gram, ridge = self.gram(kept, kept).to(dtype), self.ridge(kept)
         gram.diagonal().add_(ridge)
         for _ in range(8):
             factor, failed = torch.linalg.cholesky_ex(gram)

@@ -1,0 +1,1 @@
+"""The recommended pruner: it measures each group, chooses the widths, and refits."""

@@ -1,0 +1,103 @@
+"""The method of `AutoPruner`: measure each group, choose the widths, cut, and refit in forward order."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from prunekit.analysis import Analysis
+from prunekit.pruning.auto.norms import align_norms
+from prunekit.pruning.auto.outputs import OutputError
+from prunekit.pruning.auto.progress import Progress
+from prunekit.pruning.auto.sensitivity import Curve, Sensitivity
+from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
+from prunekit.pruning.reconstruction import Reconstruction, Repair
+from prunekit.pruning.reconstruction.refitting import KINDS
+
+HELD_OUT = 16  # samples on which cuts are tried, and which no refit sees
+GRADIENT_SAMPLES, NORM_SAMPLES = 32, 64
+ROWS_PER_COLUMN, FEWEST_ROWS = 16, 16384  # of the patches that a layer's statistics aim at
+
+
+class AutoMethod:
+    """The steps, in order: `measure`, then `refit` to the widths that were chosen from that. All work is on copies."""
+
+    def __init__(self, analysis: Analysis, calibration: Calibration, progress: Progress) -> None:
+        self.analysis, self.progress, graph = analysis, progress, analysis.graph
+        held_out = min(HELD_OUT, calibration.samples // 8)
+        held_out = 0 if held_out < calibration.ranks.size else held_out
+        self.fitting = calibration.subset(held_out)
+        layers = layer_inputs(
+            self.fitting, [name for name, layer in graph.layers.items() if layer.kind in KINDS], follow_outputs=True
+        )
+        self.error = OutputError(calibration.subset(0, held_out or None), graph, layers)
+        # A layer with no prunable side is left as it is: it may be excluded, or a teacher's.
+        readers = [
+            reader
+            for reader in layers
+            if (first := graph.layers[reader.name]).groups == 1
+            and (graph.groups_in(first.inputs) or all(graph.groups_in(graph.layers[n].outputs) for n in reader.layers))
+        ]
+        positions = {name: self._positions(reader) for reader in readers for name in reader.layers}
+        self.work = Reconstruction(self.fitting, analysis, readers, positions.__getitem__)
+
+    def _positions(self, reader: Consumer) -> int:
+        columns = len(self.analysis.left(self.analysis.graph.layers[reader.name].inputs)) * reader.taps
+        return math.ceil(max(FEWEST_ROWS, ROWS_PER_COLUMN * columns) / self.fitting.samples)
+
+    def measure(self, floors: np.ndarray) -> dict[int, Curve]:
+        """The curve of each group that is wider than its floor, by its place."""
+        analysis, work = self.analysis, self.work
+        spare = {place: int(units) for place, units in enumerate(analysis.counts() - floors) if units > 0}
+        widths = {
+            name: len(analysis.left(analysis.graph.layers[name].outputs))
+            for reader in work.readers
+            for name in reader.layers
+        }
+        weights = self.error.output_weights(self.fitting.subset(0, GRADIENT_SAMPLES, size=1), widths)
+        remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
+        return dict(Sensitivity(work, self.error, weights).curves(spare, remember, self.progress))
+
+    def refit(self, curves: Mapping[int, Curve], counts: np.ndarray) -> Repair:
+        """Cut the groups down to `counts`, and bring each layer back toward the dense model's, in forward order."""
+        work, graph = self.work, self.analysis.graph
+        was_alive, alive = work.analysis.alive, work.analysis.alive.copy()
+        for place, gone in enumerate(self.analysis.counts() - counts):
+            if gone:
+                alive[curves[place].units[:gone]] = False
+        work.sampler.after_batch = None
+        losing = {n for n, layer in graph.layers.items() if (was_alive & ~alive)[layer.inputs].any()}
+        unmatched = [r for r in work.readers if not r.follows_dense or work.folding(r) is not None]
+        work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
+        work.cut(alive)
+        waiting = [
+            reader
+            for reader in work.readers
+            if reader.weights
+            and reader.follows_dense
+            and work.folding(reader) is None
+            and losing & {reader.name, *_behind(reader)}
+        ]
+        self.progress.stage("Refitting layers", 0.45, len(waiting))
+        while waiting:
+            unsettled = {name for reader in waiting for name in reader.layers}
+            ready = [reader for reader in waiting if not (_behind(reader) - {*reader.layers}) & unsettled]
+            turn = (ready or waiting)[:1]
+            for reader in ready[1:]:
+                if work.fits_one_pass([*turn, reader]):
+                    turn.append(reader)
+            regressions = work.measure(turn, against_dense=True, changing=work.keys_that_change(waiting))
+            for reader in turn:
+                if reader.name in regressions:
+                    work.refit(reader, regressions.pop(reader.name), alive)
+            waiting = [reader for reader in waiting if reader not in turn]
+            self.progress.advance(len(turn))
+        align_norms(work, self.fitting.subset(0, NORM_SAMPLES))
+        result = work.result()
+        result.moved = math.sqrt(self.error(work.model)) if self.error.has_outputs else None
+        return result
+
+
+def _behind(reader: Consumer) -> frozenset[str]:
+    return reader.ancestors.union(*reader.shortcuts.values())

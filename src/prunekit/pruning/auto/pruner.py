@@ -1,0 +1,68 @@
+"""`AutoPruner`: the method's steps as one event of a `Pruner`."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from prunekit.pruning.auto.method import AutoMethod
+from prunekit.pruning.auto.progress import Progress
+from prunekit.pruning.auto.widths import choose_widths
+from prunekit.pruning.one_shot import OneShotPruner
+from prunekit.pruning.reconstruction import Repair
+from prunekit.utils.options import check_whole, plain_number
+
+
+class AutoPruner(OneShotPruner):
+    """Measures what each group is worth, chooses the widths, and refits the layers. It needs no labels.
+
+    The options are those of `AutoPruningCallback`. With `distributed`, every process of the default group calls
+    `prune` on its own share of the data.
+
+    >>> import torch
+    >>> net = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
+    >>> pruner = AutoPruner(net, torch.zeros(1, 4), keep=0.5)
+    >>> pruner.prune(torch.randn(8, 4) for _ in range(20)).pruned_shape("2.weight")
+    [2, 16]
+
+    Attributes:
+        moved: How far the last cut moved the outputs: their error over their spread, as root mean squares.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        example_input: Any = None,
+        *,
+        keep: float | None = None,
+        samples: int = 512,
+        **options: Any,
+    ) -> None:
+        check_whole("samples", samples, least=1)
+        self.samples = plain_number(samples)
+        self.moved: float | None = None
+        self._moved: float | None = None  # by the event that is under way
+        super().__init__(model, example_input, keep=0.5 if keep is None else keep, **options)
+
+    def target(self) -> float:
+        """The share of the cost that the next cut leaves."""
+        return self.budget.keep
+
+    def choose(self, step: int) -> Repair:
+        analysis, budget = self.analysis, self.budget
+        with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
+            method = AutoMethod(analysis, calibration, progress)
+            curves = method.measure(budget.floors(analysis))
+            counts = self.confirmed(
+                lambda: self.run.ranks.agree(choose_widths(curves, analysis, budget, self.target()))
+            )
+            repair = method.refit(curves, counts)
+        self._moved = repair.moved
+        return repair
+
+    def after_event(self, step: int) -> None:
+        self.moved = self._moved
+        is_silenced = not self.run.progress and self.run.calibrate is None
+        if self.run.ranks.rank == 0 and not is_silenced:
+            moved = "" if self.moved is None else f"; its outputs moved by {self.moved:.1%} of their spread"
+            print(f"prunekit: the model keeps {self.share():.1%} of its {self.budget.noun}{moved}.", file=sys.stderr)
