@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as transforms
 
 from prunekit.data import VOCDataModule
-from prunekit.data.idx import read_array
+from prunekit.data.formats.idx import read_array
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.mean_ap import mean_average_precision
 
