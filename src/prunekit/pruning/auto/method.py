@@ -9,6 +9,7 @@ from prunekit.analysis import Analysis
 from prunekit.pruning.auto.norms import align_norms
 from prunekit.pruning.auto.outputs import OutputError
 from prunekit.pruning.auto.progress import Progress
+from prunekit.pruning.auto.refitting import refit_in_forward_order
 from prunekit.pruning.auto.sensitivity import Curve, Sensitivity
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
@@ -17,7 +18,7 @@ from prunekit.pruning.reconstruction.refitting import KINDS
 
 HELD_OUT = 16  # samples on which cuts are tried, and which no refit sees
 GRADIENT_SAMPLES, NORM_SAMPLES = 32, 64
-ROWS_PER_COLUMN, FEWEST_ROWS = 16, 16384  # of the patches that a layer's statistics aim at
+ROWS_PER_COLUMN, FEWEST_ROWS = 10, 8192  # of the patches that a layer's statistics aim at
 
 
 class AutoMethod:
@@ -71,33 +72,14 @@ class AutoMethod:
         unmatched = [r for r in work.readers if not r.follows_dense or work.folding(r) is not None]
         work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
         work.cut(alive)
-        waiting = [
+        matched = [
             reader
             for reader in work.readers
-            if reader.weights
-            and reader.follows_dense
-            and work.folding(reader) is None
-            and losing & {reader.name, *_behind(reader)}
+            if reader.weights and reader not in unmatched and losing & {reader.name, *reader.depends_on()}
         ]
-        self.progress.stage("Refitting layers", 0.45, len(waiting))
-        while waiting:
-            unsettled = {name for reader in waiting for name in reader.layers}
-            ready = [reader for reader in waiting if not (_behind(reader) - {*reader.layers}) & unsettled]
-            turn = (ready or waiting)[:1]
-            for reader in ready[1:]:
-                if work.fits_one_pass([*turn, reader]):
-                    turn.append(reader)
-            regressions = work.measure(turn, against_dense=True, changing=work.keys_that_change(waiting))
-            for reader in turn:
-                if reader.name in regressions:
-                    work.refit(reader, regressions.pop(reader.name), alive)
-            waiting = [reader for reader in waiting if reader not in turn]
-            self.progress.advance(len(turn))
+        self.progress.stage("Refitting layers", 0.45, len(matched))
+        refit_in_forward_order(work, matched, self.progress)
         align_norms(work, self.fitting.subset(0, NORM_SAMPLES))
         result = work.result()
         result.moved = math.sqrt(self.error(work.model)) if self.error.has_outputs else None
         return result
-
-
-def _behind(reader: Consumer) -> frozenset[str]:
-    return reader.ancestors.union(*reader.shortcuts.values())

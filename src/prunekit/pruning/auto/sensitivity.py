@@ -15,6 +15,7 @@ from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.reconstruction import Reconstruction
 from prunekit.pruning.reconstruction.elimination import Elimination, removal_order
 from prunekit.pruning.reconstruction.folding import FoldedRegression
+from prunekit.pruning.reconstruction.ridge_fit import RidgeFit
 from prunekit.pruning.reconstruction.statistics import Regression
 
 PROBES = (0.25, 0.5, 0.8)  # the shares of a group's units that are really cut, to measure the outputs
@@ -78,7 +79,7 @@ class Sensitivity:
 
     def _reader(self, consumer: Consumer, regression: Regression) -> _Reader:
         moments, weight = regression.moments, regression.weight
-        spread = ((moments.xy * weight).sum(0) - moments.y.square() / moments.rows * regression.has_bias).clamp(min=0)
+        spread = (moments.yy - moments.y.square() / moments.rows * regression.has_bias).clamp(min=0)
         found = [self.output_weights[name] for name in consumer.layers if name in self.output_weights]
         if len(found) == len(consumer.layers):
             counts = torch.cat(found).to(weight)
@@ -98,12 +99,7 @@ class Sensitivity:
         lost = lost / np.maximum(1 - lost, 0.01) + 1e-9 * np.arange(spare + 1)
         probes = sorted({int(np.clip(round(share * len(units)), 1, spare)) for share in PROBES})
         measured = np.array([self._probe(units[order[:gone]], readers) for gone in probes])
-        if not measured.any():  # the outputs that can be compared do not depend on it, as with a head on RoIs
-            return Curve(units[order], lost)
-        measured = np.maximum.accumulate(np.nan_to_num(measured, nan=_WORST, posinf=_WORST))
-        losses = np.interp(lost, lost[[0, *probes]], [0, *measured])
-        losses[probes[-1] :] = measured[-1] * lost[probes[-1] :] / lost[probes[-1]]
-        return Curve(units[order], losses)
+        return Curve(units[order], _through(lost, probes, measured))
 
     def _order(self, units: Units, spare: int, readers: list[_Reader]) -> tuple[np.ndarray, np.ndarray]:
         """The places in `units` of those that go first, and the share of the readers' outputs that is then lost."""
@@ -134,9 +130,25 @@ class Sensitivity:
         alive = trial.analysis.alive.copy()
         alive[units] = False
         for reader in readers:
-            trial.refit(reader.consumer, reader.regression, alive)
+            if isinstance(reader.regression, FoldedRegression):
+                trial.refit(reader.consumer, reader.regression, alive)
+            elif reader.consumer.weights:
+                fit = RidgeFit(reader.regression, alive)
+                if reader.consumer.activations:
+                    fit.match_variances()
+                trial.assign(reader.consumer, *fit.result())
         trial.cut(alive)
         return self.error(trial.model)
+
+
+def _through(lost: np.ndarray, probes: list[int], measured: np.ndarray) -> np.ndarray:
+    """The curve `lost`, bent to go through the losses that were `measured` at the `probes`."""
+    if not measured.any():  # the outputs that can be compared do not depend on the group, as with a head on RoIs
+        return lost
+    measured = np.maximum.accumulate(np.nan_to_num(measured, nan=_WORST, posinf=_WORST))
+    losses = np.interp(lost, lost[[0, *probes]], [0, *measured])
+    losses[probes[-1] :] = measured[-1] * lost[probes[-1] :] / lost[probes[-1]]
+    return losses
 
 
 def _in_passes(

@@ -1,10 +1,9 @@
 """What a reconstruction must know about the layers: what feeds them, what they share, and what may be refitted."""
 
-import contextlib
 import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.errors import TraceError
+from prunekit.pruning.calibration.branches import Activation, BranchRecorder
 from prunekit.pruning.calibration.passes import SeenCall, choose_path
-from prunekit.pruning.calibration.prefix_cache import READS_NO_VALUES
-from prunekit.pruning.calibration.residuals import Branch, ResidualPass
 from prunekit.pruning.calibration.samples import Calibration
 from prunekit.utils.nested import tensors_in
 
@@ -23,7 +21,7 @@ _ROUTED = ""  # stands among a tensor's ancestors once the model's own results h
 _READS_ONLY_TYPE = ("type_as", "to", "zeros_like", "ones_like", "empty_like")
 
 
-@dataclass
+@dataclass(eq=False)
 class Consumer:
     """Layers that read the very same patches, as a detector's two heads do, and so share one X'X.
 
@@ -36,6 +34,7 @@ class Consumer:
         ancestors: The layers that its input depends on.
         shortcuts: For each layer that ends a residual branch, the layers that the shortcut depends on.
         norm_means: The key of the running mean that follows each layer, which can stand in for a missing bias.
+        activations: For each layer whose outputs are read through one alone.
     """
 
     layers: list[str]
@@ -48,6 +47,7 @@ class Consumer:
     ancestors: frozenset[str] = field(repr=False)
     shortcuts: dict[str, frozenset[str]] = field(default_factory=dict, repr=False)
     norm_means: list[str] = field(default_factory=list, repr=False)
+    activations: dict[str, Activation] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
@@ -58,11 +58,15 @@ class Consumer:
         """Whether a refit can add a constant to each output."""
         return bool(self.biases) or len(self.norm_means) == len(self.layers)
 
+    def depends_on(self) -> frozenset[str]:
+        """The layers that its input or its shortcut depends on."""
+        return self.ancestors.union(*self.shortcuts.values())
+
 
 def layer_inputs(calibration: Calibration, layers: Collection[str], *, follow_outputs: bool = False) -> list[Consumer]:
     """Those `layers` that run on the calibration data, in forward order.
 
-    `follow_outputs` also finds their `shortcuts` and `norm_means`.
+    `follow_outputs` also finds their `shortcuts`, `norm_means` and `activations`.
     """
     readers: list[Consumer] = []
     missing, failure = set(layers), None
@@ -91,84 +95,30 @@ class _Calls:
     weight: str | None
     bias: str | None
     taps: int
-    size: int  # of the weight
     inputs: list[Any] = field(default_factory=list)
     ancestors: frozenset[str] = frozenset()
-    shortcuts: list[frozenset[str]] = field(default_factory=list)  # the ancestors of each
-    rivals: set[str] = field(default_factory=set)  # the layers whose branches are its shortcuts
-    norm_means: list[str | None] = field(default_factory=list)
 
 
-class _InputRecorder(ResidualPass):
+class _InputRecorder(BranchRecorder):
     def __init__(self, model: nn.Module, layers: Collection[str], followed: Collection[str]) -> None:
-        super().__init__(model, dict.fromkeys(layers, math.inf), self._note, followed, self._note_add)
-        self._reads: Counter[tuple[str, int, int]] = Counter()  # of each tensor on a branch
-        self._norm_calls: Counter[str | None] = Counter()
+        super().__init__(model, layers, self._note, followed)
         self.seen: dict[str, _Calls] = {}
         self._users: dict[str, set[str | None]] = defaultdict(set)
-        self._ancestors, self._serials = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._next_serial = itertools.count()
+        self._serials, self._next_serial = WeakIdKeyDictionary(), itertools.count()
         for path, module in model.named_modules():
             for parameter in module.parameters(recurse=False):
-                if (key := self._own_key(parameter)) and key.rpartition(".")[0] != path:
+                if (key := self.own_key(parameter)) and key.rpartition(".")[0] != path:
                     self._users[key].add(None)  # tied to a module that may not run here
 
-    def _own_key(self, tensor: Tensor | None) -> str | None:
-        key = None if tensor is None else self.sources.key(tensor)
-        return key if key and self.sources.own[key] is tensor else None
-
     def _note(self, seen: SeenCall) -> None:
-        x, weight, bias = seen.call.input, self._own_key(seen.call.weight), self._own_key(seen.call.bias)
-        calls = self.seen.setdefault(
-            seen.name, _Calls(weight, bias, math.prod(seen.window.kernel), seen.call.weight.numel())
-        )
+        x, weight, bias = seen.call.input, self.own_key(seen.call.weight), self.own_key(seen.call.bias)
+        calls = self.seen.setdefault(seen.name, _Calls(weight, bias, math.prod(seen.window.kernel)))
         serial = next(self._next_serial)
         if not seen.call.unfold:  # a deformable convolution shares its patches with no other layer
             serial = self._serials.setdefault(x, serial)
         size = seen.output.shape[2:] if seen.window.kernel else ()
         calls.inputs.append((serial, x._version, seen.window, size, seen.call.groups))
-        calls.ancestors |= self._ancestors.get(x, frozenset())
-
-    def _note_add(self, branch: Branch, shortcut: Tensor) -> None:
-        calls, behind = self.seen[branch.layer], self._ancestors.get(shortcut, frozenset())
-        with contextlib.suppress(RuntimeError):  # a step without a gradient, such as a cast to integers
-            branch.pulled_back(shortcut)
-            calls.shortcuts.append(behind)
-        if other := self.branches.get(shortcut):
-            calls.rivals.add(other.layer)
-
-    def before_op(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        for tensor in tensors_in((args, kwargs)) if op not in READS_NO_VALUES and not op.startswith("new_") else ():
-            if branch := self.branches.get(tensor):
-                self._reads[branch.layer, branch.number, len(branch.steps)] += 1
-        if op == "batch_norm" and len(args) == 3:  # the input and the running statistics
-            key, branch = self._own_key(args[1]), self.branches.get(args[0])
-            self._norm_calls[key] += 1
-            if branch and not branch.steps and (self.seen[branch.layer].inputs[0][2].kernel or args[0].ndim == 2):
-                self.seen[branch.layer].norm_means.append(key)
-        super().before_op(op, function, args, kwargs)
-
-    def _has_one_reader(self, name: str, *, steps: float) -> bool:
-        return all(count == 1 for (layer, _, step), count in self._reads.items() if layer == name and step <= steps)
-
-    def _ends_branch(self, name: str) -> bool:
-        calls = self.seen[name]
-        return len(calls.shortcuts) == len(calls.inputs) and self._has_one_reader(name, steps=math.inf)
-
-    def _shortcut(self, name: str) -> dict[str, frozenset[str]]:
-        """Where two branches meet, as with a projection shortcut, the larger layer makes up for the other."""
-        calls = self.seen[name]
-        if not self._ends_branch(name) or any(
-            self._ends_branch(rival) and (self.seen[rival].size, rival) >= (calls.size, name) for rival in calls.rivals
-        ):
-            return {}
-        return {name: frozenset().union(*calls.shortcuts)}
-
-    def _norm_mean(self, name: str) -> list[str]:
-        calls = self.seen[name]
-        key = calls.norm_means[0] if calls.norm_means else None
-        is_own = calls.norm_means.count(key) == len(calls.inputs) == self._norm_calls[key]
-        return [key] if key and is_own and self._has_one_reader(name, steps=0) else []
+        calls.ancestors |= self.ancestors.get(x, frozenset())
 
     def after_op(self, op: str, layer: str | None, arguments: Any, output: Any) -> None:
         super().after_op(op, layer, arguments, output)
@@ -178,13 +128,13 @@ class _InputRecorder(ResidualPass):
             return
         ancestors = frozenset([layer] if layer else [])
         for tensor in tensors_in(arguments):
-            if (key := self._own_key(tensor)) and not (op in _READS_ONLY_TYPE or op.startswith("new_")):
+            if (key := self.own_key(tensor)) and not (op in _READS_ONLY_TYPE or op.startswith("new_")):
                 self._users[key].add(layer)
-            if behind := self._ancestors.get(tensor):
+            if behind := self.ancestors.get(tensor):
                 picks = not tensor.is_floating_point() and op in ("getitem", "gather", "index_select", "masked_select")
                 ancestors |= behind | {_ROUTED} if picks or "roi_" in op or op == "grid_sample" else behind
         for tensor in outputs:
-            self._ancestors[tensor] = ancestors
+            self.ancestors[tensor] = ancestors
 
     def readers(self, names: Collection[str], training: bool) -> list[Consumer]:
         found: dict[Any, Consumer] = {}
@@ -198,6 +148,9 @@ class _InputRecorder(ResidualPass):
                 reader.layers.append(name)
                 reader.weights += weights
                 reader.biases += biases
-                reader.shortcuts |= self._shortcut(name)
-                reader.norm_means += self._norm_mean(name)
+                reader.norm_means += filter(None, [self.norm_mean(name)])
+                if (shortcut := self.shortcut(name)) is not None:
+                    reader.shortcuts[name] = shortcut
+                if activation := self.activation(name):
+                    reader.activations[name] = activation
         return list(found.values())

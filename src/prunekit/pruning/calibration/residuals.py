@@ -35,15 +35,27 @@ class Branch:
         """What the layer would have to add to its output, for the branch to grow by `shortcut`."""
         if not self.steps:
             return shortcut
+        scale, scaled = self._transposed(shortcut, lambda end: shortcut)
+        scale = scale.square()
+        return scaled / scale.clamp_(min=(_WEAK_SCALE**2 * scale.mean()).clamp(min=1e-12))
+
+    def by_channel(self, like: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """The scale and the offset that the steps give each channel of the layer's output."""
+        scale, scaled = (
+            tensor.movedim(axis, 0).reshape(self.shape[axis], -1).mean(1)
+            for tensor in self._transposed(like, Tensor.detach)
+        )
+        return scale, (scaled / scale).where(scale != 0, 0)
+
+    def _transposed(self, like: Tensor, vector: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The steps' transposed Jacobian times ones, and times `vector` of what they make of zeros."""
         with torch.enable_grad():
-            start = shortcut.new_zeros(self.shape, requires_grad=True)
+            start = like.new_zeros(self.shape, requires_grad=True)
             end = start.clone()
             for step in self.steps:
                 end = step(end)
             (scale,) = torch.autograd.grad(end, start, torch.ones_like(end), retain_graph=True)
-            (scaled,) = torch.autograd.grad(end, start, shortcut)
-        scale = scale.square()
-        return scaled / scale.clamp_(min=(_WEAK_SCALE**2 * scale.mean()).clamp(min=1e-12))
+            return scale, torch.autograd.grad(end, start, vector(end))[0]
 
 
 class ResidualPass(LayerPass):

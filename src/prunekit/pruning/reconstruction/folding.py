@@ -37,6 +37,7 @@ class FoldedRegression(Regression):
         sizes = torch.linalg.vector_norm(by_channel, dim=(1, 2))
         moments.xy *= sizes
         moments.y *= sizes
+        moments.yy *= sizes.square()
         by_channel /= sizes.where(sizes > 0, 1)[:, None, None]
         return cls(moments, sizes.diag(), units[table[:, 0]], has_bias, table=table, directions=by_channel)
 

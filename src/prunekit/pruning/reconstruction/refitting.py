@@ -1,7 +1,7 @@
 """Refitting the layers that lose inputs, on a scratch copy, so that their outputs stay what they were."""
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +16,8 @@ from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.calibration.patches import as_matrix, inputs_first
 from prunekit.pruning.calibration.samples import Batch
 from prunekit.pruning.reconstruction.folding import FoldedRegression, column_table, folded
-from prunekit.pruning.reconstruction.sampling import Rows, RowSampler, RowsByLayer
+from prunekit.pruning.reconstruction.ridge_fit import FitRows
+from prunekit.pruning.reconstruction.sampling import RowSampler, RowsByLayer
 from prunekit.pruning.reconstruction.statistics import Moments, Regression
 from prunekit.surgery.tensors import slots
 from prunekit.utils.model_copies import scratch_copy
@@ -142,12 +143,14 @@ class Reconstruction:
         against_dense: bool,
         changing: Collection[str] | None = None,
         remember: Sequence[Consumer] = (),
+        on_rows: Callable[[Consumer, FitRows], None] | None = None,
     ) -> dict[str, Regression]:
         """By reader: its patches in the copy, against the dense model's outputs or else the copy's own.
 
         Args:
             changing: The keys of all tensors that may yet change, so that later passes can skip what precedes them.
             remember: Readers for which this pass does the work of `remember_dense_outputs`. The copy must be dense.
+            on_rows: Gets the rows that have targets, for a fit that needs more than their sums.
         """
         tables, sums = {reader.name: self.folding(reader) for reader in readers}, {}
         for reader in readers:
@@ -163,13 +166,16 @@ class Reconstruction:
             self._remember(batch, calls, remember)
             for reader in readers:
                 moments, table = sums[reader.name], tables[reader.name]
-                names = reader.layers if len(moments.y) else []
-                targets = [self._targets(batch, name, calls[name], reader.follows_dense) for name in names]
-                for rows, *parts in zip(calls[reader.name], *targets, strict=False):
+                if len(moments.y):
+                    for fit_rows in self._with_targets(batch, reader, calls):
+                        moments.add(fit_rows.patches, fit_rows.targets)
+                        if on_rows:
+                            on_rows(reader, fit_rows)
+                    continue
+                for rows in calls[reader.name]:
                     assert rows.patches is not None
                     x = rows.patches if table is None else folded(rows.patches, table)
-                    if all(len(part) == len(x) for part in parts):
-                        moments.add(x, torch.cat(parts, 1) if parts else x[:, :0])
+                    moments.add(x, x[:, :0])
             calls.clear()
         found = {}
         for reader in readers:
@@ -184,18 +190,21 @@ class Reconstruction:
                 )
         return found
 
-    def _targets(self, batch: Batch, name: str, calls: list[Rows], from_dense: bool) -> list[Tensor]:
-        """At the end of a residual branch, what would make the sum that of the dense model."""
-        if not from_dense:
-            return [rows.outputs for rows in calls]
-        stays = self.stays(self.analysis.graph.layers[name].outputs)
-        targets = [
-            dense[:, stays].to(self.calibration.device) for dense in self.calibration.cache.get((batch.key, name))
-        ]
-        for target, rows in zip(targets, calls, strict=False):
-            if target.shape == rows.outputs.shape:
-                target -= rows.shortcut
-        return targets
+    def _with_targets(self, batch: Batch, reader: Consumer, calls: RowsByLayer) -> Iterator[FitRows]:
+        """Each call's rows. At the end of a residual branch, the target makes the sum that of the dense model."""
+        own, wanted = [calls[name] for name in reader.layers], []
+        for name in reader.layers:
+            if reader.follows_dense:
+                stays, device = self.stays(self.analysis.graph.layers[name].outputs), self.calibration.device
+                wanted.append([dense[:, stays].to(device) for dense in self.calibration.cache.get((batch.key, name))])
+            else:
+                wanted.append([rows.outputs for rows in calls[name]])
+        for rows, targets in zip(zip(*own, strict=False), zip(*wanted, strict=False), strict=False):
+            patches = rows[0].patches
+            assert patches is not None
+            if all(len(target) == len(patches) for target in targets):
+                shortcuts = torch.cat([torch.zeros_like(part.outputs) + part.shortcut for part in rows], 1)
+                yield FitRows(patches, torch.cat(targets, 1) - shortcuts, shortcuts)
 
     def _regression(self, reader: Consumer, moments: Moments) -> Regression:
         units, widths = self.units(reader), self._widths(reader)
@@ -211,21 +220,26 @@ class Reconstruction:
         bias /= witnesses
         weight /= witnesses
         if (table := self.folding(reader)) is not None:
-            moments.xy, moments.y = moments.xx.clone(), moments.x.clone()
+            moments.xy, moments.y, moments.yy = moments.xx.clone(), moments.x.clone(), moments.xx.diagonal().clone()
             return FoldedRegression.of(moments, weight, units, table, has_bias=reader.can_shift)
         if len(moments.y):
             moments.xy.addr_(moments.x, bias, alpha=-1)
+            moments.yy += (moments.rows * bias - 2 * moments.y) * bias
             moments.y -= moments.rows * bias
         else:
             moments.xy, moments.y = moments.xx @ weight, moments.x @ weight
-        return Regression(moments, weight, units, has_bias=reader.can_shift)
+            moments.yy = (moments.xy * weight).sum(0)
+        return Regression(moments, weight, units, reader.can_shift, bias)
 
-    @torch.no_grad()
     def refit(self, reader: Consumer, regression: Regression, alive: np.ndarray) -> None:
         """Give the reader's layers their best weights on the units that are `alive`. Call it ahead of `cut`."""
-        if not reader.weights:
-            return
-        weight, shift = map(self.calibration.ranks.agree_on_tensor, regression.refit(alive))
+        if reader.weights:
+            self.assign(reader, *regression.refit(alive))
+
+    @torch.no_grad()
+    def assign(self, reader: Consumer, weight: Tensor, shift: Tensor) -> None:
+        """Give the reader's layers this matrix of weights, and add `shift` to their outputs."""
+        weight, shift = map(self.calibration.ranks.agree_on_tensor, (weight, shift))
         shifted = (reader.biases or reader.norm_means) if reader.can_shift else []
         tensors, start = self.own_tensors([*reader.weights, *shifted]), 0
         for place, name in enumerate(reader.layers):

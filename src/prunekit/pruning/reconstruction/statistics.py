@@ -25,6 +25,7 @@ class Moments:
         self.xx = torch.zeros(columns, columns, dtype=torch.float64, device=self.device)
         self.xy = self.xx.new_zeros(columns, outputs)
         self.x, self.y = self.xx.new_zeros(columns), self.xx.new_zeros(outputs)
+        self.yy = torch.zeros_like(self.y)  # the diagonal alone
         self.rows = self.left_out = 0
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._waiting_rows = 0
@@ -58,6 +59,7 @@ class Moments:
         self.xy += x.T @ y
         self.x += x.sum(0)
         self.y += y.sum(0)
+        self.yy += y.double().square().sum(0)
         self.rows += len(x)
 
     def finish(self, ranks: Ranks | None = None) -> "Moments":
@@ -68,12 +70,13 @@ class Moments:
         if self._origin:
             x0, y0 = (origin.double() for origin in self._origin)
             around_origin = self.x.clone()
+            self.yy += (2 * self.y + self.rows * y0) * y0
             self.x += self.rows * x0
             self.y += self.rows * y0
             self.xx.addr_(around_origin, x0).addr_(x0, self.x)
             self.xy.addr_(around_origin, y0).addr_(x0, self.y)
         if ranks:
-            ranks.add_up(self.xx, self.xy, self.x, self.y)
+            ranks.add_up(self.xx, self.xy, self.x, self.y, self.yy)
             self.rows, self.left_out = (ranks.total(count, self.device) for count in (self.rows, self.left_out))
         return self
 
@@ -86,12 +89,14 @@ class Regression:
         weight: Today's, with one row for each column of X.
         units: The unit of each column of X.
         has_bias: Whether a refit may move the bias.
+        bias: Today's.
     """
 
     moments: Moments
     weight: Tensor
     units: Units
     has_bias: bool = False
+    bias: Tensor | float = 0.0
 
     def indices(self, columns: np.ndarray) -> Tensor:
         return torch.as_tensor(columns, device=self.weight.device)
@@ -113,23 +118,27 @@ class Regression:
         part = moments.xy[rows]
         return part.addr_(moments.x[rows], moments.y, alpha=-1 / moments.rows) if self.has_bias else part
 
-    def ridge(self, kept: Tensor) -> float:
-        """The pull toward the old weights: next to nothing with many patches a weight, and firm with few."""
+    def ridge(self, kept: Tensor, share: float | None = None) -> float:
+        """The pull toward the old weights, as a `share` of a column's variance.
+
+        By default it is next to nothing with many patches a weight, and firm with few.
+        """
         moments = self.moments
         energy = moments.xx.diagonal()[kept]
         spread = (energy - moments.x[kept].square() / moments.rows).mean().clamp(min=0)
         rounding = 1e-6 if moments.dtype == torch.float64 else 1e-4
-        share = rounding + min(1.0, 0.1 * (len(kept) / moments.rows) ** 2)
+        share = rounding + (min(1.0, 0.1 * (len(kept) / moments.rows) ** 2) if share is None else share)
         return float(share * spread + 1e-12 * energy.mean()) or 1.0
 
     def inverse(self) -> tuple[Tensor, float]:
         """The inverse of X'X plus the ridge, in the precision of the sums, and the ridge."""
-        factor, ridge = self.factor(self.indices(np.arange(len(self.units))), self.moments.dtype)
+        every = self.indices(np.arange(len(self.units)))
+        factor, ridge = self.factor(every, self.gram(every, every).to(self.moments.dtype))
         return torch.cholesky_inverse(factor).T, ridge  # which lays it out by rows
 
-    def factor(self, kept: Tensor, dtype: torch.dtype = torch.float64) -> tuple[Tensor, float]:
-        """The Cholesky factor of the kept X'X plus the ridge, and the ridge."""
-        gram, ridge = self.gram(kept, kept).to(dtype), self.ridge(kept)
+    def factor(self, kept: Tensor, gram: Tensor | None = None, share: float | None = None) -> tuple[Tensor, float]:
+        """The Cholesky factor of the kept X'X plus the ridge, and the ridge. A given `gram` is overwritten."""
+        gram, ridge = self.gram(kept, kept) if gram is None else gram, self.ridge(kept, share)
         gram.diagonal().add_(ridge)
         for _ in range(8):
             factor, failed = torch.linalg.cholesky_ex(gram)
