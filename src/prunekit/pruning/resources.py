@@ -8,6 +8,7 @@ from torch import nn
 
 from prunekit.analysis import Analysis
 from prunekit.cost.widths import RESOURCES
+from prunekit.pruning.budget import Budget
 from prunekit.utils.options import check_choice
 
 CostFunction = Callable[[np.ndarray], float]
@@ -31,9 +32,16 @@ class Resource:
         """The cost, from how many units each of `analysis.groups` keeps."""
         raise NotImplementedError
 
-    def measure(self, model: nn.Module, analysis: Analysis, *, progress: bool) -> Any:
-        """Plain data for `cost_function`. One rank measures it, and checkpoints hold it."""
+    def measure(self, model: nn.Module, analysis: Analysis, *, progress: bool, budget: Budget | None = None) -> Any:
+        """Plain data for `cost_function`. One rank measures it, and checkpoints hold it.
+
+        `budget.floors` is the smallest model that the pruner may ask for.
+        """
         return None
+
+    def can_reuse(self, measurements: Any) -> bool:
+        """Whether a checkpoint's measurements were made with today's options. If not, `measure` is called again."""
+        return True
 
     def correct(self, model: nn.Module, analysis: Analysis, measurements: Any, counts: np.ndarray, keep: float) -> Any:
         """Check `counts`, which meet `keep` by `cost_function`. Returns better measurements, or None."""
@@ -44,5 +52,9 @@ def as_resource(resource: str | Resource) -> Resource | None:
     """The object behind the option; None for what every analysis counts."""
     if isinstance(resource, Resource):
         return resource
-    check_choice("resource", resource, RESOURCES)
+    check_choice("resource", resource, (*RESOURCES, "latency"))
+    if resource == "latency":
+        from prunekit.pruning.latency import Latency  # which subclasses Resource
+
+        return Latency()
     return None

@@ -1,0 +1,5 @@
+"""A budget in measured time."""
+
+from prunekit.pruning.latency.resource import Latency
+
+__all__ = ["Latency"]

@@ -1,0 +1,89 @@
+"""Each layer's time as a function of its widths, fitted to profiles of the whole model at other widths.
+
+A layer takes `a + b * inputs + c * outputs + d * inputs * outputs`, with no coefficient below zero. Its widths are
+first rounded up to a step, since kernels work on blocks of channels.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from prunekit.graph import Graph
+from prunekit.pruning.latency.profile import Profile
+
+Table = dict[str, Any]  # "layers": by weight key, its step and its four coefficients; "fixed": the other seconds
+
+_STEPS = (1, 8, 16, 32, 64)
+_CLEAR_GAIN = 0.95  # a wider step must leave less than this share of the error
+_TERMS = np.array(list(itertools.product((0.0, 1.0), repeat=4))[1:])
+
+
+class _Widths:
+    """The input and output channels of the layers with these weights, from the groups' counts."""
+
+    def __init__(self, graph: Graph, weights: Sequence[str]) -> None:
+        layers = {layer.weight: layer for layer in graph.layers.values()}
+        sizes = np.append(graph.counts(graph.all_alive()), 1)
+        self.per_unit = np.zeros((2, len(weights), len(sizes)))
+        for index, layer in enumerate(map(layers.__getitem__, weights)):
+            # A grouped convolution loses whole groups, so its time follows one side only.
+            for side, units in enumerate((layer.inputs if layer.groups == 1 else np.zeros(1, int), layer.outputs)):
+                self.per_unit[side, index] = np.bincount(graph.group_of[units], minlength=len(sizes)) / sizes
+        self.traced = np.maximum(self.per_unit @ sizes, 1)
+
+    def terms(self, counts: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+        """One row of four for each layer."""
+        inputs, outputs = np.ceil(self.per_unit @ np.append(counts, 1) / steps - 1e-9) * steps / self.traced
+        return np.stack([np.ones_like(inputs), inputs, outputs, inputs * outputs], axis=-1)
+
+
+def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile]) -> Table:
+    """From the profile at each of `counts`."""
+    kinds = {layer.weight: layer.kind for layer in graph.layers.values()}
+    weights = [key for key in kinds if all(profile.layers.get(key) for profile in profiles)]
+    fixed = float(np.median([sum(t for key, t in p.layers.items() if key not in weights) for p in profiles]))
+    if not weights:
+        return {"layers": {}, "fixed": fixed}
+    widths = _Widths(graph, weights)
+    seconds = np.array([[profile.layers[key] for profile in profiles] for key in weights])
+    terms = {step: np.stack([widths.terms(each, step) for each in counts], axis=1) for step in _STEPS}
+    seconds = seconds / _drift(terms[1], seconds)
+    fits = {step: _nonnegative_fit(terms[step], seconds) for step in _STEPS}
+    layers = {}
+    for kind in set(kinds.values()):
+        rows = [row for row, key in enumerate(weights) if kinds[key] == kind]
+        errors = {step: fits[step][1][rows] @ seconds[rows].mean(axis=1) for step in _STEPS}
+        step = min(_STEPS, key=lambda step: errors[step] * (_CLEAR_GAIN if step == 1 else 1))
+        layers |= {weights[row]: [step, *fits[step][0][row].tolist()] for row in rows}
+    return {"layers": {key: layers[key] for key in weights}, "fixed": fixed}
+
+
+def _drift(terms: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """How slow the machine was during each profile: what all its layers are off by together."""
+    drift = np.ones(seconds.shape[1])
+    for _ in range(3 if len(seconds) > 4 else 0):
+        expected = np.einsum("lpt,lt->lp", terms, _nonnegative_fit(terms, seconds / drift)[0])
+        drift = np.median(seconds / expected, axis=0)
+    return drift / np.median(drift)
+
+
+def _nonnegative_fit(terms: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each layer's coefficients, and their squared relative error: the best of all the subsets of the four terms."""
+    scaled = (terms / seconds[..., None])[:, None] * _TERMS[:, None]  # by layer, subset, profile and term
+    coefficients = np.linalg.pinv(scaled, 1e-9).sum(axis=-1) * _TERMS
+    errors = np.square(np.einsum("lspt,lst->lsp", scaled, coefficients) - 1).sum(axis=-1)
+    errors[(coefficients < 0).any(axis=-1)] = np.inf
+    best = np.arange(len(errors)), errors.argmin(axis=1)
+    return coefficients[best], errors[best]
+
+
+def seconds_by(table: Table, graph: Graph) -> Callable[[np.ndarray], float]:
+    """The sum over the layers, as a function of the counts."""
+    layers: Mapping[str, Sequence[float]] = table["layers"]
+    widths, rows = _Widths(graph, list(layers)), np.array(list(layers.values())).reshape(-1, 5)
+    steps, coefficients = rows[:, 0], rows[:, 1:].copy()
+    # Where no slope shows through the noise, a narrower layer is still the better guess.
+    coefficients[:, 3] += 1e-3 * coefficients.sum(axis=1)
+    return lambda counts: table["fixed"] + float(np.vdot(widths.terms(counts, steps), coefficients))

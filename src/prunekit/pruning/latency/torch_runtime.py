@@ -1,0 +1,66 @@
+"""Running and profiling a model in eager torch."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from prunekit.cost import timing
+from prunekit.graph.layers import DEFORMABLE, KINDS, op_name
+from prunekit.graph.program import Program
+from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
+from prunekit.surgery.tensors import slots
+from prunekit.utils.nested import tensors_in
+
+
+class TorchRunner:
+    """Each call is one inference. `weights` are the keys of the layers' weights."""
+
+    def __init__(self, model: nn.Module, program: Program, weights: Collection[str], device: torch.device) -> None:
+        self.model, self.program, self.weights, self.device = model, program, weights, device
+
+    def __call__(self) -> None:
+        self.program.run(self.model)
+
+    def profile(self) -> Profile:
+        return profile_of([self._watch().ops for _ in range(1 + PROFILED_RUNS)][1:])
+
+    def signature(self) -> tuple[list[Any], list[Any]]:
+        """The ops that run, with their results' shapes: those up to the last layer, and those after it."""
+        self()  # a first call may fill the model's own caches
+        watch = self._watch()
+        end = max((index + 1 for index, op in enumerate(watch.ops) if op.is_layer), default=0)
+        return watch.shapes[:end], watch.shapes[end:]
+
+    def _watch(self) -> "_OpTimer":
+        keys = {id(slot.tensor): key for key, slot in slots(self.model).items() if key in self.weights}
+        with _OpTimer(keys, self.device) as timer:
+            self()
+        return timer
+
+
+class _OpTimer(TorchFunctionMode):
+    def __init__(self, keys: dict[int, str], device: torch.device) -> None:
+        super().__init__()
+        self.keys, self.device = keys, device
+        self.ops: list[TimedOp] = []
+        self.shapes: list[Any] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        start = timing.clock(self.device)
+        output = function(*args, **(kwargs or {}))
+        seconds = timing.clock(self.device) - start
+        if results := tensors_in(output):
+            name = op_name(function)
+            weight = next((self.keys[id(x)] for x in tensors_in((args, kwargs)) if id(x) in self.keys), None)
+            self.ops.append(TimedOp(weight, name in KINDS or name == DEFORMABLE, seconds))
+            self.shapes.append([name, *map(_shape, results)])
+        return output
+
+
+def _shape(tensor: Tensor) -> list[int]:
+    return [] if tensor.is_nested else list(tensor.shape)
