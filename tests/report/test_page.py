@@ -9,10 +9,10 @@ import prunekit
 from prunekit.cost.timing import time_in_turns
 from prunekit.graph.program import Program
 from prunekit.report import compare, table
-from prunekit.report.measuring import with_dense_shapes
 from prunekit.report.numbers import short
 from prunekit.report.page import page
 from prunekit.report.record import Frozen, Point
+from prunekit.surgery.widening import with_dense_shapes
 from prunekit.utils.model_copies import working_copy
 from tests.oracles import randomized, torch_macs
 

@@ -12,9 +12,9 @@ from prunekit.cost.timing import Spread, describe, time_in_turns
 from prunekit.errors import TraceError
 from prunekit.graph.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
-from prunekit.surgery import regrow
 from prunekit.surgery.origins import origins
 from prunekit.surgery.tensors import slots
+from prunekit.surgery.widening import with_dense_shapes
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
 from prunekit.utils.names import plain
@@ -79,25 +79,6 @@ def one_sample(model: nn.Module, programs: Sequence[Program], shapes: Sequence[S
         return measure(copy, [replace(program, steps=(refilled, *rest))])[1]
     except TraceError:
         return program
-
-
-def with_dense_shapes(copy: nn.Module) -> nn.Module:
-    """Give a pruned copy its dense shapes back, with the lost channels dead.
-
-    It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
-    """
-    before = slots(copy)
-    origin_by_key = origins(copy)
-    grown = regrow(copy)
-    after = slots(copy)
-    with torch.inference_mode(False), torch.no_grad():
-        for key in grown:
-            small, large, origin = before[key].tensor, after[key].tensor, origin_by_key[key]
-            if not isinstance(large, nn.Parameter):
-                large.fill_(1)  # it may be a variance
-            kept = [torch.tensor(origin["kept"].get(axis, range(size))) for axis, size in enumerate(small.shape)]
-            large[torch.meshgrid(*kept, indexing="ij")] = small
-    return copy
 
 
 def _figures(cost: Cost | None) -> tuple[int, int, int, int]:

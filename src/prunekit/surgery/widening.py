@@ -3,23 +3,23 @@
 import torch
 from torch import nn
 
-from prunekit.surgery.origins import origin_of
+from prunekit.surgery.origins import origins
 from prunekit.surgery.shrink import regrow
 from prunekit.surgery.tensors import slots
 
 
-def widened(copy: nn.Module) -> nn.Module:
+def with_dense_shapes(copy: nn.Module) -> nn.Module:
     """Give a pruned copy its dense shapes back, with the lost channels dead.
 
     It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
     """
     before = slots(copy)
-    origins = {key: origin_of(module, name) for key, (module, name, _) in before.items()}
+    origin_by_key = origins(copy)
     grown = regrow(copy)
     after = slots(copy)
     with torch.inference_mode(False), torch.no_grad():
         for key in grown:
-            small, large, origin = before[key].tensor, after[key].tensor, origins[key]
+            small, large, origin = before[key].tensor, after[key].tensor, origin_by_key[key]
             if not isinstance(large, nn.Parameter):
                 large.fill_(1)  # it may be a variance
             kept = [torch.tensor(origin["kept"].get(axis, range(size))) for axis, size in enumerate(small.shape)]

@@ -20,7 +20,7 @@ from prunekit.pruning.latency.profile import Profile
 from prunekit.pruning.latency.table import Table, fit
 from prunekit.pruning.latency.torch_runtime import TorchRunner
 from prunekit.surgery import apply_cut
-from prunekit.surgery.widening import widened
+from prunekit.surgery.widening import with_dense_shapes
 from prunekit.utils.model_copies import scratch_copy, working_copy
 
 PROFILES = 12
@@ -98,7 +98,7 @@ class Bench:
 
     @functools.cached_property
     def _dense(self) -> tuple[Callable[[], object], Profile]:
-        runner = self._runner(widened(scratch_copy(self._model, share_parameters=True)))
+        runner = self._runner(with_dense_shapes(scratch_copy(self._model, share_parameters=True)))
         return runner, runner.profile()
 
     def _runner(self, model: nn.Module) -> Any:
