@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         options.ckpt_path, subject = subject, None
     model, analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
     if resource := options.resource:
-        measurements = resource.measure(model, analysis, progress=not options.json)
+        measurements = resource.measure(model, analysis, progress=not options.json, budget=options.budget)
         analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
     summary = summarise(analysis, options.budget)
     show(json.dumps(summary, indent=2) if options.json else as_text(summary, options.budget))
