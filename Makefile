@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The accuracy benchmark's data: see docs/accuracy.md.
 BENCH_OPTIONS ?=
+# For test-oldest; TESTS narrows it to some of pytest's arguments.
+OLDEST_PYTHON ?= python3.10
+OLDEST_VENV ?= .venv-oldest
+TESTS ?=
+OLDEST_INSTALL := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV)
 
-.PHONY: install demo test test-slow test-integrations test-gpu lint zoo zoo-further bench bench-gpu
+.PHONY: install demo test test-slow test-integrations test-gpu test-oldest lint zoo zoo-further bench bench-gpu
 
 install: $(VENV)/.dev
 
@@ -27,6 +32,17 @@ test-integrations: $(VENV)/.integrations
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -rs -m gpu
+
+# The dependencies at their floors, which pip cannot choose and uv can; then the tests' tools, which move none of those.
+$(OLDEST_VENV)/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --quiet uv
+	$(OLDEST_INSTALL) --upgrade --resolution lowest-direct --editable ".[onnx,timm]" "lightning>=2.6"
+	$(OLDEST_INSTALL) build pytest pytest-xdist scikit-learn
+	touch $@
+
+test-oldest: $(OLDEST_VENV)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
