@@ -1,6 +1,9 @@
 """Run as a script by test_ddp.py, on two gloo ranks. Each case saves every rank's result in the working folder."""
 
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -9,6 +12,14 @@ from pytorch_lightning.strategies import DDPStrategy
 
 import prunekit
 from tests.modules import Classifier, Residual, loader, trainer
+
+
+def launch(script, *arguments):
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, script, *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def module(norm=False):

@@ -1,21 +1,10 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import prunekit
-from tests.callbacks.ddp_runs import module, pruner
+from tests.callbacks import ddp_runs
+from tests.callbacks.ddp_runs import launch, module, pruner
 from tests.modules import fit
-
-
-def launch(strategy):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, str(Path(__file__).with_name("ddp_runs.py")), strategy]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def one_process(**options):
@@ -30,7 +19,7 @@ def assert_same(actual, expected, tolerance):
 
 def test_two_ranks_match_one_process_and_checkpoints_resume_at_either_world_size():
     expected = one_process()
-    launch("ddp")
+    launch(ddp_runs.__file__, "ddp")
     for result in ("plain-0.pt", "plain-1.pt", "resumed-0.pt", "resumed-1.pt"):
         assert_same(torch.load(result), expected, 1e-4)
     assert_same(one_process(ckpt_path="two-step=4.ckpt"), expected, 1e-4)
@@ -40,5 +29,5 @@ def test_two_ranks_match_one_process_and_checkpoints_resume_at_either_world_size
 
 
 def test_after_ddp_spawn_the_parents_module_is_the_pruned_one():
-    launch("ddp_spawn")
+    launch(ddp_runs.__file__, "ddp_spawn")
     assert_same(torch.load("spawn-parent.pt"), one_process(), 1e-4)

@@ -1,12 +1,16 @@
 """A way of running a model that can be repeated on any copy of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from prunekit.utils.nested import Address, addressed, map_nested
+from prunekit.graph.layers import op_name
+from prunekit.utils.nested import Address, addressed, map_nested, tensors_in
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Weight:
     """Stands for one of the model's own tensors."""
 
     key: str
+
+
+_INPUTS = (Tensor, Result, Weight)
 
 
 @dataclass(frozen=True)
@@ -51,11 +58,14 @@ class Program:
         return cls((Step.calling("", example_input),))
 
     def run(self, model: nn.Module) -> Any:
-        """Run on copies of the stored inputs, on the model's device and in its dtype. Returns the last result."""
+        """Run on copies of the stored inputs, on the model's device and in its dtype. Returns the last result.
+
+        An input that was given on the CPU beside others on an accelerator stays there, as a sequence's lengths must.
+        """
         like = next((tensor for tensor in model.parameters() if tensor.is_floating_point()), None)
         results: list[dict[Address, Tensor]] = []
 
-        def fetch(value: Tensor | Result | Weight) -> Tensor:
+        def fetch(value: Tensor | Result | Weight, cpu_stays: bool) -> Tensor:
             if isinstance(value, Result):
                 return results[value.step][value.address]
             if isinstance(value, Weight):
@@ -63,13 +73,19 @@ class Program:
                 return getattr(model.get_submodule(path), name)
             if like is None:
                 return value.detach().clone()
-            return value.detach().to(like.device, like.dtype if value.is_floating_point() else None, copy=True)
+            device = value.device if cpu_stays and value.is_cpu else like.device
+            return value.detach().to(device, like.dtype if value.is_floating_point() else None, copy=True)
 
-        output = None
+        output, is_placed = None, not all(x.is_cpu for step in self.steps for x in tensors_in((step.args, step.kwargs)))
         for step in self.steps:
-            args, kwargs = map_nested(fetch, (step.args, step.kwargs), (Tensor, Result, Weight))
+            given = [value for _, value in addressed((step.args, step.kwargs), _INPUTS)]
+            # A call whose inputs are all on the CPU is an example that was never moved.
+            cpu_stays = is_placed and not all(isinstance(value, Tensor) and value.is_cpu for value in given)
+            args, kwargs = map_nested(partial(fetch, cpu_stays=cpu_stays), (step.args, step.kwargs), _INPUTS)
             target = model.get_submodule(step.target) if isinstance(step.target, str) else step.target
-            output = target(*args, **kwargs)
+            moves_all = not cpu_stays and like is not None and not like.is_cpu
+            with _LengthsOnCpu() if moves_all and any(map(_may_be_lengths, given)) else nullcontext():
+                output = target(*args, **kwargs)
             results.append(dict(addressed(output)))
         return output
 
@@ -83,6 +99,19 @@ class Program:
         first = self.steps[0]
         found = list(addressed((*first.args, *first.kwargs.values())))
         return [list(t.shape) for at, t in found if at[0] == found[0][0][0] or len(at) == 1]
+
+
+def _may_be_lengths(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
+
+
+class _LengthsOnCpu(TorchFunctionMode):
+    """Inputs that all came on the CPU, as a DataLoader's do, cannot tell which must stay. Packing gets them back."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if op_name(function) == "pack_padded_sequence":
+            args = (args[0], args[1].cpu(), *args[2:])
+        return function(*args, **(kwargs or {}))
 
 
 def does_not_run(shapes: list[list[int]], error: BaseException) -> str:

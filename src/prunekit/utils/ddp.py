@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from prunekit.utils.torch_compat import remove_reducer_hooks
+from prunekit.errors import UnsupportedError
+from prunekit.utils.devices import synchronize
+from prunekit.utils.torch_compat import rebuild_reducer, remove_reducer_hooks
 
 
 @contextmanager
@@ -14,8 +16,13 @@ def rebuilding_ddp(ddp: DistributedDataParallel, rebuild: Callable[[], None] | N
     """DDP averages only the parameters that it was built with, and would let new ones diverge in silence.
 
     Args:
-        rebuild: Wraps the module anew. By default `ddp` is rebuilt in place, as unpickling does it.
+        rebuild: Wraps the module anew. By default `ddp` is rebuilt in place.
     """
+    if rebuild is None and ddp.process_group is not dist.group.WORLD:
+        raise UnsupportedError(
+            "The model's DistributedDataParallel has a process group of its own, and pruners work over the default "
+            "group. Leave out process_group while you prune. Nothing was cut."
+        )
     device = next(ddp.parameters()).device
     remove_reducer_hooks(ddp)
     try:
@@ -23,11 +30,5 @@ def rebuilding_ddp(ddp: DistributedDataParallel, rebuild: Callable[[], None] | N
     finally:
         # Lightning builds DDP on a side stream, which must not race with the writes before it or the step after it.
         synchronize(device)
-        rebuild() if rebuild else ddp.__setstate__(ddp.__getstate__())
+        rebuild() if rebuild else rebuild_reducer(ddp)
         synchronize(device)
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for the work of all the device's streams."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

@@ -1,45 +1,78 @@
-"""Contexts for extra runs of a model, which leave the random number generators and the compiler as they were."""
+"""Contexts for extra runs of a model, which leave the generators, the compiler and the precision as they were."""
 
 import random
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
 
+from prunekit.utils.devices import accelerator_in_use
+
 
 @contextmanager
 def forked_rng(seed: int | None = None) -> Iterator[None]:
-    """Put torch's, NumPy's and Python's generators back afterwards; inside, start them from `seed` if given."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=devices, device_type="cuda"):
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed)
-                torch.default_generator.manual_seed(seed)
-                if devices:
-                    torch.cuda.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    """Put Python's, NumPy's and every device's generators back afterwards; inside, start them from `seed` if given."""
+    kind = accelerator_in_use()
+    backend = kind and torch.get_device_module(kind)
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        # A generator's state lies on the host, so reading it claims no memory on the cards of other processes.
+        for index in range(backend.device_count()) if backend else ():
+            stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if backend:
+                (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
+        yield
 
 
 @contextmanager
 def isolated(seed: int = 0) -> Iterator[None]:
-    """For runs of a working copy: seeded, eager, in full precision, and without gradients or warnings."""
+    """For runs of a working copy: seeded, eager, and without autocast, gradients or warnings."""
     with ExitStack() as stack:
         for context in (forked_rng(seed), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings()):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
+        for kind in filter(None, ("cpu", accelerator_in_use())):
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(eager())
+        yield
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Compute float32 ops in float32. cuDNN defaults to TF32, and a user may allow TF32 or bfloat16 elsewhere."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    settings = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+    before = [setting.fp32_precision for setting in settings]
+
+    def set_each(precisions: list[str]) -> None:
+        for setting, precision in zip(settings, precisions, strict=True):
+            if setting.fp32_precision != precision:  # an equal one may be inherited, and should stay so
+                setting.fp32_precision = precision
+
+    with ExitStack() as stack:
+        stack.callback(set_each, before)
+        # torch has older flags for the same, which raise when they are read if they disagree with the new ones.
+        with suppress(RuntimeError):
+            if (matmul := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                stack.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+        set_each(["none" if setting.fp32_precision == "none" else "ieee" for setting in settings])
         yield
 
 
