@@ -52,7 +52,7 @@ def enable():
     for kernel in (*forward_ops, batch_norm_backward_reduce, batch_norm_backward_elemt):
         library.impl(kernel.__name__, kernel, "CPU")
     # SyncBatchNorm accepts whichever device has been added to torch.
-    cpu_is_added = mock.patch.object(torch._C, "_get_privateuse1_backend_name", lambda: "cpu")
+    cpu_is_added = mock.patch.object(torch._C, "_get_privateuse1_backend_name", mock.Mock(return_value="cpu"))
     nn.SyncBatchNorm.forward = cpu_is_added(nn.SyncBatchNorm.forward)
     nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda self, module: None
     return library  # the kernels last as long as this does

@@ -55,8 +55,8 @@ class PrunekitCallback(_LightningCallback):
             raise UnsupportedError(
                 f"{type(self).__name__} cannot run under {type(trainer.strategy).__name__}, which shards or wraps the "
                 "weights before they can be resized or copied. Use one device, strategy='ddp' or 'ddp_spawn'. For a "
-                "model too large for that, prune it in one process, shrink it with `load_pruned` where it is built, and "
-                "fine-tune it sharded without this callback: see 'Models too large for one device' in docs/training.md."
+                "model too large for that, prune it in one process, shrink it with `load_pruned` where it is built, "
+                "and fine-tune it sharded without this callback. docs/training.md has an example."
             )
 
     def __getstate__(self) -> dict[str, Any]:
