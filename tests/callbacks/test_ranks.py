@@ -1,0 +1,89 @@
+"""Two gloo ranks, forked, since a fresh interpreter takes seconds to start."""
+
+import datetime
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+import torch.nn.functional as F
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import prunekit
+from prunekit.errors import DataError, TrainingError, UnsupportedError
+from prunekit.utils.ranks import Ranks
+from tests.callbacks.ddp_runs import module
+from tests.modules import dataset
+
+X, Y = dataset(8).tensors
+
+
+def on_two_ranks(work, *arguments):
+    """Each rank's result of `work(rank, *arguments)`."""
+
+    def main(rank):
+        timeout = datetime.timedelta(seconds=200)
+        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2, timeout=timeout)
+        torch.save(work(rank, *arguments), f"result-{rank}.pt")
+        dist.barrier()
+        dist.destroy_process_group()
+
+    mp.start_processes(main, nprocs=2, start_method="fork")
+    return [torch.load(f"result-{rank}.pt") for rank in range(2)]
+
+
+def plain_loop(model, rows=slice(None)):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    with prunekit.GroupFisherPruner(model, X, interval=3, end_step=6, round_to=1) as pruner:
+        for _ in range(9):
+            F.cross_entropy(model(X[rows]), Y[rows]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            pruner.step(optimizer)
+    return pruner.model.state_dict(), pruner.plan.kept
+
+
+def plain_loops(rank):
+    results, reductions, rows = [], [], slice(rank, None, 2)
+    for options in ({}, {"static_graph": True}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}):
+        model = DistributedDataParallel(module().net, **options)
+        if not options:
+            model.register_comm_hook(None, lambda group, bucket: reductions.append(1) or allreduce_hook(group, bucket))
+        results.append(plain_loop(model, rows))
+    assert len(reductions) == 9
+
+    model = DistributedDataParallel(module().net, process_group=dist.new_group([0, 1]))
+    with pytest.raises(UnsupportedError, match="process group of its own"):
+        plain_loop(model, rows)
+    assert not prunekit.Plan.of(model.module).kept
+    return results
+
+
+def test_plain_pruner_on_a_ddp_model_equals_one_process_with_the_whole_batch():
+    weights, kept = plain_loop(module().net)
+    for results in on_two_ranks(plain_loops):
+        for actual in results:
+            assert actual[1] == kept != {}
+            torch.testing.assert_close(actual[0], weights, atol=1e-4, rtol=0)
+
+
+def errors_of(rank):
+    def fail(error):
+        raise error
+
+    seen = []
+    for error in (DataError("no images"), MemoryError("out of memory"), OSError("held", threading.Lock())):
+        with pytest.raises((type(error), TrainingError)) as caught:
+            Ranks.everyone().from_first(fail, error)
+        seen.append(f"{caught.type.__name__}: {caught.value}")
+    return [*seen, Ranks.everyone().from_first(lambda: f"from rank {rank}")]
+
+
+def test_any_error_on_rank_zero_reaches_the_other_rank_with_its_cause():
+    first, second = on_two_ranks(errors_of)
+    assert first[:2] == ["DataError: no images", "MemoryError: out of memory"]
+    assert second[:2] == ["DataError: no images", "TrainingError: Rank 0 failed with MemoryError: out of memory"]
+    assert second[2].startswith("TrainingError: Rank 0 failed with OSError: [Errno held]")  # it cannot be pickled
+    assert first[3] == second[3] == "from rank 0"
