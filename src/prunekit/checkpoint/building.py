@@ -43,16 +43,15 @@ def _from_folder(model_class: type[M], folder: PathLike) -> M:
     config = read_json_object(file)
     if build := library_function(model_class, "build"):
         return _explaining_failure(lambda: build(model_class, config), model_class, file)
-    if config and config.keys().isdisjoint(_named_parameters(model_class)):
+    if config.keys() - _accepted(model_class, config).keys():
         raise CheckpointError(f"{file} does not hold the arguments of {model_class.__name__}. {_ADVICE}")
     return _construct(model_class, config, file).eval()
 
 
 def _construct(model_class: type[M], arguments: Mapping[str, Any], source: PathLike) -> M:
-    if not any(each.kind is each.VAR_KEYWORD for each in _parameters(model_class)):
-        arguments = {name: value for name, value in arguments.items() if name in _named_parameters(model_class)}
+    arguments = _accepted(model_class, arguments)
     # LightningCLI stores an argument that is an object as the path of its class.
-    if classes := [at[0] for at, _ in addressed(dict(arguments), str) if at[-1] == "class_path"]:
+    if classes := [at[0] for at, _ in addressed(arguments, str) if at[-1] == "class_path"]:
         raise CheckpointError(f"The argument {classes[0]!r} in {source} names a class to import and build. {_ADVICE}")
     return _explaining_failure(lambda: model_class(**arguments), model_class, source)
 
@@ -67,6 +66,11 @@ def _explaining_failure(build: Callable[[], M], model_class: type, source: PathL
             f"{model_class.__name__} cannot be built from the arguments saved in {source} "
             f"({type(error).__name__}: {error}). {_ADVICE}"
         ) from error
+
+
+def _accepted(model_class: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in _parameters(model_class))
+    return {name: value for name, value in arguments.items() if takes_any or name in _named_parameters(model_class)}
 
 
 def _parameters(model_class: Any) -> list[inspect.Parameter]:

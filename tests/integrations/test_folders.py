@@ -1,0 +1,100 @@
+"""A pruned model that its own library saved comes back with the same outputs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import prunekit
+from prunekit.errors import CheckpointError
+from prunekit.utils.nested import tensors_in
+from tests.graph.attention_models import LIBRARY_MODELS, transformers_model
+
+pytestmark = pytest.mark.integrations
+
+X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+RESNET = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
+TRANSFORMERS = {name.split()[1]: build for name, build in LIBRARY_MODELS.items() if name.startswith("transformers")}
+TRANSFORMERS["ResNet"] = transformers_model("ResNetForImageClassification", "ResNetConfig", **RESNET)
+
+
+def pruned(model):
+    prunekit.prune(model.eval(), X, keep=0.7, round_to=1)
+    return model
+
+
+def assert_same(loaded, model):
+    assert str(loaded) == str(model)
+    torch.testing.assert_close(tensors_in(loaded.eval()(X)), tensors_in(model(X)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_save_pretrained_then_load_pruned(name):
+    model = pruned(TRANSFORMERS[name]())
+    model.save_pretrained("whole")
+    assert_same(prunekit.load_pruned(TRANSFORMERS[name](), "whole"), model)
+    model.save_pretrained("shards", max_shard_size="10KB")
+    prunekit.Plan.of(model).save("shards/prunekit_plan.json")
+    assert Path("shards/model.safetensors.index.json").exists()
+    loaded = prunekit.load_pruned(type(model), "shards")
+    assert_same(loaded, model)
+    assert prunekit.Plan.of(loaded) == prunekit.Plan.of(model)
+
+
+def test_renamed_keys_load_from_the_weights_file_and_into_a_wrapper():
+    (model := pruned(TRANSFORMERS["ViT"]())).save_pretrained("folder")
+    assert prunekit.checkpoint.read_weights("folder")[0].keys() != model.state_dict().keys()
+    assert_same(prunekit.load_pruned(TRANSFORMERS["ViT"](), "folder/model.safetensors"), model)
+    assert_same(prunekit.load_pruned(nn.ModuleDict({"net": TRANSFORMERS["ViT"]()}), "folder").net, model)
+    with pytest.raises(CheckpointError, match="another architecture"):
+        prunekit.load_pruned(TRANSFORMERS["ResNet"](), "folder")
+
+
+def test_saving_again_with_another_shard_size_loads_the_newer_weights():
+    model = TRANSFORMERS["ResNet"]()
+    model.save_pretrained("folder", max_shard_size="10KB")
+    pruned(model).save_pretrained("folder")
+    assert_same(prunekit.load_pruned(type(model), "folder"), model)
+
+
+def test_a_config_does_not_choose_the_code():
+    (model := pruned(TRANSFORMERS["ViT"]())).save_pretrained("folder")
+    Path("folder/planted.py").write_text("raise SystemExit")
+    named = {
+        "auto_map": {"AutoConfig": "planted.Config"},
+        "architectures": ["ResNetModel"],
+        "attn_implementation": "no",
+    }
+    Path("folder/config.json").write_text(json.dumps(json.loads(Path("folder/config.json").read_text()) | named))
+    assert_same(prunekit.load_pruned(type(model), "folder"), model)
+
+
+@pytest.mark.parametrize(("name", "safe"), [("timm ViT", True), ("timm Swin", False)])
+def test_a_timm_hub_folder(name, safe):
+    model = pruned(LIBRARY_MODELS[name]())
+    pytest.importorskip("timm.models._hub").save_for_hf(model, "folder", safe_serialization=safe)
+    assert_same(prunekit.load_pruned(LIBRARY_MODELS[name](), "folder"), model)
+    with pytest.raises(CheckpointError, match="Build the dense model yourself"):
+        prunekit.load_pruned(type(model), "folder")
+
+
+def test_an_smp_folder_needs_no_download_of_the_encoder(monkeypatch):
+    smp = pytest.importorskip("segmentation_models_pytorch")
+    model = pruned(smp.DeepLabV3Plus("mobilenet_v2", encoder_weights=None, decoder_channels=32, classes=3))
+    model.config["encoder_weights"] = "imagenet"
+    model.save_pretrained("folder")
+    monkeypatch.setattr(smp.encoders, "hf_hub_download", lambda *args, **kwargs: pytest.fail("a download"))
+    assert_same(prunekit.load_pruned(smp.DeepLabV3Plus, "folder"), model)
+
+
+def test_an_integration_is_imported_only_for_its_own_models():
+    script = """import sys, torch, prunekit
+torch.save({"other": torch.zeros(1)}, "other.pt")
+try: prunekit.load_pruned(torch.nn.Linear(2, 2), "other.pt")
+except prunekit.PrunekitError: sys.exit([name for name in sys.modules if "prunekit.integrations." in name] or 0)
+sys.exit("no error")"""
+    subprocess.run([sys.executable, "-c", script], check=True)
