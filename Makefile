@@ -50,8 +50,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-zoo: $(VENV)/.dev
+zoo: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.zoo zoo
+	$(BIN)/python -m benchmarks.zoo transformers
 
 zoo-further: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.zoo fisher

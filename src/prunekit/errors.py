@@ -45,6 +45,10 @@ class TrainingError(PrunekitError):
     """Something happened during the run that would make the result wrong."""
 
 
+class WiringError(TrainingError):
+    """A step connects the layers in a way that the cuts so far are wrong for."""
+
+
 class UnsupportedError(PrunekitError):
     """The set-up is one in which prunekit cannot give a right result."""
 

@@ -61,7 +61,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
     for real in watched:
         for mode in dict.fromkeys((real.training, False)):
             if repeatable := _smallest_that_runs(copy, real.program, mode):
-                add(Route(repeatable, mode))
+                add(Route(repeatable, mode, ignore_outputs=real.ignore_outputs))
     if not watched:
         add(Route(program, True))
     for trained in [path for path in paths if path.training][:1]:
@@ -70,7 +70,9 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
                 add(trained._replace(seed=seed))
 
     tracer.outputs.check()
-    graph = proven_graph(copy, tracer, [path._replace(ignore_outputs=tracer.outputs.globs) for path in paths])
+    graph = proven_graph(
+        copy, tracer, [path._replace(ignore_outputs=path.ignore_outputs or tracer.outputs.globs) for path in paths]
+    )
     costs = cost_models(graph, copy, measured.calls, program.samples, dense)
     return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program)
 
@@ -78,7 +80,8 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
 def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
     set_path(copy, training=path.training)
     with isolated(path.seed), tracer.watch(copy, samples=path.program.samples) as watch:
-        watch.freeze_outputs(path.program.run(copy))
+        result = path.program.run(copy)
+        watch.freeze_outputs(None if path.ignore_outputs else result)
     tracer.keep_boundaries(watch)
     return watch
 

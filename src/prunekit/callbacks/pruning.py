@@ -13,15 +13,22 @@ from prunekit.analysis import Analysis
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint.plan import Plan
-from prunekit.errors import ConfigError, UnsupportedError, warn
+from prunekit.errors import ConfigError, UnsupportedError, WiringError, warn
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.calibration import Calibrator
 from prunekit.trainer.distributed import outside_ddp
 from prunekit.trainer.gradients import GradientFeed
 from prunekit.trainer.model_tracking import ModelTracker
-from prunekit.trainer.other_callbacks import averaged_copies, callbacks_of, early_stopping_waits, forget_best_scores
+from prunekit.trainer.other_callbacks import (
+    averaged_copies,
+    callbacks_of,
+    checkpoint_folder,
+    early_stopping_waits,
+    forget_best_scores,
+)
 from prunekit.trainer.run import run_of
 from prunekit.trainer.step_tracing import StepTracer
+from prunekit.utils.files import join
 from prunekit.utils.interrupts import run_all, uninterrupted
 
 
@@ -68,7 +75,7 @@ class PruningCallback(RestorePrunedCallback):
     @property
     def watcher(self) -> StepTracer | None:
         """The tracer of the first steps, while it runs: a second trace of the same steps is not needed."""
-        return self._tracker and self._tracker.tracer
+        return self._tracker.tracer if self._tracker and self._tracker.is_tracing else None
 
     def __getattr__(self, name: str) -> Any:
         """The pruner's options can be read from its callback."""
@@ -83,7 +90,7 @@ class PruningCallback(RestorePrunedCallback):
     def _reset(self) -> None:
         self.pruner.reset()
         self._refitted = set()
-        self._known_wiring: list[int] | None = []
+        self._tracked: dict[str, Any] = {}  # the state of the last run's tracker
         self._is_resumed = self._is_due = False
 
     def _on_weights_replaced(self) -> None:
@@ -104,7 +111,7 @@ class PruningCallback(RestorePrunedCallback):
         if not self.done and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise UnsupportedError("LBFGS keeps a flat history that cannot be cut. Prune with SGD, Adam or AdamW.")
         self._cleanup.enter_context(early_stopping_waits(trainer, until=lambda: self.done))
-        self._tracker = ModelTracker(trainer, self.pruner, self.example_input, self._known_wiring, self._is_resumed)
+        self._tracker = ModelTracker(trainer, self.pruner, self.example_input, self._tracked, self._is_resumed)
         self._cleanup.callback(self._end_run)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -126,15 +133,15 @@ class PruningCallback(RestorePrunedCallback):
         self.pruner.remove_hooks()
         self.pruner.detach()
         if self._tracker:
-            self._known_wiring = self._tracker.known_wiring()
-            self._tracker.close()
+            self._tracked = self._tracker.state_dict()
+            self._tracker.copies.close()
         self._tracker = self._calibrator = self._gradients = None
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._tracker:
-            self._this_batch.enter_context(self._tracker.validation_batch(batch, batch_idx, dataloader_idx))
+            self._this_batch.enter_context(self._tracker.validation_batch(batch, batch_idx))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._this_batch.close()
@@ -189,12 +196,18 @@ class PruningCallback(RestorePrunedCallback):
                 return  # the new groups have no scores yet
         self._is_due, share_before = True, self.pruner.share()
         event = self.pruner.decide(trainer.global_step)
-        with uninterrupted():
-            with outside_ddp(trainer) if len(event.units) else ExitStack(), self._tracker.cutting(event):
-                cut = self.pruner.apply(event, trainer.global_step, trainer.optimizers, averaged_copies(trainer))
+        if not len(event.units):
+            self.pruner.apply(event, trainer.global_step)
             self._is_due = False
-            if cut is None:
-                return
+            return
+        cut_copies = self._tracker.copies.prepare_cut(event.values)
+        with uninterrupted():
+            with outside_ddp(trainer):
+                cut = self.pruner.apply(event, trainer.global_step, trainer.optimizers, averaged_copies(trainer))
+                assert cut is not None
+                self._is_due = False
+                cut_copies(cut)
+            self._tracker.after_cut()
             self._refitted |= event.values.keys()
             self.plan = Plan.of(pl_module, self.pruner.analysis.input_shapes)
             forget_best_scores(trainer)
@@ -217,6 +230,7 @@ class PruningCallback(RestorePrunedCallback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.pruner.end_run()
+        self.plan = Plan.of(pl_module, self.plan.input_shapes)  # a copy may have followed since the last cut
         if not self.done and trainer.is_global_zero:
             warn(
                 f"The run stopped at step {trainer.global_step}, before the budget was met: the model keeps "
@@ -224,10 +238,18 @@ class PruningCallback(RestorePrunedCallback):
                 "Resume from a checkpoint to finish pruning."
             )
 
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        # With several ranks, saving would wait for the others, which have not stopped.
+        if isinstance(exception, WiringError) and trainer.checkpoint_callback and trainer.world_size == 1:
+            path = join(checkpoint_folder(trainer), "before-new-wiring.ckpt")
+            trainer.save_checkpoint(path)
+            exception.args = (f"{exception} The last good state is in {path}.",)
+
     def state_dict(self) -> dict[str, Any]:
         state = self.pruner.state_dict()
-        wiring = self._tracker.known_wiring() if self._tracker else self._known_wiring
-        return state and {**state, "is_due": self._is_due, "refitted": sorted(self._refitted), "wiring": wiring}
+        tracked = self._tracker.state_dict() if self._tracker else self._tracked
+        return state and {**state, "is_due": self._is_due, "refitted": sorted(self._refitted), "tracked": tracked}
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         """Take over from another pruning callback, whose budget was a share of the same dense model."""
@@ -239,7 +261,7 @@ class PruningCallback(RestorePrunedCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.pruner.load_state_dict(state_dict)
         self._is_due, self._refitted = state_dict.get("is_due", False), set(state_dict.get("refitted", ()))
-        self._known_wiring = state_dict.get("wiring")
+        self._tracked = state_dict.get("tracked", {})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_last_module": None}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prunekit.errors import ConfigError
 from prunekit.utils.names import listing
-from prunekit.utils.nested import addressed
+from prunekit.utils.nested import addressed, hidden_tensors
 
 
 class OutputFilter:
@@ -21,6 +21,7 @@ class OutputFilter:
     def fixed(self, result: Any) -> list[tuple[str, Tensor]]:
         """The tensors in `result` that no glob matches, with their paths."""
         outputs = [(".".join(map(str, address)), tensor) for address, tensor in addressed(result)]
+        outputs += [(type(result).__name__, tensor) for tensor in hidden_tensors(result)]
         self._paths.update((path, None) for path, _ in outputs)
         return [(path, tensor) for path, tensor in outputs if not any(_matches(path, glob) for glob in self.globs)]
 

@@ -17,7 +17,7 @@ from prunekit.graph.program import Program, Step
 from prunekit.pruning.calibration import Calibration
 from prunekit.trainer.batches import check_rereadable, training_batches
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import StandIn
+from prunekit.trainer.dry_step import StepRecorder
 from prunekit.trainer.step_tracing import StepTracer
 from prunekit.utils.nested import Address, addressed, items_of, map_nested, tensors_in
 
@@ -75,12 +75,12 @@ class Calibrator:
             return Calibration(self.trainer.lightning_module, programs, samples, ranks_of(self.trainer))
 
     def _programs(self, batches: Iterable[Any]) -> Iterator[Program]:
-        stand_in = None
+        recorder = None
         for index, batch in enumerate(batches):
             program = self._filled(batch)
             if program is None:
-                stand_in = stand_in or StandIn(self.trainer, self._program)
-                program = stand_in.record(_cloned(batch), index)
+                recorder = recorder or StepRecorder(self.trainer, self._program)
+                program = recorder.record(_cloned(batch), index)
             if program is not None:
                 yield program
 

@@ -1,8 +1,9 @@
-"""Running `training_step` on a scratch copy, as far as its last network call, to see what it makes of a batch."""
+"""Running a LightningModule's steps on a scratch copy, where they can neither log nor train."""
 
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,9 +13,12 @@ from prunekit.errors import UnsupportedError
 from prunekit.graph import Tracer
 from prunekit.graph.program import Program
 from prunekit.graph.recorder import Recorder
+from prunekit.trainer.hidden_updates import HiddenUpdates
+from prunekit.trainer.module_pairs import find_pairs
 from prunekit.utils.forwards import StopForward
-from prunekit.utils.isolation import eager
+from prunekit.utils.isolation import eager, forked_rng
 from prunekit.utils.model_copies import SharedByCopies, scratch_copy, set_path
+from prunekit.utils.nested import map_nested
 
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")
 
@@ -51,8 +55,13 @@ class _TrainerView(SharedByCopies):
 def inert_copy(module: pl.LightningModule, *, share_parameters: bool = True) -> pl.LightningModule:
     """A scratch copy that can read the Trainer, and logs and steps to no effect."""
     copy, trainer = scratch_copy(module, share_parameters=share_parameters), module._trainer
-    if trainer is None:
-        return copy
+    if trainer is not None:
+        make_inert(copy, trainer)
+    return copy
+
+
+def make_inert(copy: pl.LightningModule, trainer: pl.Trainer) -> None:
+    """Let a copy of the LightningModule read the Trainer, and log and step to no effect."""
 
     def like_lightning(count: int) -> Any:
         return lambda *args, **kwargs: [_Inert() for _ in range(count)] if count > 1 else _Inert() if count else None
@@ -63,7 +72,21 @@ def inert_copy(module: pl.LightningModule, *, share_parameters: bool = True) -> 
         optimizers=like_lightning(len(trainer.optimizers)),
         lr_schedulers=like_lightning(len(trainer.lr_scheduler_configs)),
     )
-    return copy
+
+
+def dry_run(
+    module: pl.LightningModule,
+    method: str,
+    args: Any,
+    kwargs: Any,
+    observer: Callable[[Any], AbstractContextManager[Any]],
+) -> Any:
+    """Call a step method of an inert copy, uncompiled and without gradients, inside `observer(copy)`."""
+    copy = inert_copy(module, share_parameters=False)
+    args, kwargs = map_nested(lambda tensor: tensor.detach().clone(), (args, kwargs))
+    with forked_rng(), warnings.catch_warnings(), torch.no_grad(), eager(), observer(copy):
+        warnings.simplefilter("ignore")
+        return getattr(copy, method)(*args, **kwargs)
 
 
 class _RecorderUntil(Recorder):
@@ -82,13 +105,14 @@ class _RecorderUntil(Recorder):
             raise StopForward
 
 
-class StandIn:
-    """A copy of the LightningModule. `known` is what a real step ran; without it the copy goes on to the loss."""
+class StepRecorder:
+    """Records on a copy what `training_step` makes of a batch, as far as the real step `known` or else the loss."""
 
     def __init__(self, trainer: pl.Trainer, known: Program | None) -> None:
         self.trainer, self.known = trainer, known
         self.module = inert_copy(trainer.lightning_module, share_parameters=False)
         set_path(self.module, training=True)
+        self._pairs = find_pairs(self.module, ())
 
         def stop(*args: Any, **kwargs: Any) -> None:
             raise StopForward
@@ -103,7 +127,12 @@ class StandIn:
         try:
             with warnings.catch_warnings(), torch.enable_grad(), eager():
                 warnings.simplefilter("ignore")
-                with self.trainer.precision_plugin.train_step_context(), Tracer().watch(self.module, recorder=recorder):
+                tracing = Tracer().watch(self.module, recorder=recorder)
+                with (
+                    self.trainer.precision_plugin.train_step_context(),
+                    tracing as watch,
+                    HiddenUpdates(watch, self._pairs),
+                ):
                     step(*arguments)
         except StopForward:
             pass

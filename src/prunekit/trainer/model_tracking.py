@@ -1,94 +1,156 @@
-"""Keeping a pruner's analysis true to what a LightningModule really runs."""
+"""Keeping a pruner's analysis true to what a LightningModule really runs, for the length of a fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
-from torch import Tensor
-from torch.nn.parameter import is_lazy
 
+from prunekit.analysis import Analysis
+from prunekit.analysis.wiring import StepLog, replay
 from prunekit.errors import PrunekitError
+from prunekit.graph.quantization import check_not_quantized
+from prunekit.graph.reasons import OP, REHEARSAL, FreezeReason
 from prunekit.pruning.pruner import Pruner
-from prunekit.pruning.reconstruction import Repair
-from prunekit.trainer.distributed import on_rank_zero
+from prunekit.trainer.copies import CopyFollower
+from prunekit.trainer.distributed import ranks_of
 from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
+from prunekit.trainer.wiring import WiringCheck
+from prunekit.utils.buffers import buffer_snapshot
 
 
 class ModelTracker:
+    """Traces the first steps, and gives the pruner its analysis. Later steps are only checked for a new wiring.
+
+    Until the first cut a new wiring is merged into the trace. After it, the groups that it ties are frozen.
+
+    Args:
+        state: The `state_dict` of the run that this one continues.
+        is_resumed: Whether the weights come from a checkpoint, so that a budget counts its cuts too.
+    """
+
     def __init__(
-        self, trainer: pl.Trainer, pruner: Pruner, example_input: Any, known: list[int] | None, is_resumed: bool
+        self, trainer: pl.Trainer, pruner: Pruner, example_input: Any, state: Mapping[str, Any], is_resumed: bool
     ) -> None:
-        self.trainer, self.pruner, self.module = trainer, pruner, trainer.lightning_module
-        self.is_resumed = is_resumed
-        is_new = pruner.analysis is None
-        self.tracer = StepTracer(self.module, example_input, pruner.exclude, pruner.ignore_outputs) if is_new else None
-        self._buffers_before: list[tuple[Tensor, Tensor]] = []
+        self.trainer, self.pruner, self.module, self.is_resumed = trainer, pruner, trainer.lightning_module, is_resumed
+        self.wiring = WiringCheck(self.module, pruner, state.get("wiring"))
+        self.copies = CopyFollower(trainer, pruner, state.get("copies", []), self.wiring.renew)
+        self.is_tracing = pruner.analysis is None
+        self.tracer: StepTracer | None = None
+        if self.is_tracing:
+            self.tracer = StepTracer(
+                self.module, example_input, pruner.exclude, pruner.ignore_outputs, self.copies.pairs
+            )
+            check_not_quantized(self.module, self.tracer.tracer.excluded)
+        self._restore_buffers: Callable[[], None] | None = None
         self._is_traced, self._traced_steps = False, 0
 
-    def known_wiring(self) -> list[int]:
-        return []
-
-    def close(self) -> None:
-        self.tracer = None
-
-    def settle(self) -> bool:
-        return False
-
     @contextmanager
-    def cutting(self, event: Repair) -> Iterator[None]:
-        yield
-        if len(event.units):
-            self.tracer = None
-
-    @contextmanager
-    def validation_batch(self, batch: Any, batch_idx: int, dataloader_idx: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.tracer and self.trainer.sanity_checking and self.trainer.is_global_zero and batch_idx == 0:
-                stack.enter_context(self.tracer.watching("validation_step", batch))
+    def validation_batch(self, batch: Any, batch_idx: int) -> Iterator[None]:
+        is_traced = self.is_tracing and self.trainer.sanity_checking and batch_idx == 0
+        with self._following("validation_step", batch, is_traced=is_traced):
             yield
 
     @contextmanager
     def training_batch(self, batch: Any) -> Iterator[StepTracer | None]:
-        pruner = self.pruner
-        self._is_traced = bool(self.tracer) and (
-            pruner.analysis is None or self.trainer.global_step >= pruner.start_step
-        )
+        """Yields the tracer, if it follows this step on this rank."""
+        pruner, step = self.pruner, self.trainer.global_step
+        self.copies.start()
+        self._is_traced = self.is_tracing and (pruner.analysis is None or step >= pruner.start_step)
         if pruner.analysis is None:
-            self._buffers_before = [(buffer, buffer.clone()) for buffer in self.module.buffers() if not is_lazy(buffer)]
-        tracer = self.tracer if self._is_traced and self.trainer.is_global_zero else None
-        with tracer.watching("training_step", batch) if tracer else ExitStack():
+            self._restore_buffers = buffer_snapshot(self.module)
+        with self._following("training_step", batch, is_traced=self._is_traced) as tracer:
             yield tracer
         if pruner.analysis and (not pruner.analysis.graph.unseen or self._traced_steps >= MOST_TRACED_STEPS):
-            self.tracer = None
+            self.is_tracing = False
+
+    @contextmanager
+    def _following(self, method: str, batch: Any, *, is_traced: bool) -> Iterator[StepTracer | None]:
+        tracer = self.tracer if is_traced and self.trainer.is_global_zero else None
+        is_eager = bool(tracer) or self.pruner.is_scoring(self.trainer.global_step)
+        with ExitStack() as stack:
+            if tracer:
+                stack.enter_context(tracer.watching(method, batch))
+            stack.enter_context(self.wiring.checking(method, is_eager=is_eager, on_traced=tracer and tracer.keep_step))
+            yield tracer
 
     def before_backward(self) -> bool:
+        """Call it on every rank. Returns whether the pruner has a new analysis."""
         if not (self.tracer and self._is_traced):
-            return False
+            # Ranks may take different paths, and they compare them only at an event, where they wait anyway.
+            return bool(self.wiring.pending) and self.trainer.world_size == 1 and self.settle()
         self._is_traced = False
         self._traced_steps += 1
-        is_due = self.tracer.has_news or self.pruner.analysis is None
-        analysed, tracer = [], self.tracer
-
-        def analyse() -> Any:
-            if not is_due:
-                return None
-            analysis = tracer.analyse()
-            analysed.append(analysis.program)
-            return analysis.storable()
-
+        restore_buffers, self._restore_buffers = self._restore_buffers, None
         try:
-            if analysis := on_rank_zero(self.trainer, analyse):
-                analysis.program = analysed[0] if analysed else None
-                if self.is_resumed:
-                    analysis.count_earlier_cuts(self.module)
-                self.pruner.adopt(analysis)
+            return self._analyse()
         except PrunekitError:
-            with torch.no_grad():  # the first forward has moved the BatchNorm statistics
-                for buffer, before in self._buffers_before:
-                    buffer.copy_(before)
+            if restore_buffers:  # the first forward has moved the BatchNorm statistics
+                restore_buffers()
             raise
-        finally:
-            self._buffers_before = []
-        return analysis is not None
+
+    def settle(self) -> bool:
+        """Fit the groups to the wirings that any rank has met. Returns whether the pruner has a new analysis."""
+        if self.pruner.analysis is None:
+            return False
+        pending, self.wiring.pending = self.wiring.pending, []
+        steps = [step for own in ranks_of(self.trainer).gathered(pending) for step in own]
+        conflicting = [step for step in steps if self.wiring.conflicts(step)]
+        if self.tracer is None:
+            for step in conflicting:
+                self._freeze(step)
+        elif conflicting and self.trainer.is_global_zero:
+            for step in conflicting:
+                replay(step, self.tracer.tracer, self.module)
+            self.tracer.has_news = True
+        self.wiring.learn({key for step in steps for key in step.keys()})  # noqa: SIM118 (not a dict)
+        return bool(self.tracer and conflicting) and self._analyse()
+
+    def _freeze(self, step: StepLog) -> None:
+        analysis = self.pruner.analysis
+        for conflict in self.wiring.conflicts(step):
+            for place in conflict.groups:
+                text = f"{conflict.what}, on a path that was first taken after the trace"
+                analysis.groups[place].freeze_reason = FreezeReason(OP, text, line=conflict.line)
+        if not self.pruner.done:
+            self.pruner.budget.check(analysis)
+
+    def _analyse(self) -> bool:
+        """Rank 0 analyses what it has traced, if that has anything new."""
+        own: list[Analysis] = []
+
+        def analyse() -> tuple[Analysis, set[int], list[str]] | None:
+            assert self.tracer is not None
+            if not (self.tracer.has_news or self.pruner.analysis is None):
+                return None
+            own.append(self.tracer.analyse())
+            _keep_rehearsed_limits(self.pruner.analysis, own[0])
+            if self.is_resumed:
+                own[0].count_earlier_cuts(self.module)
+            return own[0].storable(), self.wiring.known, list(self.tracer.copies())
+
+        found = ranks_of(self.trainer).from_first(analyse)
+        if found is None:
+            return False
+        analysis, keys, self.copies.paths = found
+        self.wiring.learn(keys)
+        self.pruner.adopt(own[0] if own else analysis)
+        self.wiring.renew()
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"wiring": sorted(self.wiring.known), "copies": list(self.copies.paths)}
+
+    def after_cut(self) -> None:
+        self.tracer, self.is_tracing = None, False
+        self.wiring.renew()
+
+
+def _keep_rehearsed_limits(old: Analysis | None, new: Analysis) -> None:
+    """A wiring that depends on the step is rehearsed only while it lasts, so what it showed must carry over."""
+    before = {(group.name, group.size): group for group in old.groups} if old else {}
+    for group in new.groups:
+        if earlier := before.get((group.name, group.size)):
+            group.fewest = max(group.fewest, earlier.fewest)
+            if earlier.is_frozen_by(REHEARSAL) and not group.freeze_reason:
+                group.freeze_reason = earlier.freeze_reason

@@ -1,13 +1,13 @@
-"""Learning how a LightningModule runs its network by watching its real steps. No extra step is ever made."""
+"""Learning how a LightningModule runs its network from its real steps. `training_step` is never called again."""
 
 import contextlib
 import gc
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.data import extract_batch_size
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunekit.analysis import Analysis, analyse
 from prunekit.analysis.rehearsal import Route
@@ -18,10 +18,13 @@ from prunekit.graph.program import Program, Step
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
 from prunekit.trainer.dry_step import inert_copy
+from prunekit.trainer.entry_points import STEP_METHODS, trace_entry_points
+from prunekit.trainer.hidden_updates import HiddenUpdates
+from prunekit.trainer.module_pairs import Pair, find_pairs
 from prunekit.trainer.wrapper_order import LOSS_ORDER, TRACE_ORDER
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.isolation import eager
+from prunekit.utils.isolation import eager, isolated
 from prunekit.utils.model_copies import working_copy
 from prunekit.utils.options import excluded_paths
 
@@ -29,9 +32,12 @@ MOST_TRACED_STEPS = 20  # while some layer has not run
 
 
 class StepTracer:
-    """Attributes:
-    paths: The watched steps that showed something new, ready to be repeated on a copy.
-    has_news: Whether there are such steps that `analyse` has not had.
+    """Traces real steps of a LightningModule, and analyses what they show.
+
+    Attributes:
+        paths: The traced steps that showed something new, ready to be repeated on a copy.
+        has_news: Whether there are such steps that `analyse` has not had.
+        pairs: The modules that look like copies of each other.
     """
 
     def __init__(
@@ -40,11 +46,15 @@ class StepTracer:
         example_input: Any = None,
         exclude: Iterable[str] = (),
         ignore_outputs: Collection[str] = (),
+        pairs: Sequence[Pair] | None = None,
     ) -> None:
         self.module, self.example_input = module, example_input
         self.tracer = Tracer(excluded_paths(module, exclude), ignore_outputs)
         self.paths: list[Route] = []
-        self.has_news = False
+        self.pairs, self.has_news = find_pairs(module, ()) if pairs is None else pairs, False
+        self._batch: Any = None
+        self._keeps_step = False
+        self._entry_routes: list[Route] | None = None
         self._finish: Callable[[Any], None] | None = None
 
     @contextlib.contextmanager
@@ -55,11 +65,15 @@ class StepTracer:
         except Exception:
             samples = 1
 
+        if self._batch is None and self._entry_routes is None:
+            self._batch = batch
+
         def around(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             recorder, known = Recorder(), len(self.tracer.layers)
             with self.tracer.watch(self.module, samples=samples, recorder=recorder) as watch:
                 self._finish = lambda result: self._keep(watch, recorder, result, method == "training_step", known)
-                output = step(*args, **kwargs)
+                with HiddenUpdates(watch, self.pairs):
+                    output = step(*args, **kwargs)
                 self.stop(output)
             return output
 
@@ -73,6 +87,10 @@ class StepTracer:
             stack.callback(setattr, self, "_finish", None)
             yield
 
+    def keep_step(self) -> None:
+        """Keep the step that is being traced, though it may run no new layer."""
+        self._keeps_step = True
+
     def stop(self, result: Any) -> None:
         """End the present watch at the loss: a manual step goes on to run its optimizer."""
         finish, self._finish = self._finish, None
@@ -84,7 +102,8 @@ class StepTracer:
         watch.paused = True
         program = recorder.program()
         is_first = not any(path.training == training for path in self.paths)
-        if program and (is_first or len(self.tracer.layers) > known_layers):
+        keeps, self._keeps_step = self._keeps_step, False
+        if program and (keeps or is_first or len(self.tracer.layers) > known_layers):
             self.paths.append(Route(program, training))
             self.has_news = True
             if training:
@@ -121,9 +140,52 @@ class StepTracer:
             raise ConfigError("No module call can take example_input. Leave it out, or give the module a `forward`.")
         # The module's own teacher or loss network stays whole.
         self.tracer.excluded |= {key.rpartition(".")[0] for key in self._network()[1]} - {""}
-        analysis = analyse(working_copy(inert_copy(self.module)), self.tracer, programs, self.paths)
+        copies = self.copies()
+        self.tracer.excluded |= {path for path, _ in self.module.named_modules() if f"{path}.".startswith(copies)}
+        copy = working_copy(inert_copy(self.module))
+        if self._entry_routes is None:
+            self._entry_routes = self._trace_entry_points(copy)
+        programs = [program for program in programs if not _runs_only(copies, program, copy)] or programs
+        analysis = analyse(copy, self.tracer, programs, [*self.paths, *self._entry_routes])
+        for path in [path for path in analysis.graph.unseen if f"{path}.".startswith(copies)]:
+            del analysis.graph.unseen[path]
+        del copy
         gc.collect()  # reference cycles would keep the working copy's weights through many steps
         return analysis
+
+    def copies(self) -> tuple[str, ...]:
+        """The paths, each with a dot, of the modules that mirror a part of the network and are no part of it."""
+        traced = max(self.paths, key=lambda path: path.training).program.steps if self.paths else ()
+        used = {key for step in traced for key in step.weights} - self._network()[1]
+
+        def is_used(path: str | None) -> bool:
+            return path is not None and any(key.startswith(f"{path}.") for key in used)
+
+        copies = []
+        for pair in self.pairs:
+            for side, path in enumerate(pair.paths):
+                learns = any(parameter.requires_grad for parameter in pair.modules[side].parameters())
+                if path and is_used(pair.paths[1 - side]) and (not is_used(path) or (pair.is_linked and not learns)):
+                    copies.append(f"{path}.")
+        return tuple(copies)
+
+    def _trace_entry_points(self, copy: pl.LightningModule) -> list[Route]:
+        batch, self._batch = self._batch, None
+        examples = [x for x in (self.example_input, self.module.example_input_array) if x is not None]
+        inputs = [*(Step.calling("", example) for example in examples), *self._network()[0][:1]]
+        # The sanity check may have shown the real validation_step, and later ones are checked as they come.
+        methods = list(STEP_METHODS[any(not path.training for path in self.paths) :])
+        return trace_entry_points(copy, self.tracer, methods, batch, inputs)
+
+
+def _runs_only(prefixes: tuple[str, ...], program: Program, copy: nn.Module) -> bool:
+    """Whether the program runs only layers under these paths, as a `forward` that serves an average does."""
+    if not prefixes:
+        return False
+    tracer = Tracer()
+    with contextlib.suppress(Exception), isolated(), tracer.watch(copy):
+        program.run(copy)
+    return all(layer.weight.startswith(prefixes) for layer in tracer.layers.values())
 
 
 def _like_the_batch(example_input: Any, call: Step) -> list[Any]:

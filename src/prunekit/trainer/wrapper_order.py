@@ -3,3 +3,4 @@
 # The tracer sees the user's step and no added loss.
 TRACE_ORDER = 0
 LOSS_ORDER = 10
+WIRING_ORDER = -1

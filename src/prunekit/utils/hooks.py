@@ -50,6 +50,7 @@ class WrappedMethod:
         self.wrappers: list[tuple[int, Around]] = []
         # Lightning reads the signature, and the code object to see whether a hook is overridden.
         functools.update_wrapper(self, self.method, updated=())
+        self.__func__ = getattr(self.method, "__func__", None)  # which `torch.compile` reads
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self.method

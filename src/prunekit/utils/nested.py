@@ -1,7 +1,11 @@
 """Reaching the tensors inside whatever a model takes or returns."""
 
 import copy
+import gc
+import inspect
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,10 +15,20 @@ Address = tuple[str | int, ...]
 
 # Objects such as an ImageList are opened, but not the web of objects behind a Trainer.
 _OBJECT_DEPTH = 2
+_MOST_SEARCHED = 100_000
+_HOLD_NO_RESULTS = (nn.Module, nn.Parameter, type, ModuleType, str, int, float)
 
 
 def _is_record(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, nn.Module) and not callable(value)
+    has_fields = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return has_fields and not isinstance(value, nn.Module) and not callable(value)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """An object's attributes, whether they lie in its dict or in slots."""
+    slots = inspect.getmembers(type(record), inspect.ismemberdescriptor) if hasattr(record, "__slots__") else []
+    named = {name: getattr(record, name) for name, _ in slots if not name.startswith("__") and hasattr(record, name)}
+    return {**named, **getattr(record, "__dict__", {})}
 
 
 def addressed(value: Any, kind: Any = Tensor, _at: Address = (), _depth: int = 0) -> Iterator[tuple[Address, Any]]:
@@ -28,11 +42,27 @@ def addressed(value: Any, kind: Any = Tensor, _at: Address = (), _depth: int = 0
         for key, item in value.items():
             yield from addressed(item, kind, (*_at, key), _depth)
     elif _depth < _OBJECT_DEPTH and _is_record(value):
-        yield from addressed(vars(value), kind, _at, _depth + 1)
+        yield from addressed(_fields(value), kind, _at, _depth + 1)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in addressed(value)]
+
+
+def hidden_tensors(value: Any) -> list[Tensor]:
+    """The tensors that `value` holds where `addressed` does not look: in a set, a closure, or an object deep inside."""
+    seen, found = {id(tensor) for tensor in tensors_in(value)}, []
+    waiting = deque([value])
+    while waiting and len(seen) < _MOST_SEARCHED:
+        item = waiting.popleft()
+        if id(item) in seen or isinstance(item, _HOLD_NO_RESULTS):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            found.append(item)
+        else:
+            waiting += (item.__closure__ or ()) if isinstance(item, FunctionType) else gc.get_referents(item)
+    return found
 
 
 def items_of(value: Any) -> dict[Any, Any]:
@@ -41,7 +71,7 @@ def items_of(value: Any) -> dict[Any, Any]:
         return dict(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
-    return {} if isinstance(value, Tensor) else dict(getattr(value, "__dict__", {}))
+    return {} if isinstance(value, Tensor) else _fields(value)
 
 
 def map_nested(function: Callable[[Any], Any], value: Any, kind: Any = Tensor, _depth: int = 0) -> Any:
@@ -60,5 +90,9 @@ def map_nested(function: Callable[[Any], Any], value: Any, kind: Any = Tensor, _
             clone[key] = item
         return clone
     record = copy.copy(value)
-    vars(record).update(map_nested(function, dict(vars(value)), kind, _depth + 1))
+    for name, item in map_nested(function, _fields(value), kind, _depth + 1).items():
+        if name in getattr(record, "__dict__", {}):
+            vars(record)[name] = item
+        else:
+            object.__setattr__(record, name, item)  # past a frozen dataclass's refusal
     return record

@@ -1,5 +1,6 @@
 """Finding the line of the user's code that a message should name."""
 
+import inspect
 import os
 import traceback
 from collections.abc import Iterable
@@ -16,6 +17,11 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
         if not file.startswith(_NOT_THE_USERS) and not file.endswith(("contextlib.py", "functools.py")):
             return f"{os.path.basename(file)}:{line}"
     return ""
+
+
+def current_line() -> str:
+    """The user's innermost line that is running now."""
+    return users_line((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
 
 
 def line_of(error: BaseException) -> str:

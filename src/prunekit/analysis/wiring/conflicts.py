@@ -1,0 +1,140 @@
+"""Where a logged step does not fit the groups: it ties channels that they hold apart, or fixes a prunable width."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from prunekit.analysis.analysis import Analysis
+from prunekit.analysis.wiring.replay import leading_to, replay
+from prunekit.analysis.wiring.step_log import StepLog
+from prunekit.graph import Tracer
+from prunekit.graph.groups import UnitsByAxis
+from prunekit.graph.layers import KINDS
+from prunekit.graph.layouts import apply_layouts
+from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
+from prunekit.graph.reasons import RISK, FreezeReason
+from prunekit.surgery.tensors import slots
+
+
+class Conflict(NamedTuple):
+    """`groups` are places in the analysis. `is_wrong` says that the cuts so far have already broken this step."""
+
+    groups: list[int]
+    what: str
+    line: str
+    is_wrong: bool
+
+
+def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[Conflict]:
+    """Only the step's new ops are judged. The others have been traced and rehearsed."""
+    ledger = _replayed(step, analysis, model)
+    # An op that only feeds a log or a plot may see fewer channels.
+    into_layers = (v.serial for entry in step.entries if entry.name in KINDS or entry.is_module for v in entry.inputs)
+    matters = leading_to(step, [*step.results, *into_layers])
+    matters.update(place for place in step.new if step.entries[place].name in KINDS or step.entries[place].is_module)
+
+    root, judge = ledger.roots(), _Judge(analysis)
+    # The lowest id of a set is a unit, if it has one. The others are sizes that the code may have read from a tensor.
+    unit_of = np.where(np.arange(len(root)) < len(analysis.alive), np.arange(len(root)), root)
+    conflicts = []
+    for place, left, right, reason in ledger.news:
+        entry, units = step.entries[place], unit_of[left]
+        if right is None:
+            found = judge.frozen(units) if place in matters else None
+        else:
+            units, others = np.sort([units, unit_of[right]], axis=0)
+            is_free = others >= len(analysis.alive)
+            renamed = np.arange(len(root))
+            renamed[others[is_free]] = units[is_free]
+            unit_of = renamed[unit_of]
+            found = judge.tied(units[~is_free], others[~is_free])
+        if found and found[0]:
+            what = reason.text if reason else f"meets other channels in `{entry.name}`"
+            conflicts.append(Conflict(found[0], what, entry.line, found[1]))
+    return conflicts
+
+
+def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewsLedger":
+    tracer = _tracer_on_units(analysis, model)
+    ledger = tracer.ledger = _NewsLedger(len(analysis.alive), step)
+    made_by: list[int] = []  # the entry behind each reshape whose ties wait for the end of the pass
+
+    def begin(place: int) -> None:
+        made_by.extend([ledger.place] * (len(tracer.factorings) - len(made_by)))
+        ledger.place = place
+
+    replay(step, tracer, model, begin)
+    factorings = tracer.factorings
+    for place in [-1, *sorted(set(made_by) & set(step.new))]:
+        own = (maker == place or (place == -1 and maker not in step.new) for maker in made_by)
+        tracer.factorings, ledger.place = list(itertools.compress(factorings, own)), place
+        apply_layouts(tracer)
+        tracer.products = [product._replace(features=[]) for product in tracer.products]  # those are frozen by now
+    return ledger
+
+
+def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
+    """A tracer whose ids are the analysis's units, so that only what the groups do not foresee makes a tie."""
+
+    def labels(axes: UnitsByAxis, ndim: int) -> Axes:
+        return [analysis.left(axes[axis]) if axis in axes else None for axis in range(ndim)]
+
+    tracer, graph = Tracer(), analysis.graph
+    tracer.tensors = {key: labels(graph.tensors.get(key, {}), slot.tensor.ndim) for key, slot in slots(model).items()}
+    for place, calls in graph.boundaries.items():
+        tracer.boundaries[place] = [{at: labels(x, max(x, default=0) + 1) for at, x in c.items()} for c in calls[:1]]
+    return tracer
+
+
+class _NewsLedger(Ledger):
+    """Sets aside what the new ops tie and freeze."""
+
+    def __init__(self, units: int, step: StepLog) -> None:
+        super().__init__()
+        self.fresh(units - 1, Birth.LAYER)
+        self.news: list[tuple[int, Labels, Labels | None, FreezeReason | None]] = []
+        self.place = -1  # of the entry that is being replayed
+        self._new = set(step.new)
+
+    def tie(self, left: Labels, right: Labels) -> None:
+        if self.place not in self._new:
+            super().tie(left, right)
+        elif (left != right).any():
+            self.news.append((self.place, left.ravel(), right.ravel(), None))
+
+    def freeze(self, labels: Labels, reason: FreezeReason) -> None:
+        if self.place in self._new:
+            self.news.append((self.place, labels.ravel(), None, reason))
+
+
+class _Judge:
+    """Each verdict is the groups that are concerned, and whether their cuts so far are wrong."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis, self.group_of = analysis, analysis.graph.group_of
+        self.is_cut = analysis.counts() < [group.size for group in analysis.groups]
+
+    def _groups(self, units: np.ndarray) -> list[int]:
+        places = np.unique(self.group_of[units[(units > 0) & (units < len(self.group_of))]]).tolist()
+        groups = self.analysis.groups
+        return [p for p in places if self.is_cut[p] or not groups[p].freeze_reason or groups[p].is_frozen_by(RISK)]
+
+    def frozen(self, units: np.ndarray) -> tuple[list[int], bool]:
+        places = self._groups(units)
+        return places, bool(self.is_cut[places].any())
+
+    def tied(self, left: np.ndarray, right: np.ndarray) -> tuple[list[int], bool]:
+        left, right = left[left != right], right[left != right]
+        places, is_cut = self.frozen(np.concatenate([left, right]))
+        return places, is_cut and not self._were_cut_alike(left, right)
+
+    def _were_cut_alike(self, left: np.ndarray, right: np.ndarray) -> bool:
+        """Whether two groups meet position by position, and happen to have lost the same positions."""
+        sides = [np.unique(self.group_of[units]) for units in (left, right)]
+        if not left.all() or any(len(side) > 1 for side in sides):
+            return False
+        first, second = (self.analysis.groups[side[0]] for side in sides)
+        is_aligned = np.array_equal(left - first.first, right - second.first)
+        return is_aligned and np.array_equal(self.analysis.alive[first.units], self.analysis.alive[second.units])

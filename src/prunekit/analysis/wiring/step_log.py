@@ -1,0 +1,54 @@
+"""What is logged of one step."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Value(NamedTuple):
+    """Stands for a tensor of the step."""
+
+    serial: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    origin: int = 0  # 0 if it does not depend on any weight
+    may_shrink: bool = False
+    is_static: bool = False  # computed from weights alone
+    weight: str = ""  # its state_dict key, if it is one of the model's own
+
+
+class Entry(NamedTuple):
+    name: str  # of an op; or the path of a module that is logged whole
+    args: Any
+    kwargs: Any
+    output: Any
+    inputs: list[Value]
+    outputs: list[Value]
+    key: int | None = None  # None for an op that cannot tie channels
+    line: str = ""  # the user's, for an op whose key was new
+    module: str = ""  # the innermost one that was running, if the log follows that
+    is_module: bool = False
+
+
+@dataclass
+class StepLog:
+    """Plain data, which can be sent to another rank.
+
+    Attributes:
+        new: The places in `entries` of the ops that touch prunable channels in a way not seen before.
+        results: The serials of the values that the step trains on.
+        failure: The last op that raised an error.
+    """
+
+    entries: list[Entry] = field(default_factory=list)
+    new: list[int] = field(default_factory=list)
+    results: set[int] = field(default_factory=set)
+    failure: Entry | None = None
+
+    def keys(self) -> set[int]:
+        return {entry.key for entry in self.entries if entry.key is not None}
+
+    def ending_in_failure(self) -> "StepLog":
+        assert self.failure is not None
+        return StepLog([*self.entries, self.failure], [*self.new, len(self.entries)], {self.failure.output.serial})

@@ -1,0 +1,81 @@
+"""Tracing the ways into a LightningModule that `fit` does not take, so that they work afterwards too."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import nn
+
+from prunekit.analysis.rehearsal import Route
+from prunekit.errors import warn
+from prunekit.graph import Tracer
+from prunekit.graph.program import Program, Step
+from prunekit.graph.recorder import Recorder
+from prunekit.trainer.compat import is_users_method
+from prunekit.utils.forwards import has_forward
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import set_path
+from prunekit.utils.nested import items_of
+from prunekit.utils.user_code import raised_at
+
+STEP_METHODS = ("validation_step", "test_step", "predict_step")
+
+
+def trace_entry_points(
+    copy: pl.LightningModule, tracer: Tracer, methods: list[str], batch: Any, inputs: list[Step]
+) -> list[Route]:
+    """Run `forward` and these step methods on a working copy, and keep the width of whatever they return.
+
+    Args:
+        batch: One from training or validation, since the other loaders may not exist yet.
+        inputs: Calls whose arguments `forward` may take.
+    """
+    routes = []
+    for method in ["forward"] * has_forward(copy) + [name for name in methods if is_users_method(copy, name)]:
+        errors = []
+        for args, kwargs in _guesses(copy, method, batch, inputs):
+            try:
+                routes += _trace(copy, tracer, method, args, kwargs)
+                break
+            except Exception as error:
+                errors.append(f"{type(error).__name__}: {error}{raised_at(error)}")
+        else:
+            warn(
+                f"`{method}` could not be traced, as it fails on a training batch ({errors[0]}). Layers and tensors "
+                "that it alone uses will not shrink, and what it returns may lose channels. Pass the layers that feed "
+                "them as exclude" + (", or give an example_input." if method == "forward" else ".")
+            )
+    return routes
+
+
+def _guesses(copy: nn.Module, method: str, batch: Any, inputs: list[Step]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    parts = list(items_of(batch).values())
+    if method == "forward":
+        for step in inputs:
+            yield step.args, step.kwargs
+            yield step.args[:1], {}
+        yield from [((part,), {}) for part in (*parts[:1], batch)]
+        if isinstance(batch, dict | list | tuple):
+            yield ((), dict(batch)) if isinstance(batch, dict) else (tuple(batch), {})
+        return
+    parameters = inspect.signature(getattr(copy, method)).parameters.values()
+    indices = [0 for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD][1:]
+    # A loader for prediction often gives the inputs alone.
+    for given in (batch, *parts[:1], *[parts[:1]] * bool(parts)):
+        yield (given, *indices), {}
+
+
+def _trace(copy: nn.Module, tracer: Tracer, method: str, args: Any, kwargs: dict[str, Any]) -> list[Route]:
+    recorder = Recorder()
+    set_path(copy, training=False)
+
+    def traced(*args: Any, **kwargs: Any) -> None:
+        with tracer.watch(copy, recorder=recorder) as watch:
+            watch.freeze_outputs(getattr(copy, method)(*args, **kwargs))
+
+    with isolated():
+        Program((Step(traced, tuple(args), kwargs),)).run(copy)
+    program = recorder.program()
+    # The program ends at its last layer, whose result is not what the method returns.
+    return [Route(program, False, ignore_outputs=("*",))] if program else []

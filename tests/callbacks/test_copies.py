@@ -1,0 +1,148 @@
+"""Moving averages and teachers that the user's own code keeps."""
+
+import copy
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import prunekit
+from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
+from tests.oracles import leftovers, torch_macs
+
+X, _ = dataset(8).tensors
+PRUNERS = {
+    "fisher": lambda: prunekit.GroupFisherPruningCallback(interval=2, end_step=4, round_to=1),
+    "lasso": lambda: prunekit.LassoPruningCallback(keep=0.5, samples=16, round_to=1),
+}
+
+
+class Averaged(Classifier):
+    """Updates its average after each batch, and validates it."""
+
+    def __init__(self):
+        super().__init__(Residual(norm=False))
+        self.ema, self.biases = copy.deepcopy(self.net).requires_grad_(False), []
+        self.biases.append(self.net.fc.bias.detach().clone())
+
+    def update(self):
+        self.blend()
+        self.biases.append(self.net.fc.bias.detach().clone())
+
+    @torch.no_grad()
+    def blend(self):
+        for average, parameter in zip(self.ema.parameters(), self.net.parameters(), strict=True):
+            average.lerp_(parameter, 0.5)
+
+    def on_train_batch_end(self, *_):
+        self.update()
+
+    def forward(self, x):
+        return self.ema(x)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
+
+
+class MeanTeacher(Averaged):
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        with torch.no_grad():
+            target = self.ema(batch[0].flip(3))
+        return F.cross_entropy(logits, batch[1]) + F.mse_loss(logits, target)
+
+
+class InsideTheStep(MeanTeacher):
+    def blend(self):
+        for average, parameter in zip(self.ema.parameters(), self.net.parameters(), strict=True):
+            average.data = average.data * 0.5 + parameter.data * 0.5
+
+    def training_step(self, batch, batch_idx):
+        self.update()
+        return super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+class EachEpoch(MeanTeacher):
+    """Its first update comes after the last cut, and holds the old tensors by then."""
+
+    def blend(self):
+        averages = self.ema.state_dict()
+        for key, value in self.net.state_dict().items():
+            averages[key].lerp_(value, 0.5)
+
+    def on_train_batch_end(self, *_):
+        pass
+
+    def on_train_epoch_end(self):
+        self.update()
+
+
+@pytest.mark.parametrize("pruner", PRUNERS)
+@pytest.mark.parametrize("kind", [Averaged, MeanTeacher, InsideTheStep, EachEpoch])
+def test_hand_written_average_shrinks_with_its_network_and_reloads(kind, pruner):
+    module = kind()
+    fit(module, PRUNERS[pruner](), val=loader(samples=8), max_epochs=2).save_checkpoint("last.ckpt")
+    assert 0.47 <= torch_macs(module.net, X) / torch_macs(Residual(), X) <= 0.5
+    assert prunekit.Plan.of(module.ema).kept == prunekit.Plan.of(module.net).kept
+    assert not leftovers(module)
+    torch.testing.assert_close(prunekit.load_pruned(kind(), "last.ckpt")(X), module(X))
+    if pruner == "fisher":
+        expected = module.biases[0]
+        for bias in module.biases[1:]:
+            expected = (expected + bias) / 2
+        torch.testing.assert_close(module.ema.fc.bias, expected)
+
+
+def test_average_of_a_still_network_stays_equal_to_it_through_a_refit_and_a_resume():
+    def still():
+        module = MeanTeacher()
+        module.lr = 0
+        return module
+
+    def pruner():
+        return prunekit.GroupFisherPruningCallback(interval=3, end_step=6, round_to=1, repair=True)
+
+    with pytest.warns(prunekit.PrunekitWarning, match="before the budget"):
+        fit(still(), pruner(), StopAt(4), max_epochs=2).save_checkpoint("between.ckpt")
+    fit(module := still(), pruner(), max_epochs=2, ckpt_path="between.ckpt")
+    torch.testing.assert_close(module.ema.state_dict(), module.net.state_dict())
+
+
+def test_frozen_teacher_of_the_same_architecture_stays_whole():
+    class Taught(MeanTeacher):
+        def blend(self):
+            assert next(self.ema.parameters()).device == self.device
+
+    module = Taught()
+    dense = copy.deepcopy(module.ema.state_dict())
+    fit(module, PRUNERS["fisher"](), max_epochs=2)
+    assert torch_macs(module.net, X) <= 0.5 * torch_macs(Residual(), X)
+    torch.testing.assert_close(module.ema.state_dict(), dense, atol=0, rtol=0)
+
+
+class AveragingCallback(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+        self.shadow = {name: parameter.detach().clone() for name, parameter in module.net.named_parameters()}
+        self.shadows = [parameter.detach().clone() for parameter in module.parameters()]
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        self.average.update_parameters(module)
+        for shadow, (name, parameter) in zip(self.shadows, module.net.named_parameters(), strict=True):
+            shadow.lerp_(parameter, 0.5)
+            self.shadow[name].lerp_(parameter, 0.5)
+
+
+@pytest.mark.parametrize("pruner", PRUNERS)
+def test_averages_that_a_callback_holds_follow_too(pruner):
+    module, callback = Classifier(Residual(norm=False), lr=0), AveragingCallback()
+    fit(module, PRUNERS[pruner](), callback, max_epochs=2)
+    assert module.net.fc.in_features < 32
+    for average in (callback.average.parameters(), callback.shadow.values(), callback.shadows):
+        torch.testing.assert_close(list(average), list(module.parameters()))
