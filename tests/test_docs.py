@@ -47,7 +47,7 @@ def test_links_lead_somewhere(page):
 
 def test_reference_names_everything_public():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [name for name in prunekit.__all__ if f"`{name}" not in reference] == []
+    assert [name for name in prunekit.__all__ if not re.search(rf"`{name}[`(]", reference)] == []
 
 
 def test_public_names_import_without_the_optional_packages():

@@ -23,6 +23,7 @@ PRUNERS = {
     "fisher": lambda **more: prunekit.GroupFisherPruningCallback(**{"interval": 3, "round_to": 1, **more}),
     "repair": lambda **more: PRUNERS["fisher"](repair=True, **more),
     "lasso": lambda **more: prunekit.LassoPruningCallback(**{"keep": 0.5, "start_step": 2, "round_to": 1, **more}),
+    "auto": lambda **more: prunekit.AutoPruningCallback(**{"start_step": 2, "round_to": 1, **more}),
 }
 
 
@@ -77,7 +78,9 @@ def test_run_interrupted_before_within_or_after_an_event_resumes_to_the_same_mod
         torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize(("first", "second"), [("fisher", "lasso"), ("lasso", "fisher"), ("lasso", None)])
+@pytest.mark.parametrize(
+    ("first", "second"), [("fisher", "lasso"), ("lasso", "auto"), ("auto", "fisher"), ("lasso", None)]
+)
 @pytest.mark.parametrize("keep", [0.45, 0.3])
 def test_budget_stays_a_share_of_the_dense_model_under_another_pruner(first, second, keep):
     fit(Classifier(), PRUNERS[first](keep=0.45), max_epochs=2).save_checkpoint("run.ckpt")

@@ -176,7 +176,7 @@ class GroupFisherPruner(Pruner):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        if self.selection:
+        if state and self.selection:
             scores = self.selection.scores
             state |= {
                 "budget": asdict(self.budget),

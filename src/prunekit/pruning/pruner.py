@@ -244,7 +244,7 @@ class Pruner:
         try:
             self._take_up()
         except BaseException:
-            self.reset()
+            self.analysis = None  # type: ignore[assignment]
             raise
 
     def _take_up(self) -> None:

@@ -30,3 +30,13 @@ def total_steps(trainer: pl.Trainer) -> int | None:
     if steps < 0 or not math.isfinite(steps):
         return None
     return int(min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps)
+
+
+def validations_left(trainer: pl.Trainer) -> int | None:
+    """How many validations lie ahead, one that follows today's step included. None if that is not known."""
+    total, batches = total_steps(trainer), trainer.val_check_batch
+    if total is None or batches is None or not math.isfinite(batches):
+        return None
+    period = math.ceil(batches / trainer.accumulate_grad_batches) * max(1, len(trainer.optimizers))
+    period *= trainer.check_val_every_n_epoch or 1
+    return max(0, total // period - (trainer.global_step - 1) // period)
