@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from prunekit.pruning.auto.pruner import AutoPruner as AutoPruner
     from prunekit.pruning.fisher import GroupFisherPruner as GroupFisherPruner
     from prunekit.pruning.lasso import LassoPruner as LassoPruner
+    from prunekit.pruning.latency import Latency as Latency
     from prunekit.pruning.magnitude import prune as prune
     from prunekit.pruning.pruner import Pruner as Pruner
     from prunekit.pruning.resources import Resource as Resource
@@ -45,6 +46,7 @@ _HOMES = {
     "GroupFisherPruningCallback": "callbacks.fisher",
     "LassoPruner": "pruning.lasso",
     "LassoPruningCallback": "callbacks.lasso",
+    "Latency": "pruning.latency",
     "Pruner": "pruning.pruner",
     "PruningCallback": "callbacks.pruning",
     "Resource": "pruning.resources",

@@ -31,7 +31,7 @@ class AutoPruningCallback(PruningCallback):
 
     Args:
         keep: The share of the cost that remains; by default half. With `max_drop`, the furthest that it may go: 0.1.
-        resource: What `keep` counts: "flops", "params", "activations", or a `Resource`.
+        resource: What `keep` counts: "flops", "params", "activations", "latency", or a `Resource`.
         monitor: A metric that validation logs. Give it, `mode` and `max_drop` together.
         mode: "max" if higher is better, "min" if lower is.
         max_drop: How much worse than the dense model's the metric may be, in its own units.

@@ -21,7 +21,7 @@ class GroupFisherPruningCallback(PruningCallback):
 
     Args:
         keep: The share of the cost that remains.
-        resource: What the budget counts: "flops", "params" or "activations".
+        resource: What the budget counts: "flops", "params", "activations", "latency", or a `Resource`.
         normalize: What a score is divided by: what the channel costs in "activations", "flops" or "params"; or "none".
         interval: Optimizer steps between pruning events.
         start_step: The step from which channels are scored.

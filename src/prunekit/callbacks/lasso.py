@@ -17,7 +17,7 @@ class LassoPruningCallback(PruningCallback):
     Args:
         prune_ratio: The share of its channels that every prunable group loses. Give this or `keep`.
         keep: The share of the cost that remains.
-        resource: What `keep` counts: "flops", "params" or "activations".
+        resource: What `keep` counts: "flops", "params", "activations", "latency", or a `Resource`.
         samples: Training samples to calibrate on, over all ranks; an epoch if that has fewer.
         positions: Output positions that each layer takes from each sample.
         refine: After LASSO, swap kept and dropped channels while the refit improves. False is the paper's method.

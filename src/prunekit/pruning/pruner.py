@@ -46,7 +46,7 @@ class Pruner:
     Args:
         model: May be wrapped in `DistributedDataParallel`, which is then rebuilt after each cut.
         keep: The share of the cost that remains.
-        resource: What the budget counts: "flops", "params", "activations", or a `Resource`.
+        resource: What the budget counts: "flops", "params", "activations", "latency", or a `Resource`.
         start_step: No cut is made until this optimizer step, counted from 0, is over.
         round_to: Pruned widths are multiples of this, which hardware runs faster.
         exclude: Globs on module paths. These modules keep their input and output widths.
@@ -92,7 +92,8 @@ class Pruner:
         self.reset()
         if model is not None:
             model = self._ddp.module if self._ddp else model
-            self.attach(model, Run(ranks=Ranks.everyone() if distributed or self._ddp else Ranks()))
+            ranks = Ranks.everyone() if distributed or self._ddp else Ranks()
+            self.attach(model, Run(ranks=ranks, progress=ranks.rank == 0))
             self.adopt(trace(model, example_input, exclude=self.exclude, ignore_outputs=self.ignore_outputs))
 
     # What a method implements.
@@ -252,7 +253,7 @@ class Pruner:
             measurements, run = self._measurements, self.run
             if measurements is None:
                 measurements = run.ranks.from_first(
-                    self.resource.measure, self.model, self.analysis, progress=run.progress
+                    self.resource.measure, self.model, self.analysis, progress=run.progress, budget=self.budget
                 )
             self._price(measurements)
         self.prepare()
@@ -280,7 +281,7 @@ class Pruner:
                 apply_cut(average, cut)
             event.write(self.model, averages)
             self.history.append((step, self.share()))
-            self._is_done = self.is_met()
+        self._is_done = self.is_met()  # even with no cut, if a measured cost has been corrected
         self.after_event(step)
         return cut
 
@@ -314,7 +315,10 @@ class Pruner:
         self.history, self.steps = [tuple(event) for event in state["history"]], state.get("steps", 0)
         self._measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None
         if self.resource and self._measurements is not None:
-            self._price(self._measurements)
+            if self.resource.can_reuse(self._measurements):
+                self._price(self._measurements)
+            else:
+                self._measurements = None
         self.restore(state)
         self._is_done = self.budget.resource in self.analysis.costs and self.is_met()
         if self.model is not None:
