@@ -42,9 +42,9 @@ def train_and_prune(out: Path, data: VOCDataModule, dense_epochs: int, pruning_e
     dense.fit(build(lr=5e-3), data)
     dense.save_checkpoint(out / "dense.ckpt")
 
-    print("Pruning it to half its FLOPs, and fine-tuning it")
-    pruner = prunekit.GroupFisherPruningCallback(keep=0.5, interval=5, round_to=4)
-    pruned = trainer(max_epochs=pruning_epochs, limit_val_batches=0, callbacks=[pruner])
+    print("Pruning it to half its FLOPs, and distilling the dense model into it")
+    callbacks = [prunekit.AutoPruningCallback(keep=0.5), prunekit.DistillationCallback()]
+    pruned = trainer(max_epochs=pruning_epochs, limit_val_batches=0, callbacks=callbacks)
     pruned.fit(build(lr=3e-3, checkpoint=out / "dense.ckpt"), data)
     pruned.save_checkpoint(out / "pruned.ckpt")
 

@@ -41,6 +41,12 @@ def sooner(recipe):
     return f"--trainer.callbacks={json.dumps(callbacks)}"
 
 
+def untimed(recipe):
+    """The recipe's own callbacks, without the report's timing."""
+    callbacks = yaml.safe_load(recipe_text(recipe).replace("latency: true", "latency: false"))["trainer"]["callbacks"]
+    return f"--trainer.callbacks={json.dumps(callbacks)}"
+
+
 def voc_with_trainval():
     lists = write_shapes("data/bccd", train=5, val=0, test=1, size=48) / "ImageSets/Main"
     (lists / "train.txt").rename(lists / "trainval.txt")
@@ -50,6 +56,8 @@ def voc_with_trainval():
 def test_fashion_recipes_train_then_halve():
     idx("data/fashion-mnist")
     fit("fashion_resnet8.yaml")
+    fit("fashion_resnet8_auto.yaml", untimed("fashion_resnet8_auto.yaml"))
+    assert 0.4 < kept_flops("runs/fashion_resnet8_auto/pruned.ckpt") <= 0.5
     fit("fashion_resnet8_fisher.yaml", sooner("fashion_resnet8_fisher.yaml"))
     assert 0.4 < kept_flops("runs/fashion_resnet8_fisher/pruned.ckpt") <= 0.5
     fit("fashion_resnet8_lasso_distilled.yaml")
@@ -77,6 +85,8 @@ def test_bccd_ssd_recipe_trains():
 def test_bccd_retinanet_recipes_train_then_prune():
     voc_with_trainval()
     fit("bccd_retinanet.yaml", "--model.backbone_weights=null", "--model.model_args={min_size: 64, max_size: 64}")
+    fit("bccd_retinanet_auto.yaml")
+    assert 0.4 < kept_flops("runs/bccd_retinanet_auto/pruned.ckpt") <= 0.5
     for name in ("bccd_retinanet_fisher", "bccd_retinanet_fisher_cwd"):
         fit(f"{name}.yaml", sooner(f"{name}.yaml"))
         assert 0.4 < kept_flops(f"runs/{name}/pruned.ckpt") <= 0.5
@@ -104,6 +114,7 @@ def test_imagenet_recipe_takes_a_few_steps():
     ("fragment", "name"),
     [
         ("group_fisher", "GroupFisherPruningCallback"),
+        ("auto_pruning", "AutoPruningCallback"),
         ("auto_distillation", "DistillationCallback"),
         ("lasso", "LassoPruningCallback"),
         ("flops_report", "FLOPsReportCallback"),

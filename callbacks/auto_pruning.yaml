@@ -1,0 +1,9 @@
+# Adds the recommended pruner: one cut to half the FLOPs, with a refit, at the start of the run.
+#   prunekit fit -c recipe.yaml -c auto_pruning.yaml -c auto_distillation.yaml
+trainer:
+  callbacks+:
+    - class_path: prunekit.AutoPruningCallback
+      init_args:
+        keep: 0.5
+        resource: flops
+        exclude: []
