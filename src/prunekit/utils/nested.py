@@ -1,6 +1,7 @@
 """Reaching the tensors inside whatever a model takes or returns."""
 
 import copy
+import functools
 import gc
 import inspect
 from collections import deque
@@ -26,9 +27,16 @@ def _is_record(value: Any) -> bool:
 
 def _fields(record: Any) -> dict[str, Any]:
     """An object's attributes, whether they lie in its dict or in slots."""
-    slots = inspect.getmembers(type(record), inspect.ismemberdescriptor) if hasattr(record, "__slots__") else []
-    named = {name: getattr(record, name) for name, _ in slots if not name.startswith("__") and hasattr(record, name)}
-    return {**named, **getattr(record, "__dict__", {})}
+    slots = _slot_names(type(record)) if hasattr(record, "__slots__") else []
+    return {
+        **{name: getattr(record, name) for name in slots if hasattr(record, name)},
+        **getattr(record, "__dict__", {}),
+    }
+
+
+@functools.cache
+def _slot_names(kind: Any) -> list[str]:
+    return [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor) if not name.startswith("__")]
 
 
 def addressed(value: Any, kind: Any = Tensor, _at: Address = (), _depth: int = 0) -> Iterator[tuple[Address, Any]]:
@@ -62,7 +70,7 @@ def hidden_tensors(value: Any) -> list[Tensor]:
             found.append(item)
         else:
             waiting += (item.__closure__ or ()) if isinstance(item, FunctionType) else gc.get_referents(item)
-    return found
+    return sorted(found, key=lambda tensor: tensor.shape)  # a set's own order changes from run to run
 
 
 def items_of(value: Any) -> dict[Any, Any]:
