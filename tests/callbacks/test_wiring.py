@@ -4,8 +4,10 @@ import copy
 import random
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -228,3 +230,40 @@ def test_random_wirings_end_equal_to_the_twin_or_with_the_error():
 @pytest.mark.parametrize("hundred", range(10))
 def test_a_thousand_random_wirings(hundred):
     assert {random_run(100 * hundred + seed) for seed in range(100)} == {True, False}
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn, self.fc = nn.Conv2d(3, 16, 2, 2), nn.GRU(16, 16, batch_first=True), nn.Linear(16, 4)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(16, 4, 32, batch_first=True) for _ in range(3))
+
+    def forward(self, x):
+        x = self.embed(x).flatten(2).transpose(1, 2)
+        for layer in self.layers:
+            x = x if self.training and self.drops and torch.rand(()) < 0.4 else layer(x)
+        return self.fc(self.rnn(x)[0][:, -1])
+
+    drops = False
+
+
+def vit(name, **options):
+    return timm.create_model(name, img_size=16, num_classes=4, drop_path_rate=0.2, **options)
+
+
+NETWORKS = {
+    "sequences": Sequences,
+    "vit": lambda: vit("vit_tiny_patch16_224", patch_size=8, embed_dim=32, num_heads=4, depth=2),
+    "swin": lambda: vit("swin_tiny_patch4_window7_224", embed_dim=16, depths=(2, 1), num_heads=(2, 4), window_size=2),
+    "shufflenet": lambda: torchvision.models.ShuffleNetV2([2, 1, 1], [8, 16, 16, 16, 16], num_classes=4),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_validation_a_last_small_batch_and_dropped_layers_raise_no_false_alarm(name):
+    module, data = Classifier(NETWORKS[name](), lr=1e-3), loader(6, samples=14, size=16)
+    module.on_train_epoch_end = lambda: setattr(module.net, "drops", True)
+    callback = fisher(keep=0.4, interval=1, end_step=2)
+    assert fit(module, callback, data=data, val=data, max_epochs=3, num_sanity_val_steps=0).global_step == 9
+    assert callback.done
+    assert not [group for group in callback.analysis.groups if "after the trace" in (group.frozen_because or "")]

@@ -21,6 +21,7 @@ from prunekit.graph import Graph
 from prunekit.graph.layers import KINDS, op_name, weight_axes
 from prunekit.graph.op import RULES
 from prunekit.graph.rules.elementwise import broadcast, is_pointwise, same_as_input
+from prunekit.graph.rules.spatial import resample
 from prunekit.surgery.tensors import slots
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.hooks import wrap_method
@@ -142,7 +143,9 @@ class OpLog(TorchFunctionMode):
             is_elementwise = _is_elementwise(name) or (name == "view_as" and args[0] is args[1])
             if len(set(sized)) > 1 or not is_elementwise:
                 details = _number(current_line() if name in _INDEXING else _axes_named(name, described))
-                key = hash((_number(name), details, tensors[0].ndim, *[value.origin for value in inputs]))
+                # Where positions and indices come from changes with each batch, and says nothing of channels.
+                read = inputs[:1] if RULES.get(name) is resample else [v for v in inputs if v.dtype.is_floating_point]
+                key = hash((_number(name), details, tensors[0].ndim, *[value.origin for value in read]))
             origin = _origin(name, key, is_elementwise, inputs, tuple(tensors[0].shape))
         line = self._note(key, may_shrink and not is_static)
         may_shrink = may_shrink and self._writes_prunable(name, inputs)
