@@ -44,10 +44,10 @@ def batched(program: Program, model: nn.Module, size: int) -> Program:
     ) from failure
 
 
-def guesses(shapes: Sequence[Sequence[int]]) -> list[Program]:
-    """Calls with noise of these shapes: as arguments, and as a detector's list of images."""
+def guesses(paths: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[Program]:
+    """Calls of the modules at `paths` with noise of these shapes: as arguments, and as a detector's list of images."""
     tensors = [_noise(shape, torch.float32, 0.0, 1.0) for shape in shapes]
-    return [Program.of(tuple(tensors)), Program.of(tensors)]
+    return [Program((Step.calling(path, given),)) for path in paths for given in (tuple(tensors), tensors)]
 
 
 def to_plain(program: Program) -> list[Any] | None:

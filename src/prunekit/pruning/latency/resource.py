@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ RUNTIMES = ("torch", "onnxruntime")
 _LOWEST = 0.94  # a model that takes less than this share of its budget is given channels back
 _LEAST_MISS = 1.02  # a model over its budget counts as this far over, so that the next is not just as close
 _PATIENCE = 4  # after this many timings for one budget, any model that meets it will do
+_MOST_TIMINGS = 8
 
 
 class Latency(Resource):
@@ -114,9 +116,16 @@ class Latency(Resource):
             return None
         with self._bench(model, analysis, measurements["input"]) as (bench, _):
             seconds = bench.ratio(counts)[0] * measurements["network_seconds"] + measurements["postprocessing_seconds"]
+        earlier = sum(timed["keep"] == keep for timed in timings)
+        if seconds > allowed and earlier + 1 >= _MOST_TIMINGS:
+            warn(
+                f"After {earlier + 1} timings the pruned model still takes {keep * seconds / allowed:.1%} of the dense "
+                f"one's time, which misses keep={keep:g}. Lower keep, or prune again on a quiet machine."
+            )
+            return None
         if seconds > allowed:
             seconds = max(seconds, _LEAST_MISS * allowed)
-        elif seconds >= _LOWEST * allowed or sum(timed["keep"] == keep for timed in timings) >= _PATIENCE:
+        elif seconds >= _LOWEST * allowed or earlier >= _PATIENCE:
             return None
         return {**measurements, "timings": [*timings, {"counts": counts.tolist(), "seconds": seconds, "keep": keep}]}
 
@@ -165,9 +174,11 @@ def _was_pruned_before(model: nn.Module, analysis: Analysis) -> bool:
 
 
 def _guess(model: nn.Module, analysis: Analysis) -> Program:
-    """For a run that is resumed from a checkpoint without a stored input."""
+    """For a run that is resumed from a checkpoint without a stored input: the model, or what holds its layers."""
     copy = working_copy(model)
-    for program in inputs.guesses(analysis.input_shapes):
+    paths = [layer.module.split(".") for layer in analysis.graph.layers.values()]
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    for program in inputs.guesses(["", ".".join(names[0] for names in shared)], analysis.input_shapes):
         with suppress(Exception):
             program.run(copy)
             return program

@@ -1,7 +1,8 @@
 """Each layer's time as a function of its widths, fitted to profiles of the whole model at other widths.
 
 A layer takes `a + b * inputs + c * outputs + d * inputs * outputs`, with no coefficient below zero. Its widths are
-first rounded up to a step, since kernels work on blocks of channels.
+first rounded up to a step, since kernels work on blocks of channels: in the product alone, or in every term where a
+runtime keeps its tensors padded between layers.
 """
 
 import itertools
@@ -13,9 +14,10 @@ import numpy as np
 from prunekit.graph import Graph
 from prunekit.pruning.latency.profile import Profile
 
-Table = dict[str, Any]  # "layers": by weight key, its step and its four coefficients; "fixed": the other seconds
+Table = dict[str, Any]  # "layers": by weight key, its two steps and its four coefficients; "fixed": the other seconds
 
-_STEPS = (1, 8, 16, 32, 64)
+_NO_STEPS = 1, 1  # of the linear terms, and of the product
+_STEPS = (_NO_STEPS, *((linear, step) for step in (8, 16, 32, 64) for linear in (step, 1)))
 _CLEAR_GAIN = 0.95  # a wider step must leave less than this share of the error
 _TERMS = np.array(list(itertools.product((0.0, 1.0), repeat=4))[1:])
 
@@ -33,10 +35,11 @@ class _Widths:
                 self.per_unit[side, index] = np.bincount(graph.group_of[units], minlength=len(sizes)) / sizes
         self.traced = np.maximum(self.per_unit @ sizes, 1)
 
-    def terms(self, counts: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+    def terms(self, counts: np.ndarray, steps: Any) -> np.ndarray:
         """One row of four for each layer."""
-        inputs, outputs = np.ceil(self.per_unit @ np.append(counts, 1) / steps - 1e-9) * steps / self.traced
-        return np.stack([np.ones_like(inputs), inputs, outputs, inputs * outputs], axis=-1)
+        channels = self.per_unit @ np.append(counts, 1)
+        linear, product = (np.ceil(channels / step - 1e-9) * step / self.traced for step in steps)
+        return np.stack([np.ones_like(linear[0]), *linear, product[0] * product[1]], axis=-1)
 
 
 def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile]) -> Table:
@@ -49,14 +52,15 @@ def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile])
     widths = _Widths(graph, weights)
     seconds = np.array([[profile.layers[key] for profile in profiles] for key in weights])
     terms = {step: np.stack([widths.terms(each, step) for each in counts], axis=1) for step in _STEPS}
-    seconds = seconds / _drift(terms[1], seconds)
+    closest = min(terms.values(), key=lambda each: _nonnegative_fit(each, seconds)[1].sum())
+    seconds = seconds / _drift(closest, seconds)
     fits = {step: _nonnegative_fit(terms[step], seconds) for step in _STEPS}
     layers = {}
     for kind in set(kinds.values()):
         rows = [row for row, key in enumerate(weights) if kinds[key] == kind]
-        errors = {step: fits[step][1][rows] @ seconds[rows].mean(axis=1) for step in _STEPS}
-        step = min(_STEPS, key=lambda step: errors[step] * (_CLEAR_GAIN if step == 1 else 1))
-        layers |= {weights[row]: [step, *fits[step][0][row].tolist()] for row in rows}
+        errors = {step: fits[step][1][rows].round(9) @ seconds[rows].mean(axis=1) for step in _STEPS}
+        step = min(_STEPS, key=lambda step: errors[step] * (_CLEAR_GAIN if step == _NO_STEPS else 1))
+        layers |= {weights[row]: [*step, *fits[step][0][row].tolist()] for row in rows}
     return {"layers": {key: layers[key] for key in weights}, "fixed": fixed}
 
 
@@ -82,8 +86,8 @@ def _nonnegative_fit(terms: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray
 def seconds_by(table: Table, graph: Graph) -> Callable[[np.ndarray], float]:
     """The sum over the layers, as a function of the counts."""
     layers: Mapping[str, Sequence[float]] = table["layers"]
-    widths, rows = _Widths(graph, list(layers)), np.array(list(layers.values())).reshape(-1, 5)
-    steps, coefficients = rows[:, 0], rows[:, 1:].copy()
+    widths, rows = _Widths(graph, list(layers)), np.array(list(layers.values())).reshape(-1, 6)
+    steps, coefficients = rows[:, :2].T, rows[:, 2:].copy()
     # Where no slope shows through the noise, a narrower layer is still the better guess.
     coefficients[:, 3] += 1e-3 * coefficients.sum(axis=1)
     return lambda counts: table["fixed"] + float(np.vdot(widths.terms(counts, steps), coefficients))
