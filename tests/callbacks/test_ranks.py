@@ -1,5 +1,6 @@
 """Two gloo ranks, forked, since a fresh interpreter takes seconds to start."""
 
+import copy
 import datetime
 import threading
 
@@ -15,7 +16,8 @@ import prunekit
 from prunekit.errors import DataError, TrainingError, UnsupportedError
 from prunekit.utils.ranks import Ranks
 from tests.callbacks.ddp_runs import module
-from tests.modules import dataset
+from tests.callbacks.test_wiring import Scheduled, assert_twin_on, fisher
+from tests.modules import dataset, fit
 
 X, Y = dataset(8).tensors
 
@@ -78,6 +80,8 @@ def errors_of(rank):
         with pytest.raises((type(error), TrainingError)) as caught:
             Ranks.everyone().from_first(fail, error)
         seen.append(f"{caught.type.__name__}: {caught.value}")
+    with pytest.raises((ValueError, TrainingError), match="process group has not been initialized"):
+        Ranks.everyone().from_first(dist.barrier)
     return [*seen, Ranks.everyone().from_first(lambda: f"from rank {rank}")]
 
 
@@ -87,3 +91,18 @@ def test_any_error_on_rank_zero_reaches_the_other_rank_with_its_cause():
     assert second[:2] == ["DataError: no images", "TrainingError: Rank 0 failed with MemoryError: out of memory"]
     assert second[2].startswith("TrainingError: Rank 0 failed with OSError: [Errno held]")  # it cannot be pickled
     assert first[3] == second[3] == "from rank 0"
+
+
+class Gathers(Scheduled):
+    """Rank 0 alone runs `test_step` on a copy, to see which layers it uses."""
+
+    def test_step(self, batch, batch_idx):
+        return self.all_gather(self.net(batch[0]))
+
+
+def test_wiring_that_only_rank_one_takes_before_the_first_cut_is_merged():
+    module = Gathers(lambda self: "skip" if self.global_rank == 1 and self.global_step == 2 else "plain")
+    dense = copy.deepcopy(module.net)
+    fit(module, fisher(keep=0.7), max_steps=10, strategy="ddp_fork", devices=2)
+    assert prunekit.count(module.net, X).flops <= 0.7 * prunekit.count(dense, X).flops
+    assert_twin_on(["skip", "plain"], module, dense)

@@ -14,12 +14,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 from prunekit.errors import UnsupportedError
+from prunekit.trainer.compat import before_batch_transfer, combined_as_in_training, forget_iterator, training_loaders
 from prunekit.utils.isolation import forked_rng
 
 
 def check_rereadable(trainer: pl.Trainer, remedy: str) -> None:
-    combined = trainer.fit_loop._combined_loader
-    for loader in combined.flattened if combined is not None else ():
+    for loader in training_loaders(trainer):
         if (source := _one_shot_part(loader)) is not None:
             raise UnsupportedError(
                 f"Calibration reads the training data a second time, but {type(source).__name__} is or holds an "
@@ -63,13 +63,10 @@ def training_batches(trainer: pl.Trainer, data: Iterable[Any] | None = None) -> 
             if not isinstance(getattr(data, "sampler", None), DistributedSampler):  # else each rank has its share
                 batches = itertools.islice(batches, trainer.global_rank, None, trainer.world_size)
         else:
-            original: Any = trainer.fit_loop._combined_loader
-            combined = copy.copy(original)
-            combined.flattened = [_detached(loader, trainer.global_step) for loader in original.flattened]
-            combined._iterator = None
-            stack.callback(setattr, combined, "_iterator", None)  # which ends the workers
+            loaders = [_detached(loader, trainer.global_step) for loader in training_loaders(trainer)]
+            combined = stack.enter_context(combined_as_in_training(trainer, loaders))
             limit = trainer.num_training_batches
-            batches = (item[0] for item in itertools.islice(combined, int(limit) if math.isfinite(limit) else None))
+            batches = itertools.islice(combined, int(limit) if math.isfinite(limit) else None)
         yield (_transferred(trainer, batch) for batch in batches if batch is not None)
 
 
@@ -88,8 +85,7 @@ def _detached(source: Any, seed: int, copies: dict[int, Any] | None = None) -> A
         return source
     attributes = _attributes(clone)  # past DataLoader's `__setattr__`, which refuses these
     if isinstance(source, DataLoader):
-        # A persistent iterator would be reset under the Trainer's feet.
-        attributes.update(_iterator=None, persistent_workers=False)
+        forget_iterator(clone)
     for name, value in attributes.items():
         if isinstance(value, DataLoader | Sampler | Dataset) or name in ("sampler", "batch_sampler"):
             attributes[name] = _detached(value, seed, copies)
@@ -104,5 +100,5 @@ def _detached(source: Any, seed: int, copies: dict[int, Any] | None = None) -> A
 
 def _transferred(trainer: pl.Trainer, batch: Any) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    batch = before_batch_transfer(trainer.lightning_module, batch)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)

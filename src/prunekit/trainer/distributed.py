@@ -7,6 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.nn.parallel import DistributedDataParallel
 
+from prunekit.trainer.compat import restart_static_graph
 from prunekit.utils.ddp import rebuilding_ddp
 from prunekit.utils.ranks import Ranks
 
@@ -29,4 +30,5 @@ def outside_ddp(trainer: pl.Trainer) -> Iterator[None]:
         return
     with rebuilding_ddp(strategy.model, strategy.configure_ddp):
         strategy.model = trainer.lightning_module
+        restart_static_graph(strategy)
         yield

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from prunekit.trainer.compat import is_lightning
-from prunekit.utils.hooks import wrap_method
+from prunekit.trainer.compat import around_early_stopping, average_of, is_lightning
 
 T = TypeVar("T")
 
@@ -26,7 +25,7 @@ def _callbacks(trainer: Any, *class_names: str) -> list[Any]:
 
 def averaged_copies(trainer: pl.Trainer) -> list[nn.Module]:
     """The copies of the module that weight averaging keeps."""
-    copies = [each._average_model for each in _callbacks(trainer, "WeightAveraging", "StochasticWeightAveraging")]
+    copies = [average_of(each) for each in _callbacks(trainer, "WeightAveraging", "StochasticWeightAveraging")]
     averaged = torch.optim.swa_utils.AveragedModel
     return [copy.module if isinstance(copy, averaged) else copy for copy in copies if copy is not None]
 
@@ -57,7 +56,7 @@ def early_stopping_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iter
 
     with ExitStack() as stack:
         for stopper in _callbacks(trainer, "EarlyStopping"):
-            stack.callback(wrap_method(stopper, "_run_early_stopping_check", check_if_ready))
+            stack.callback(around_early_stopping(stopper, check_if_ready))
         yield
 
 

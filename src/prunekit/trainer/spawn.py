@@ -5,7 +5,6 @@ first is unpickle rank 0's extra results, so the resizing travels as one of thos
 """
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +13,13 @@ import pytorch_lightning as pl
 import torch
 
 from prunekit.checkpoint.plan import Plan
-from prunekit.trainer.compat import is_lightning
+from prunekit.trainer.compat import is_spawning, trainer_on_the_stack
 from prunekit.utils.hooks import wrap_method
 
 
 def return_pruned_model_to_parent(trainer: pl.Trainer, callback: Any) -> None:
     launcher = trainer.strategy.launcher
-    if not (is_lightning(launcher, "_MultiProcessingLauncher") and trainer.is_global_zero):
+    if not (is_spawning(launcher) and trainer.is_global_zero):
         return
 
     def with_plan(get_extra_results: Callable[..., dict[str, Any]], trainer: pl.Trainer) -> dict[str, Any]:
@@ -47,10 +46,7 @@ def _receive(state_key: str, path: str) -> None:
         delivered = torch.load(path, "cpu", weights_only=True)
     finally:
         os.remove(path)
-    frame: Any = sys._getframe()
-    while not is_lightning(frame.f_locals.get("trainer"), "Trainer"):
-        frame = frame.f_back
-    trainer = frame.f_locals["trainer"]
+    trainer = trainer_on_the_stack()
     plan = Plan.from_dict(delivered["plan"])
     plan.apply(trainer.lightning_module, prefix="")
     for callback in trainer.callbacks:

@@ -1,7 +1,6 @@
 """Contexts for extra runs of a model, which leave the generators, the compiler and the precision as they were."""
 
 import random
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from prunekit.utils.devices import accelerator_in_use
+from prunekit.utils.torch_compat import is_compiler_loaded
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def exact_float32() -> Iterator[None]:
 @contextmanager
 def eager() -> Iterator[None]:
     """Run compiled code as plain Python, where its ops can be seen."""
-    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and the import takes a second
+    if not is_compiler_loaded():
         yield
         return
     with torch.compiler.set_stance("force_eager"):

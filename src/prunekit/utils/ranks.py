@@ -1,6 +1,7 @@
 """Adding up statistics, and agreeing on results, across the processes of a distributed run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -59,7 +60,8 @@ class Ranks:
                 raise error
             return cast(T, result)
         try:
-            value = work(*args, **kwargs)
+            with _alone() if self.size > 1 else nullcontext():
+                value = work(*args, **kwargs)
         except Exception as failure:
             # Another library's error may not survive pickling, and then the others would only see a closed connection.
             kind = type(failure) if isinstance(failure, PrunekitError) else TrainingError
@@ -74,3 +76,13 @@ class Ranks:
             tensor = tensor.contiguous()
             dist.broadcast(tensor, src=0)
         return tensor
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Hide the process group. The user's code then runs as in one process, or raises, and cannot wait for ever."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
