@@ -24,7 +24,7 @@ def load_image(path: Path, stated_size: tuple[int, int] | None = None) -> Image.
         image = _decoded(stored, path)
         if not _labelled_unturned(image, stated_size):
             image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):
+        if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PNG"):  # before Pillow 10.3
             # Pillow's own conversion clips at 255, which leaves a white image.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if "transparency" in image.info and image.mode == "P":

@@ -18,6 +18,7 @@ from prunekit.tasks.networks import without_first_weights
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule, attached_trainer
 from prunekit.utils.options import as_patterns, check_choice
+from prunekit.utils.torch_compat import CLI_INSTANTIATOR
 
 TASK_ENTRY = "prunekit_task"
 # Where training started. These stay out of the saved hyperparameters, so that a finished checkpoint loads alone.
@@ -120,7 +121,7 @@ class ReadyTask(HyperparametersMixin, EitherLightningModule):
     ) -> Any:
         """Lightning's, except that the file's options can name no parser to read them, and no weights to fetch."""
         if cls.__module__.startswith("prunekit."):  # A user's subclass has arguments of its own.
-            kwargs.update(_instantiator=None, weights=_LOADED_BY_LIGHTNING)
+            kwargs.update({CLI_INSTANTIATOR: None, "weights": _LOADED_BY_LIGHTNING})
             weights_only = weights_only is not False  # Lightning's default unpickles a file from the web.
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs)
 

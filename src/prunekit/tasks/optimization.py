@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
+from prunekit.utils.torch_compat import ONE_CYCLE_PHASES
+
 OptimizerName = Literal["adamw", "sgd"]
 ScheduleName = Literal["one_cycle", "cosine", "step", "constant"]
 
@@ -15,7 +17,7 @@ class _OneCycle(OneCycleLR):
     """A run that is resumed with more epochs follows the longer cycle, where OneCycleLR would stop with an error."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        length = ("total_steps", "_schedule_phases")
+        length = ("total_steps", ONE_CYCLE_PHASES)
         super().load_state_dict({key: value for key, value in state_dict.items() if key not in length})
 
 

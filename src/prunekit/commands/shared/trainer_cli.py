@@ -23,6 +23,7 @@ from prunekit.data.detection import DetectionDataModule
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.base import STARTING_POINTS, ReadyTask
+from prunekit.trainer.compat import add_configured_optimizers
 from prunekit.utils.files import is_file
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class PrunekitCLI(LightningCLI):
         rest = self.config.clone()
         rest.model = rest.data = None
         self.config_init = self.parser.instantiate_classes(rest)
-        self._add_configure_optimizers_method_to_model(None)
+        add_configured_optimizers(self)
         self.trainer = self.instantiate_trainer()
 
     def _build(self, section: str, config: Namespace) -> Any:

@@ -82,8 +82,10 @@ def _read_xml(path: Path) -> etree._Element:
     try:
         top = etree.fromstring(_INVALID_START.sub(b"", read_bytes(path, MAX_XML_BYTES)).rstrip(b"\x1a"), parser)
     except etree.XMLSyntaxError as error:
+        not_utf8 = f"line {error.lineno} is not utf-8 text, nor in a declared encoding. Save it as UTF-8"
         causes = {
-            "Invalid bytes": f"line {error.lineno} is not utf-8 text, nor in a declared encoding. Save it as UTF-8",
+            "Invalid bytes": not_utf8,
+            "Input is not proper UTF-8": not_utf8,  # lxml 5
             "Unsupported encoding": "it declares an unknown encoding. Save it as UTF-8",
             "Excessive depth": _TOO_DEEP,
         }
