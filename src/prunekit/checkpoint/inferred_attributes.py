@@ -74,24 +74,35 @@ def _possible_shares(module: nn.Module, numbers: dict[str, int], axes: list[_Axi
             own = [axis for axis in as_long if "." not in axis.key]
             shares[name] = {axis.share for axis in own or as_long}
         elif is_attention and name in counts:
-            shares[name] = _shares_of_heads(value, channels, numbers, axes, read) or {Fraction(0), Fraction(1)}
+            shares[name] = _shares_of_heads(value, channels, numbers, axes, read)
         elif is_attention and uses.names_attention_width(name):
             if any(axis.side and axis.share in channels for axis in as_long):
                 shares[name] = channels
+        elif is_attention and any(value == numbers[count] for count in counts) and uses.names_width(attribute):
+            continue  # the size of a head, which equals their number by chance
         elif attribute in sized and uses.names_width(attribute) is not False:
-            # The layers that the same methods name are the ones that the number is likely to be about.
-            named = [axis for axis in as_long if axis.key.partition(".")[0] in sized[attribute]]
-            outputs = [axis for axis in axes if axis.side == "out" and axis.key.partition(".")[0] in sized[attribute]]
-            if "split" in sized[attribute] and outputs and outputs[0].dense in (2 * value, 3 * value):
-                named = outputs[:1]
-            shares[name] = {axis.share for axis in named or as_long}
-            if shares[name] and uses.names_width(attribute) is None:
-                shares[name].add(Fraction(1))  # it may equal a width by chance
+            shares[name] = _shares_of_size(value, axes, sized[attribute], bool(uses.names_width(attribute)))
     return {name: found for name, found in shares.items() if found}
 
 
+def _shares_of_size(size: int, axes: list[_Axis], names: frozenset[str], is_width: bool) -> set[Fraction]:
+    """For a number that is handed to `view` or `split`. It is about the tensors whose `names` those methods use."""
+    near = [axis for axis in axes if axis.key.partition(".")[0] in names]
+    first = next((axis for axis in near if axis.side == "out"), None)
+    if "split" in names and first and first.dense >= 2 * size and (first.share == 1 or first.dense / size in (2, 3)):
+        matches = [first]
+    else:
+        matches = [axis for axis in near if axis.dense == size]
+    if not matches:
+        return {axis.share for axis in axes if axis.dense == size and is_width}
+    is_certain = is_width or all("." not in axis.key and not axis.side for axis in matches)
+    return {axis.share for axis in matches} | (set() if is_certain else {Fraction(1)})  # it may match by chance
+
+
 def _shares_of_head_channels(axes: list[_Axis]) -> set[Fraction]:
-    """Queries, keys and values are written by more rows than read them, unlike an embedding or an MLP's channels."""
+    """By the layers' names; or else since more rows write queries, keys and values than read them."""
+    if named := {axis.share for axis in axes if axis.side == "out" and uses.names_queries(axis.key)}:
+        return named
     surplus: Counter[Fraction] = Counter()
     for axis in axes:
         if axis.side:
@@ -103,12 +114,15 @@ def _shares_of_heads(
     heads: int, channels: set[Fraction], numbers: dict[str, int], axes: list[_Axis], read: frozenset[str]
 ) -> set[Fraction]:
     """Where the embedding lost the same share as the heads' channels, each head may have become narrower instead."""
-    if channels == {1} or any(axis.side and axis.share not in channels for axis in axes):
+    inputs = [axis for axis in axes if axis.side == "in"]
+    embedding = [axis for axis in inputs if uses.names_queries(axis.key)] or inputs[:1]
+    if channels == {1} or all(axis.share not in channels for axis in embedding):
         return channels
     if by_head := {axis.share for axis in axes if axis.dense == heads and not axis.side and axis.share != 1}:
         return by_head  # a bias or a scale for each head
     widths = {axis.dense for axis in axes if axis.side}
-    if any(name in read and "head" in name and value * heads in widths for name, value in numbers.items()):
+    sizes = [value for name, value in numbers.items() if name in read and uses.names_attention_width(name)]
+    if any(size * heads in widths for size in sizes):
         return channels  # the code fixes the size of a head
     if any(axis.dense == heads and "table" in axis.key for axis in axes):
         return {Fraction(1)}

@@ -70,7 +70,10 @@ class Plan:
         own_keys = {plain(key): key for key in known}
         match = match_prefix(keys, own_keys, "The plan", removed=prefix, added=None if prefix is None else "")
         if match.missing:
-            raise _other_architecture(match.missing)
+            raise CheckpointError(
+                f"The plan was made for another architecture: this model has no {listing(match.missing)}. "
+                "Build the model that was pruned, or pass the right prefix."
+            )
         targets = {key: own_keys[match.rename(key)] for key in keys}
         cuts = {own: cut for key, own in targets.items() if (cut := self.cut_from(key, known[own]))}
         shrink(model, cuts, attributes=self.attributes_for(model, match.removed, match.rename))
@@ -78,19 +81,18 @@ class Plan:
 
     def attributes_for(self, model: nn.Module, prefix: str, rename: Callable[[str], str]) -> dict[str, int]:
         """The attributes under `prefix`, by `model`'s keys. Raises unless it was built with the same numbers."""
-        wanted = {rename(key): key for key in self.attributes if key.startswith(prefix)}
+        modules = {plain(path): (path, module) for path, module in model.named_modules(remove_duplicate=False)}
         found = {}
-        for path, module in model.named_modules(remove_duplicate=False) if wanted else ():
-            for name, dense in dense_numbers_of(module).items():
-                if key := wanted.pop(plain(key_of(path, name)), None):
-                    if dense != self.dense_attributes[key]:
-                        raise CheckpointError(
-                            f"The plan expects '{key}' to be {self.dense_attributes[key]}, but it is {dense}. "
-                            "Apply it to the model that it was made from, built with the same arguments."
-                        )
-                    found[key_of(path, name)] = self.attributes[key]
-        if wanted:
-            raise _other_architecture(list(wanted.values()))
+        for key, value in self.attributes.items():
+            owner, _, name = rename(key).rpartition(".")
+            if key.startswith(prefix) and owner in modules:
+                path, module = modules[owner]
+                if (dense := dense_numbers_of(module).get(name, "missing")) != self.dense_attributes[key]:
+                    raise CheckpointError(
+                        f"The plan expects '{key}' to be {self.dense_attributes[key]}, but it is {dense}. "
+                        "Apply it to the model that it was made from, built with the same arguments."
+                    )
+                found[key_of(path, name)] = value
         return found
 
     def cut_from(self, key: str, origin: Origin) -> dict[int, list[int]]:
@@ -167,10 +169,3 @@ class Plan:
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is truncated or is not JSON ({error}). Save the plan again.") from error
         return cls.from_dict(data, str(path))
-
-
-def _other_architecture(missing: list[str]) -> CheckpointError:
-    return CheckpointError(
-        f"The plan was made for another architecture: this model has no {listing(missing)}. "
-        "Build the model that was pruned, or pass the right prefix."
-    )

@@ -15,7 +15,8 @@ from torch import nn
 _TAKE_SIZES = {"view", "reshape", "unflatten", "rearrange", "split", "split_with_sizes", "tensor_split", "narrow"}
 _TAKE_SIZES |= {"expand", "zeros", "new_zeros", "layer_norm", "rms_norm"}
 
-_HEAD_COUNT = re.compile(r"(?!.*(dim|size|width|chan|feat|ratio|hidden)).*head.*|n_?h|h", re.IGNORECASE)
+_HEAD_COUNT = re.compile(r"(?!.*dim)(.*heads|(.*_)?(n|num)?head|head_(num|count)|n_?h|h)", re.IGNORECASE)
+_QUERIES = re.compile(r"(^|[._])(q|qk|qkv|query|queries|wq|in_proj)([._]|$)", re.IGNORECASE)
 _ALL_HEADS = re.compile(r"(head|attn|attention|inner|qkv)", re.IGNORECASE)
 _WIDTH = re.compile(
     r"dim|width|chan|feat|hid|embe?d|planes|normalized|split|half|flat|d_model|(^|_)n?ch?\d?(_|$)", re.IGNORECASE
@@ -29,6 +30,11 @@ _NO_WIDTH = re.compile(
 
 def names_head_count(name: str) -> bool:
     return bool(_HEAD_COUNT.fullmatch(name))
+
+
+def names_queries(key: str) -> bool:
+    """Whether a tensor's key is that of a layer which writes queries."""
+    return bool(_QUERIES.search(key))
 
 
 def names_attention_width(name: str) -> bool:
@@ -48,7 +54,7 @@ def attribute_of(name: str) -> str:
 
 @functools.cache
 def names_read(kind: type) -> frozenset[str]:
-    """Every attribute and global that the class's methods name, leaving out its constructor."""
+    """Every attribute and global that the class's methods name, leaving out its constructor and its repr."""
     return frozenset(name for code in _methods(kind) for name in code.co_names)
 
 
@@ -74,7 +80,7 @@ def _methods(kind: type) -> Iterator[CodeType]:
     for base in kind.__mro__:
         for name, member in vars(base).items() if base is not nn.Module else ():
             function = member.fget if isinstance(member, property) else member
-            if name != "__init__" and inspect.isfunction(function):
+            if name not in ("__init__", "__repr__", "extra_repr") and inspect.isfunction(function):
                 yield from _with_nested(getattr(inspect.unwrap(function), "__code__", function.__code__))
 
 

@@ -39,6 +39,11 @@ class Options(NamedTuple):
 class PrunedMultiheadAttention(nn.MultiheadAttention):
     """The class that a pruned `nn.MultiheadAttention` takes on. Its keys, its call and its `head_dim` are the same."""
 
+    def _reset_parameters(self) -> None:
+        self._qkv_same_embed_dim = self.in_proj_weight is not None  # see `fit_to_tensors`
+        super()._reset_parameters()
+        self._qkv_same_embed_dim = False
+
     def forward(
         self,
         query: Tensor,

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunekit.errors import UnsupportedError
 from prunekit.utils.torch_compat import ConvNd, NormBase
 
 DENSE_VALUES = "_prunekit_dense_values"  # on each module whose numbers have changed, by name
@@ -50,27 +51,38 @@ def dense_numbers_of(module: nn.Module) -> dict[str, int]:
     return {**numbers_of(module), **vars(module).get(DENSE_VALUES, {})}
 
 
+def _value(module: nn.Module, name: str) -> int:
+    attribute, _, index = name.removesuffix("]").partition("[")
+    value = getattr(module, attribute)
+    return len(value) if isinstance(value, Tensor) else value[int(index)] if index else value
+
+
 def changed_numbers(model: nn.Module) -> dict[str, tuple[int, int]]:
     """By key, the dense value and today's."""
     return {
-        key_of(path, name): (dense, numbers_of(module)[name])
+        key_of(path, name): (dense, _value(module, name))
         for path, module in model.named_modules(remove_duplicate=False)
         for name, dense in vars(module).get(DENSE_VALUES, {}).items()
     }
 
 
 def locate(model: nn.Module, values: Mapping[str, int]) -> list[tuple[nn.Module, str, int]]:
-    """The arguments for `set_number`. Raises KeyError if the model lacks one of the numbers."""
-    modules = dict(model.named_modules(remove_duplicate=False)) if values else {}
-    found = [(modules[key.rpartition(".")[0]], key.rpartition(".")[2], value) for key, value in values.items()]
-    for module, name, _ in found:
+    """The arguments for `set_number`. Raises if the model lacks one of the numbers."""
+    found = []
+    for key, value in values.items():
+        path, _, name = key.rpartition(".")
+        module = model.get_submodule(path)
         if name not in numbers_of(module):
-            raise KeyError(name)
+            raise UnsupportedError(
+                f"'{key}' must follow the cut, but it is no longer the whole number or the constant buffer that it was "
+                f"when the model was traced. Exclude '{path}' from pruning."
+            )
+        found.append((module, name, value))
     return found
 
 
 def set_number(module: nn.Module, name: str, value: int) -> None:
-    dense = {name: numbers_of(module)[name], **vars(module).get(DENSE_VALUES, {})}
+    dense = {name: _value(module, name), **vars(module).get(DENSE_VALUES, {})}
     vars(module)[DENSE_VALUES] = {other: was for other, was in dense.items() if (other, was) != (name, value)}
     attribute, _, index = name.removesuffix("]").partition("[")
     old: Any = getattr(module, attribute)

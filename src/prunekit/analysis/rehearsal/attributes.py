@@ -65,7 +65,7 @@ class AttributeSearch:
 
     def _first_guess(self, module: nn.Module, name: str, options: dict[Source, Units], splits: bool) -> Source | None:
         attribute = uses.attribute_of(name)
-        if uses.names_head_count(attribute):
+        if uses.names_head_count(attribute) and (splits or "head" in attribute):
             fits = [source for source, units in options.items() if len(units) <= self._heads(units)]
         elif splits and uses.names_attention_width(attribute):
             fits = [s for s, units in options.items() if s[1] == "tensor" and 0 < self._heads(units) < len(units)]

@@ -1,5 +1,6 @@
 """Which cuts to try, and which group is at fault when one fails."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -38,7 +39,7 @@ class Search:
         self._attributes = AttributeSearch(model, resolution)
         self._sizes = [group.size for group in self.graph.groups]
         self._repeatable: list[Route] = []
-        self._passed: set[tuple[int, ...]] = set()
+        self._results: dict[tuple[int, ...], Failure | None] = {}
 
     def passes_at_once(self) -> bool:
         """Whether the first trial passes, in which every group is cut."""
@@ -47,7 +48,10 @@ class Search:
     def can_cut(self, place: int) -> bool:
         """Whether this group can lose a unit while the others stay whole, if need be with other attributes."""
         counts = {place: self._sizes[place] - 1}
-        return not self._try(counts, self.routes[:1]) or self._mend(place, counts[place], self.routes[0])
+        while failure := self._try(counts, self.routes[:1]):
+            if not self._mend(counts, failure):
+                return False
+        return True
 
     def prove(self) -> None:
         """Freeze the groups that cannot be cut, and raise the floor of those that cannot be cut far."""
@@ -77,11 +81,10 @@ class Search:
         return bool(counts and self._try_every_route(counts))
 
     def _try_every_route(self, counts: Counts) -> Failure | None:
-        trial = (self._attributes.changes, *(counts.get(place, 0) for place in range(len(self._sizes))))
-        failure = None if trial in self._passed else self._try(counts, self.routes)
-        if failure is None:
-            self._passed.add(trial)
-        return failure
+        trial = (self._attributes.changes, len(self.routes), *(counts.get(at, 0) for at in range(len(self._sizes))))
+        if trial not in self._results:
+            self._results[trial] = self._try(counts, self.routes)
+        return self._results[trial]
 
     def _settle(self, wanted: list[int], *, at_floor: bool) -> None:
         counts = self._for_prunable(wanted)
@@ -90,7 +93,7 @@ class Search:
                 counts = {place: count for place, count in counts.items() if place in self._for_prunable(wanted)}
                 continue
             place, failure, fails_alone = self._culprit(counts, failure)
-            if fails_alone and not at_floor and self._mend(place, counts[place], failure.route):
+            if fails_alone and not at_floor and self._mend({place: counts[place]}, failure):
                 continue
             group = self.graph.groups[place]
             floor = self._higher_floor(place, counts[place]) if at_floor else None
@@ -101,14 +104,14 @@ class Search:
             else:
                 group.fewest = counts[place] = floor
 
-    def _mend(self, place: int, count: int, route: Route) -> bool:
-        """Whether other attributes cure a cut of this group alone."""
-        return self._attributes.mend(place, lambda: not self._try({place: count}, [route]))
+    def _mend(self, counts: Counts, failure: Failure) -> bool:
+        """Whether other attributes cure this failure of a single group's cut. A later one may remain."""
+        (place,) = counts
+        return self._attributes.mend(place, lambda: not self._try_again(counts, failure))
 
     def _drop_if_unrepeatable(self, route: Route) -> bool:
         """A route that fails with nothing cut can prove nothing, so the groups that need its proof are frozen."""
         if any(route is known for known in self._repeatable) or not self._try({}, [route]):
-            self._repeatable.append(route)
             return False
         self.routes = [other for other in self.routes if other is not route]
         alone = route.layers.difference(*(other.layers for other in self.routes))
@@ -120,12 +123,19 @@ class Search:
             group.freeze_reason = group.freeze_reason or _UNREPEATABLE
         return True
 
-    def _try(self, counts: Counts, routes: Sequence[Route]) -> Failure | None:
+    def _try(self, counts: Counts, routes: Sequence[Route], most_layers: float = math.inf) -> Failure | None:
         alive = self.graph.all_alive()
         for place, count in counts.items():
             group = self.graph.groups[place]
             alive[group.first + np.random.default_rng(place).permutation(group.size)[count:]] = False
-        return try_cut(self.model, self.graph, alive, routes)
+        failure = try_cut(self.model, self.graph, alive, routes, most_layers)
+        if failure is None and most_layers == math.inf:
+            self._repeatable += routes
+        return failure
+
+    def _try_again(self, counts: Counts, failure: Failure) -> Failure | None:
+        """Other counts, as far as the place of this failure."""
+        return self._try(counts, [failure.route], failure.layers_run + 1)
 
     def _culprit(self, counts: Counts, failure: Failure) -> tuple[int, Failure, bool]:
         """A group whose cut brings the failure about, that failure, and whether the group fails on its own."""
@@ -133,19 +143,19 @@ class Search:
         sides = [*(layer.inputs for layer in reversed(near)), *(layer.outputs for layer in near)]
         suspects = dict.fromkeys(place for units in sides for place in self.graph.groups_in(units) if place in counts)
         for place in list(suspects)[:4]:
-            if alone := self._try({place: counts[place]}, [failure.route]):
+            if alone := self._try_again({place: counts[place]}, failure):
                 return place, alone, True
         # The shortest run of groups that fails ends in a culprit, even one that only fails beside others.
         order = list(counts)
         passes, fails = 0, len(order)
         while fails - passes > 1:
             middle = (passes + fails) // 2
-            if found := self._try({place: counts[place] for place in order[:middle]}, [failure.route]):
+            if found := self._try_again({place: counts[place] for place in order[:middle]}, failure):
                 fails, failure = middle, found
             else:
                 passes = middle
         place = order[fails - 1]
-        return place, failure, fails == 1 or bool(self._try({place: counts[place]}, [failure.route]))
+        return place, failure, fails == 1 or bool(self._try_again({place: counts[place]}, failure))
 
     def _higher_floor(self, place: int, failed: int) -> int | None:
         """A width that works, and so does the next."""

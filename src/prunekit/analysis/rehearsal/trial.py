@@ -4,6 +4,8 @@ After each layer the shrunk copy carries on from the twin's values. So rounding 
 alike in both, a signal that dies in an untrained network can be revived, and a mismatch shows where it starts.
 """
 
+import contextlib
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.recurrent import unrolled
 from prunekit.surgery import apply_cut
 from prunekit.surgery.tensors import slots
+from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, set_path
 from prunekit.utils.nested import tensors_in
@@ -43,6 +46,7 @@ class Failure:
     reason: FreezeReason
     route: Route
     weights: list[str]  # of the layers just before and after the fault
+    layers_run: int  # up to and including those
 
 
 class _Step(NamedTuple):
@@ -56,15 +60,17 @@ class _Mismatch(BaseException):
     """Not an Exception, so that no handler in the model can swallow it."""
 
 
-def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, routes: Sequence[Route]) -> Failure | None:
-    """Cut copies of `model` down to the units that are `alive`, and run them on each route."""
+def try_cut(
+    model: nn.Module, graph: Graph, alive: np.ndarray, routes: Sequence[Route], most_layers: float = math.inf
+) -> Failure | None:
+    """Cut copies of `model` down to the units that are `alive`, and run them on each route, or on its first layers."""
     cut = graph.cut(graph.all_alive(), alive)
     narrows_heads = any(group.narrows_attention and not alive[group.units].all() for group in graph.groups)
     twin, shrunk = (scratch_copy(model, share_parameters=True) for _ in range(2))
     _zero(twin, cut.kept, {layer.weight for layer in graph.layers.values()})
     apply_cut(shrunk, cut)
     for route in routes:
-        recording = _Recording(twin)
+        recording = _Recording(twin, most_layers)
         replay = _Replay(recording)
         recording.narrows_heads = replay.narrows_heads = narrows_heads
         try:
@@ -73,14 +79,15 @@ def try_cut(model: nn.Module, graph: Graph, alive: np.ndarray, routes: Sequence[
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
             near = recording.steps[max(0, replay.position - 1) : replay.position + 1]
-            return Failure(_describe(error), route, [step.weight for step in near])
+            return Failure(_describe(error), route, [step.weight for step in near], replay.position + 1)
     return None
 
 
 def _run(model: nn.Module, route: Route, mode: TorchFunctionMode) -> list[Tensor]:
     set_path(model, training=route.training)
-    with isolated(route.seed), unrolled(model), mode:
+    with isolated(route.seed), unrolled(model), mode, contextlib.suppress(StopForward):
         return [tensor for _, tensor in OutputFilter(route.ignore_outputs).fixed(route.program.run(model))]
+    return []
 
 
 def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights: set[str]) -> None:
@@ -155,8 +162,9 @@ class _LayerMode(TorchFunctionMode):
 
 
 class _Recording(_LayerMode):
-    def __init__(self, twin: nn.Module) -> None:
+    def __init__(self, twin: nn.Module, most_layers: float) -> None:
         super().__init__()
+        self.most_layers = most_layers
         self.steps: list[_Step] = []
         self.statistics = TwinStatistics()
         self.after_statistic = self.statistics.record
@@ -167,6 +175,8 @@ class _Recording(_LayerMode):
         peak = float(output.abs().max()) if output.numel() else 1.0
         scale = 1.0 if 0.2 < peak < 50 or not 1e-30 < peak < 1e30 else 3 / peak
         self.steps.append(_Step(self._keys.get(id(call.weight), ""), output, scale, _surviving_outputs(call)))
+        if len(self.steps) >= self.most_layers:
+            raise StopForward
         return output * scale
 
     def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
@@ -185,7 +195,7 @@ def _surviving_outputs(call: LayerCall) -> Tensor:
 class _Replay(_LayerMode):
     def __init__(self, recording: _Recording) -> None:
         super().__init__()
-        self.steps, self.position = recording.steps, 0
+        self.steps, self.most_layers, self.position = recording.steps, recording.most_layers, 0
         self._reshapes = iter(recording.reshapes)
         self.after_statistic = recording.statistics.replay
 
@@ -204,4 +214,6 @@ class _Replay(_LayerMode):
         if not _close(output, expected):
             raise _Mismatch(f"the result of '{weight.removesuffix('.weight') or call.kind}' changes")
         self.position += 1
+        if self.position >= self.most_layers:
+            raise StopForward
         return output.copy_(expected).mul_(scale)
