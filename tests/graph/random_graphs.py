@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.graph import attention_models as models
+
 
 def shuffle(x):
     n, c, h, w = x.shape
@@ -89,8 +91,45 @@ def random_layer(choose, width):
     )()
 
 
+# Each takes attention's result, as (batch, heads, tokens, channels).
+ON_HEADS = {
+    "first counts double": lambda x: torch.cat([2 * x[:, :1], x[:, 1:]], 1),
+    "flip": lambda x: x.flip(1),
+    "slopes": lambda x: x * torch.linspace(1, 2, x.shape[1]).view(-1, 1, 1),
+    "softmax": lambda x: x.softmax(1),
+    "by count": lambda x: x / x.shape[1],
+    "swap with channels": lambda x: x.transpose(1, 3).reshape(x.shape),
+    "scramble": lambda x: x.transpose(1, 2).reshape(x.shape),
+    "gelu": F.gelu,
+}
+
+
+class MovesHeads(models.Fused):
+    def __init__(self, width, heads, name):
+        super().__init__(width, heads)
+        self.name = name
+
+    def merge(self, x):
+        return super().merge(ON_HEADS[self.name](x))
+
+
+class AttentionBlock(nn.Module):
+    """Attention over the pixels of a map, with or without a norm and a skip connection."""
+
+    def __init__(self, choose, width):
+        super().__init__()
+        heads = choose([count for count in (1, 2, 3, 3, 4, 4, 6) if width % count == 0])
+        kind = choose([*models.INDEPENDENT_HEADS, *models.FIXED_HEADS, *[models.SizedByInput, MovesHeads] * 3])
+        self.attn = MovesHeads(width, heads, choose(list(ON_HEADS))) if kind is MovesHeads else kind(width, heads)
+        self.norm, self.skips = choose([nn.LayerNorm, nn.Identity])(width), choose([True, False])
+
+    def forward(self, x):
+        mixed = self.attn(self.norm(x.flatten(2).mT)).mT.unflatten(2, (4, 4))
+        return x + mixed if self.skips else mixed
+
+
 class RandomGraph(nn.Module):
-    def __init__(self, seed):
+    def __init__(self, seed, attention=False):
         super().__init__()
         generator = random.Random(seed)
         torch.manual_seed(seed)
@@ -100,7 +139,10 @@ class RandomGraph(nn.Module):
         while len(self.nodes) < 4 + seed % 9:
             first = generator.choice([len(values) - 1] * 3 + list(range(len(values))))
             width, kind = values[first].shape[1], generator.random()
-            if kind < 0.5:
+            if attention and (kind < 0.15 or not self.nodes):
+                self.layers.append(AttentionBlock(generator.choice, width))
+                node = ("layer", len(self.layers) - 1, first, None)
+            elif kind < 0.5:
                 self.layers.append(random_layer(generator.choice, width))
                 node = ("layer", len(self.layers) - 1, first, None)
             elif kind < 0.77:
@@ -110,6 +152,8 @@ class RandomGraph(nn.Module):
             try:
                 value = self.run(node, values)
             except (RuntimeError, IndexError):
+                if node[0] == "layer":
+                    del self.layers[-1]
                 continue
             if value.shape[0] == 2 and value.shape[2:] == (4, 4) and 0 < value.shape[1] <= 64:
                 self.nodes.append(node)

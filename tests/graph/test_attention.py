@@ -143,7 +143,7 @@ class EncoderDecoder(nn.Module):
 def test_torchs_transformer_loses_heads_also_where_inference_takes_its_fused_and_nested_paths():
     model = randomized(EncoderDecoder())
     dense = copy.deepcopy(model)
-    plan = prunekit.prune(model, X, keep=0.6)
+    plan = prunekit.prune(model, X, keep=0.45)
     attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
     assert [module.num_heads < 4 for module in attentions] == [True] * 4
     assert model.state_dict().keys() == dense.state_dict().keys()

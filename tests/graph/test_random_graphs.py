@@ -5,15 +5,17 @@ import pytest
 import torch
 
 import prunekit
+from prunekit.pruning.risky_groups import release_held_groups
 from tests.graph.random_graphs import RandomGraph
 from tests.oracles import assert_equals_twin, kept_twin, randomized, torch_macs
 
 
-def check(seed, with_cost=False):
-    """Cut random units from every prunable group, which is harsher than any pruner. Returns how many groups."""
-    model = randomized(RandomGraph(seed))
+def check(seed, with_cost=False, attention=False):
+    """Cut random units from every prunable group, which is harsher than any pruner. Returns those groups."""
+    model = randomized(RandomGraph(seed, attention))
     dense, x = copy.deepcopy(model), torch.randn(3, 3, 4, 4)
     analysis, generator = prunekit.trace(model, x), np.random.default_rng(seed)
+    release_held_groups(analysis.groups)
     free = [group for group in analysis.groups if not group.frozen_because]
     gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
     analysis.remove(model, np.concatenate(gone))
@@ -23,14 +25,28 @@ def check(seed, with_cost=False):
             assert analysis.share("flops") == pytest.approx(torch_macs(model, x) / torch_macs(dense, x))
     except Exception as error:
         raise AssertionError(f"seed {seed}: {model.nodes}") from error
-    return len(free)
+    return free
 
 
 def test_random_graphs_equal_their_twins():
-    assert np.mean([check(seed, with_cost=True) for seed in (*range(50), 98, 270, 894, 1624)]) > 2
+    assert np.mean([len(check(seed, with_cost=True)) for seed in (*range(50), 98, 270, 894, 1624)]) > 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 5000, 100))
 def test_five_thousand_random_graphs_equal_their_twins(first):
-    assert np.mean([check(seed) for seed in range(first, first + 100)]) > 2
+    assert np.mean([len(check(seed)) for seed in range(first, first + 100)]) > 2
+
+
+def share_with_fewer_heads(seeds):
+    return np.mean([any(group.heads for group in check(seed, with_cost=True, attention=True)) for seed in seeds])
+
+
+def test_random_graphs_with_attention_equal_their_twins():
+    assert share_with_fewer_heads(range(10)) > 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 2000, 100))
+def test_two_thousand_random_graphs_with_attention_equal_their_twins(first):
+    assert share_with_fewer_heads(range(first, first + 100)) > 0.4

@@ -44,15 +44,15 @@ def resize_to_match(
     if indexed is None and (key := _changed_end(places, dense, shapes)):
         raise _mismatch(source, key, shapes[key], dense[key])
 
-    attributes = {key: value for key, (value, _) in changed_numbers(model).items()}
+    resized = {key: shape for key, shape in shapes.items() if shape != list(places[key].tensor.shape)}
+    attributes = {key: was for key, (was, _) in changed_numbers(model).items()} if plan or resized else {}
     if plan:
         attributes |= plan.attributes_for(model, theirs, lambda key: ours + key.removeprefix(theirs))
-    else:
+    elif resized:
         attributes |= infer_attributes(model, dense, shapes, source)
     if indexed:
         left_out = [key for key in known if key not in places and planned[key] in indexed.kept]
         shrink(model, {key: cut for key in left_out if (cut := indexed.cut_from(planned[key], known[key]))})
-    resized = {key: shape for key, shape in shapes.items() if shape != list(places[key].tensor.shape)}
     resize(model, resized, attributes)
     for key, (module, name, _) in places.items():
         if name in vars(module).get(ORIGINS, {}):

@@ -107,6 +107,8 @@ class Search:
     def _mend(self, counts: Counts, failure: Failure) -> bool:
         """Whether other attributes cure this failure of a single group's cut. A later one may remain."""
         (place,) = counts
+        if self.graph.groups[place].narrows_attention:
+            return False  # a stored head size stays, and with it the scale
         return self._attributes.mend(place, lambda: not self._try_again(counts, failure))
 
     def _drop_if_unrepeatable(self, route: Route) -> bool:
