@@ -20,7 +20,7 @@ class Fused(nn.Module):
         return self.qkv(x).reshape(*x.shape[:2], 3, self.num_heads, self.head_dim).permute(2, 0, 3, 1, 4)
 
     def merge(self, x):
-        return self.proj(x.transpose(1, 2).reshape(len(x), -1, self.inner_dim))
+        return self.proj(x.transpose(1, 2).reshape(x.shape[0], -1, self.inner_dim))
 
     def forward(self, x):
         return self.merge(F.scaled_dot_product_attention(*self.split(x)))
@@ -186,7 +186,7 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, 5)
 
     def forward(self, x):
-        tokens = torch.cat([self.token.expand(len(x), -1, -1), self.embed(x).flatten(2).mT], 1)
+        tokens = torch.cat([self.token.expand(x.shape[0], -1, -1), self.embed(x).flatten(2).mT], 1)
         return self.head(self.blocks(tokens + self.positions)[:, 0])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def test_repair_makes_up_for_a_repeated_head(attention):
     model = with_a_repeated_head(attention)
     dense, analysis = copy.deepcopy(model), prunekit.trace(model, X)
     with Calibration(model, [Program.of(torch.randn(64, 3, 12, 20))], 64) as calibration:
-        result = repair(model, analysis, [heads_of(analysis).first], calibration)
+        result = repair(model, analysis, np.array([heads_of(analysis).first]), calibration)
     analysis.remove(model, result.units)
     assert (model(X) - dense(X)).abs().max() > 2e-2
     result.write(model)

@@ -151,6 +151,7 @@ class Op:
                 self.tie(before, now)
             else:
                 self.freeze(before, now, because="meets a weight that is used in parts")
+        watch.tracer.used.add(key)  # even on an input that is itself a weight, such as learned queries
         watch.calls.append(Call(name, call.macs(self.output), self.output.numel()))
         if watch.recorder:
             watch.recorder.saw_layer(key, torch.is_grad_enabled() and watch.sources.own[key].requires_grad)

@@ -1,6 +1,7 @@
 """Copies of a model that can be run and cut without leaving a mark on it."""
 
 import copy
+from collections import OrderedDict
 from typing import Any, TypeVar
 
 import torch
@@ -80,12 +81,14 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if type(value) in (OrderedDict, dict, set) and not value:  # every module has a dozen, and deepcopy is slow
+        return memo.setdefault(id(value), type(value)())
     if isinstance(value, _SHARED):
         return value
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         return value.detach().clone()
-    if type(value) in _PLAIN:
-        return value
     try:
         return copy.deepcopy(value, memo)
     except Exception:

@@ -1,6 +1,7 @@
 """Which cuts to try, and which group is at fault when one fails."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -14,6 +15,7 @@ from prunekit.graph.reasons import EMBEDDING, REHEARSAL, FreezeReason
 from prunekit.graph.resolve import Resolution
 
 _RAISED_FLOORS = (2, 8, 32)
+_SMALL = 4  # units
 _UNREPEATABLE = FreezeReason(REHEARSAL, "cannot be rehearsed: two runs of the model disagree")
 
 Counts = dict[int, int]  # how many units a group keeps, by its place in the graph
@@ -55,19 +57,26 @@ class Search:
 
     def prove(self) -> None:
         """Freeze the groups that cannot be cut, and raise the floor of those that cannot be cut far."""
-        changes = None
-        while changes != self._attributes.changes:  # a number that follows anew must pass the earlier trials too
-            changes = self._attributes.changes
-            # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence.
-            self._settle(_unequal_counts(self._sizes), at_floor=False)
-            self._settle([size - 1 for size in self._sizes], at_floor=False)
+        before = None
+        # What is frozen, or follows a group, after one trial must pass the others too. Known results are reused.
+        while before != (state := (self._attributes.changes, [(g.fewest, g.freeze_reason) for g in self.graph.groups])):
+            before = state
+            self._run_trials()
+
+    def _run_trials(self) -> None:
         groups = self.graph.groups
-        if self._fails([1] * len(groups)):
+        # Unequal widths show a hidden coupling, one unit less a rounding, and the floor a small dependence on it.
+        self._settle(_unequal_counts(self._sizes), at_floor=False)
+        self._settle([size - 1 for size in self._sizes], at_floor=False)
+        if self._fails([group.fewest for group in groups]):
             # Single channels trouble `squeeze()` and batch statistics, often in every block: too many to find singly.
             for group in groups:
-                group.fewest = min(group.size, 2 if group.unit_width == 1 else 1)
+                group.fewest = max(group.fewest, min(group.size, 2 if group.unit_width == 1 else 1))
             self._settle([group.fewest for group in groups], at_floor=True)
-        for whole in _separating_sets([g.first for g in groups if g.is_cropped and not g.frozen_because]):
+        free = [group for group in groups if not group.frozen_because]
+        # Where small groups outnumber the widths that they can take, the first trial left some of them equal.
+        alike = Counter(group.size for group in free if group.size <= _SMALL)
+        for whole in _separating_sets([g.first for g in free if g.is_cropped or alike[g.size] >= g.size]):
             self._settle([g.size if g.first in whole else g.fewest for g in groups], at_floor=True)
 
     def _for_prunable(self, wanted: list[int]) -> Counts:
