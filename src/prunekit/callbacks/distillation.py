@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint.plan import Plan
@@ -20,6 +21,7 @@ from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.distillation_run import DistillationRun
 from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.teacher_step import TeacherStep
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.options import check_whole
@@ -85,7 +87,7 @@ class DistillationCallback(PrunekitCallback):
         self._state: dict[str, Any] = {}  # from a checkpoint, or from the last fit
         self._state_is_left_over = False
         self._last_module: weakref.ref[pl.LightningModule] | None = None
-        self._dense_modules: dict[str, Any] = {}  # the connectors and losses, before a cut first shrank them
+        self._dense_modules: dict[str, Any] = {}  # the connectors and losses, as they were given
 
     @property
     def teacher(self) -> nn.Module | None:
@@ -156,7 +158,7 @@ class DistillationCallback(PrunekitCallback):
         if self._has_own_teacher and teacher is None and not self._state.get("stopped"):
             raise ConfigError("This callback freed its teacher when distillation stopped. Make a new one for this fit.")
         self._teacher = teacher
-        if not self._state and not Plan.of(pl_module).kept:
+        if self._dense_modules and not self._state and not Plan.of(pl_module).kept:
             self._undo_cuts_of_connectors()
         return Distiller(
             pl_module,
@@ -168,13 +170,18 @@ class DistillationCallback(PrunekitCallback):
             state=self._state,
             unpruned=self._unpruned,
             ranks=ranks_of(trainer),
+            teacher_step=None if self._has_own_teacher else TeacherStep(trainer),
         )
 
     def _undo_cuts_of_connectors(self) -> None:
         """Give connectors that shrank in an earlier fit their first weights back, for a dense model."""
         modules = term_modules(self.terms)
-        if self._dense_modules and Plan.of(modules).kept:
-            load_resized(modules, self._dense_modules, "connectors")
+        today, dense = modules.state_dict(), self._dense_modules
+        if any(
+            isinstance(value, Tensor) and not is_lazy(value) and today[key].shape != value.shape
+            for key, value in dense.items()
+        ):
+            load_resized(modules, dense, "connectors")
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill.automatic import Choice, TermSearch
-from prunekit.distill.intercept import is_compiled
 from prunekit.distill.step_recording import StepRecording
-from prunekit.distill.teacher import load_resized, make_teacher, placement
+from prunekit.distill.teacher import load_teacher, make_teacher, placement
 from prunekit.distill.term_losses import TermLosses
 from prunekit.distill.terms import Delivery, Term, check_terms
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
@@ -21,6 +20,7 @@ from prunekit.surgery.cut import Cut
 from prunekit.utils.files import PathLike
 from prunekit.utils.isolation import eager
 from prunekit.utils.ranks import Ranks
+from prunekit.utils.torch_compat import is_compiled
 
 _STEPS_BEFORE_WARNING = 10  # a term on a branch that is taken at random has recorded by then
 
@@ -29,9 +29,11 @@ class Distiller:
     """Computes distillation terms for the steps that it watches.
 
     It takes the terms, teacher options and deliveries of `DistillationCallback`. Without `terms` it chooses them in the
-    first step, from the task's loss that `losses` is given; with `ranks`, every process takes rank 0's choice. To
-    resume, pass an earlier `state_dict()` as `state`; if the student has been pruned since it was built, `unpruned` is
-    the model as built, from which the default teacher takes its architecture.
+    first step, from the task's loss that `losses` is given; with `ranks`, every process takes rank 0's choice, and
+    `teacher_step` is a `teacher_forward` to fall back on where the step's calls cannot be repeated on the teacher.
+
+    To resume, pass an earlier `state_dict()` as `state`; if the student has been pruned since it was built, `unpruned`
+    is the model as built, from which the default teacher takes its architecture.
 
     Example:
         >>> from prunekit.losses import KLDivergence
@@ -54,11 +56,12 @@ class Distiller:
         state: Mapping[str, Any] | None = None,
         unpruned: nn.Module | None = None,
         ranks: Ranks | None = None,
+        teacher_step: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         names = check_terms(terms, deliveries)
         self.student, self._teacher_forward, self._ranks = student, teacher_forward, ranks or Ranks()
         self.saves_teacher = teacher is None and teacher_checkpoint is None
-        self._is_automatic = terms is None
+        self._is_automatic, self._teacher_step = terms is None, teacher_step
         if state:
             self._check(state, names)
         self.teacher: nn.Module | None = None
@@ -81,7 +84,8 @@ class Distiller:
         if state:
             self._losses.load_state_dict(state)
             if self.teacher is not None and self.saves_teacher:
-                load_resized(self.teacher, state["teacher"], "layers in its teacher")
+                plan = state.get("teacher_plan")
+                load_teacher(self.teacher, state["teacher"], Plan.from_dict(plan) if plan else None)
 
     def _use(self, terms: Sequence[Term], deliveries: Sequence[Delivery]) -> None:
         self._losses = TermLosses(self.student, terms, deliveries)
@@ -96,10 +100,18 @@ class Distiller:
         if terms:
             self._recording = StepRecording(self.student, self.teacher, terms, deliveries, self._teacher_forward)
         else:
-            self._recording = TermSearch(self.student, self.teacher, self._teacher_forward, self.saves_teacher)
+            self._recording = TermSearch(
+                self.student,
+                self.teacher,
+                self._teacher_forward,
+                is_own_copy=self.saves_teacher,
+                teacher_step=self._teacher_step,
+            )
 
     def _use_choice(self, choice: Choice) -> None:
         self._choice = choice
+        if choice.repeats_step:
+            self._teacher_forward = self._teacher_forward or self._teacher_step
         self._use(choice.make_terms(), choice.deliveries)
         self._losses.alignment.know_shapes([term.shapes for term in choice.terms])
 
@@ -218,12 +230,14 @@ class Distiller:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors. It holds the teacher only if that is a copy of the student, which no file has."""
-        state = {
+        state: dict[str, Any] = {
             "version": VERSION,
             "stopped": self.teacher is None,
             "teacher": self.teacher.state_dict() if self.teacher is not None and self.saves_teacher else None,
             **self._losses.state_dict(),
         }
+        if self.teacher is not None and self.saves_teacher and (plan := Plan.of(self.teacher)).attributes:
+            state["teacher_plan"] = plan.to_dict()  # a pruned attention's number of heads is in no tensor
         if self._is_automatic:
             state["choice"] = self._choice and self._choice.to_state()
         return state

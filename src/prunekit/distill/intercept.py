@@ -11,6 +11,7 @@ from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError, nearest
 from prunekit.utils.hooks import Hook, wrap_method
 from prunekit.utils.names import plain
+from prunekit.utils.torch_compat import is_compiled
 
 
 def modules_by_path(network: nn.Module) -> dict[str, nn.Module]:
@@ -43,13 +44,6 @@ def find_module(network: nn.Module, path: str, role: str) -> nn.Module:
     if path and isinstance(modules[plain(path).rpartition(".")[0]], torch.jit.ScriptModule):
         raise ConfigError(f"The {role}'s {path!r} is inside TorchScript, where no hook runs. Tap the scripted module.")
     return module
-
-
-def is_compiled(network: nn.Module) -> bool:
-    return any(
-        "_orig_mod" in module._modules or vars(module).get("_compiler_ctx") or vars(module).get("_compiled_call_impl")
-        for module in network.modules()
-    )
 
 
 def in_backward() -> bool:

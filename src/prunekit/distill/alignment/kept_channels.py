@@ -92,7 +92,7 @@ class ChannelAlignment:
                 by_axis = self._kept[index].setdefault(place, {})
                 for axis, kept in axes.items():
                     if axis not in by_axis:
-                        size = self._size_before(cut, index, place, axis, kept)
+                        size = max(self._size_before(cut, index, place, axis, kept), max(kept) + 1)
                         by_axis[axis] = (size, list(range(size)))
                     size, before = by_axis[axis]
                     by_axis[axis] = (size, [before[position] for position in kept])
@@ -113,7 +113,7 @@ class ChannelAlignment:
             for weight_axis, indices in axes.items()
             if list(indices) == list(kept) and plain(key) in self._weight_shapes
         )
-        return next(sizes, max(kept) + 1)
+        return next(sizes, 0)
 
     def _shrink_modules(self, group: list[int], optimizers: list[Optimizer]) -> None:
         tensors = [by_axis for index in group for by_axis in self._kept[index].values()]

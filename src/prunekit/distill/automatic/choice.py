@@ -44,6 +44,7 @@ class Choice:
     terms: list[ChosenTerm]
     deliveries: list[Delivery] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    repeats_step: bool = False  # whether the teacher runs the whole training step
 
     def make_terms(self) -> list[Term]:
         return [Term(term.student, term.teacher, term.make_loss(), term.weight) for term in self.terms]
@@ -57,12 +58,13 @@ class Choice:
             return {**item, "student": Tap(**item["student"]), "teacher": Tap(**item["teacher"])}
 
         terms = [ChosenTerm(**with_taps(term)) for term in state["terms"]]
-        return cls(terms, [Delivery(**with_taps(delivery)) for delivery in state["deliveries"]], list(state["notes"]))
+        deliveries = [Delivery(**with_taps(delivery)) for delivery in state["deliveries"]]
+        return cls(terms, deliveries, list(state["notes"]), state["repeats_step"])
 
     def __str__(self) -> str:
         """Python that makes the same terms."""
         lines = [
-            "\n# prunekit chose these distillation terms. To change them, paste them and pass them as `terms`.",
+            "\n# prunekit chose these distillation terms. To change them, paste this, and pass each name as an option.",
             *(f"# {note}" for note in self.notes),
             f"from prunekit import {'Delivery, ' * bool(self.deliveries)}Tap, Term",
             f"from prunekit.losses import {', '.join(sorted({term.loss for term in self.terms}))}",
@@ -73,6 +75,8 @@ class Choice:
         if self.deliveries:
             ends = (f"{_as_code(delivery.teacher)}, {_as_code(delivery.student)}" for delivery in self.deliveries)
             lines += ["deliveries = [", *(f'    Delivery({taps}, source="student"),' for taps in ends), "]"]
+        if self.repeats_step:
+            lines.append("teacher_forward = lambda teacher, batch: teacher.training_step(batch, 0)")
         return "\n".join(lines)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunekit.utils.forwards import autograd_nodes
 
@@ -22,7 +22,9 @@ _REARRANGING = (
     *("Clone", "ToCopy", "Alias", "Cat", "Stack"),
 )
 rearranges = _ops(*_REARRANGING)
-resamples = _ops(*_REARRANGING, r"Upsample\w+", "Mean", r"(Adaptive)?AvgPool\dD")
+upsamples = _ops(r"Upsample\w+")
+# What a network may do to its last layer's output before that counts as logits.
+finishes_head = _ops(*_REARRANGING, r"Upsample\w+", "Mean", r"(Adaptive)?AvgPool\dD", "Add", "Relu")
 is_softmax = _ops("Softmax", "LogSoftmax", "Logsumexp")
 is_sigmoid = _ops("Sigmoid", "LogSigmoid", "Softplus", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")
 is_sigmoid_loss = _ops("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
@@ -42,6 +44,10 @@ class LossGraph:
         for node in self.nodes:
             for earlier, _ in node.next_functions:
                 self._readers[earlier].append(node)
+
+    def trainable(self) -> set[Node]:
+        """The nodes that a parameter's gradient passes. A pruner may also track the gradients of frozen layers."""
+        return self.after(node for node in self.nodes if isinstance(getattr(node, "variable", None), nn.Parameter))
 
     def after(self, starts: Iterable[Node], through: Callable[[Node], bool] = lambda _: True) -> set[Node]:
         """`starts`, and the nodes that are computed from them by ops that pass `through`."""

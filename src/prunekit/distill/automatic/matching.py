@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunekit.distill.alignment.kept_channels import kept_at
 from prunekit.distill.automatic.loss_graph import LossGraph, selects_rows
@@ -30,11 +30,13 @@ class Matching:
         self._by_place = {(output.call.path, output.place): output for output in theirs.outputs}
 
         # The teacher would pick other rows: its own proposals, queries or masked patches.
-        from_data = graph.after(output.edge.node for output in ours.outputs if output.shape[0] in ours.input_shape[:1])
+        from_data = graph.after(output.node for output in ours.outputs if output.shape[0] == ours.samples)
         self._picked = graph.after(filter(selects_rows, from_data))
         self._deliveries: list[tuple[set[object], Delivery]] = []
-        for pooled in (output for output in ours.outputs if output.call.boxes):
-            later = graph.after([pooled.edge.node])
+        for pooled in ours.outputs:
+            if pooled.call.boxes is None:
+                continue
+            later = graph.after([pooled.node])
             self._picked |= later
             twin = self._by_path(pooled)
             if twin and twin.call.boxes_source and ours.input_shape == theirs.input_shape:
@@ -42,7 +44,7 @@ class Matching:
 
     def delivery(self, output: Output) -> Delivery | None:
         """What makes the teacher score the student's regions, if `output` has one row a region."""
-        return next((delivery for later, delivery in self._deliveries if output.edge.node in later), None)
+        return next((delivery for later, delivery in self._deliveries if output.node in later), None)
 
     def by_name(self, output: Output) -> Output | None:
         """The output of the teacher's module of the same name, if it has the shape that `output` had before any cut."""
@@ -56,21 +58,22 @@ class Matching:
             calls = kept_at(cut, self._student, output.call.module, False)[output.call.number :]
             for axis, kept in calls[0].get(output.address, {}).items() if calls else ():
                 shape[axis] = len(kept)
-        return twin if shape == list(output.shape) and output.edge.node not in self._picked else None
+        return twin if shape == list(output.shape) and output.node not in self._picked else None
 
     def by_shape(self, output: Output, *, logits: bool) -> Output | None:
         """What a separate teacher returns in this shape, if that is one tensor."""
-        if self.is_copy or output.edge.node in self._picked:
+        if self.is_copy or output.node in self._picked:
             return None
-        alike = [other for other in self._theirs if other.shape == output.shape and other.value is not None]
-        returned = [other for other in alike if other.call.parent is None and other.call is self._theirs[-1].call]
-        if not returned or not all(torch.equal(other.value, returned[0].value) for other in returned):
+        values = {other: other.value for other in self._theirs if other.value is not None}
+        returned = [other for other in values if other.shape == output.shape and other.call is self._theirs[-1].call]
+        if not returned or not all(torch.equal(values[other], values[returned[0]]) for other in returned):
             return None
-        if logits and 0 <= returned[0].value.min() <= returned[0].value.max() <= 1:  # probabilities already
-            layers = [
-                other for other in alike if other.is_from_layer and not torch.equal(other.value, returned[0].value)
-            ]
-            return layers[-1] if layers else None
+        last_layer = next((other for other in reversed(values) if other.is_from_layer), None)
+        if logits and _is_within_0_and_1(values[returned[0]]):
+            if last_layer is None:
+                return None
+            if not _is_within_0_and_1(values[last_layer]):  # the teacher ends in a softmax or a sigmoid
+                return last_layer if last_layer.shape == output.shape else None
         return returned[0]
 
     def _by_path(self, output: Output) -> Output | None:
@@ -88,6 +91,10 @@ class Matching:
         named = {other: len(ending) for other, ending in endings.items() if not all(map(str.isdigit, ending))}
         best = [other for other, length in named.items() if length == max(named.values())]
         return best[0] if len(best) == 1 else None
+
+
+def _is_within_0_and_1(values: Tensor) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1)
 
 
 def _parts(path: str) -> list[str]:

@@ -48,7 +48,12 @@ class Output:
     is_from_layer: bool
     is_passed_on: bool  # the module returns its own input
     channel_axis: int
-    feeds_layer: bool = False
+    layers_before: int  # how many convolutions and linear layers had run
+    feeds_layer: bool
+
+    @property
+    def node(self) -> Any:
+        return self.edge and self.edge.node
 
     @property
     def place(self) -> Place:
@@ -75,7 +80,12 @@ class ModuleOutputs:
         self._running: ModuleCall | None = None
         self._by_node: dict[Any, list[Output]] = defaultdict(list)
         self._read_nodes: set[Any] = set()
+        self._layers = 0
         self._width, self._axis = 0, 1  # the channels of the latest convolution or linear layer
+
+    @property
+    def samples(self) -> int:
+        return self.input_shape[0] if self.input_shape else 0
 
     def attach(self, undo: ExitStack) -> None:
         for path, module in hookable_modules(self.network).items():
@@ -131,14 +141,17 @@ class ModuleOutputs:
                 continue
             if weight is not None and not call.module._modules:
                 self._axis = 1 if weight.ndim > 2 else -1
-                self._width = tensor.shape[self._axis]
+                self._width, self._layers = tensor.shape[self._axis], self._layers + 1
             edge = get_gradient_edge(tensor) if self.in_graph else None
             is_read = edge is not None and edge.node in self._read_nodes
             keeps_value = not is_read if self.in_graph else tensor.shape in self.wanted
             value = tensor.detach().clone() if keeps_value else None  # the next op may overwrite it
             is_passed_on = bool(call.module._modules) and any(tensor is given for given in inputs)
             axis = -self._axis if tensor.shape[-self._axis] == self._width != tensor.shape[self._axis] else self._axis
-            output = Output(call, address, tensor.shape, edge, value, is_layer, is_passed_on, axis, is_read)
+            origin = (axis, self._layers)
+            if edge and (known := self._by_node.get(edge.node)):  # an inner module has returned the same tensor
+                origin = (known[0].channel_axis, known[0].layers_before)
+            output = Output(call, address, tensor.shape, edge, value, is_layer, is_passed_on, *origin, is_read)
             call.outputs.append(output)
             self.outputs.append(output)
             if edge:
@@ -150,7 +163,7 @@ class ModuleOutputs:
             node = waiting.pop()
             if node is not None and node not in self._read_nodes:
                 self._read_nodes.add(node)
-                for output in self._by_node.pop(node, ()):
+                for output in self._by_node.get(node, ()):
                     output.feeds_layer, output.value = True, None
                 waiting += [earlier for earlier, _ in node.next_functions]
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from prunekit.distill.automatic import loss_graph
-from prunekit.distill.automatic.loss_graph import LossGraph
+from prunekit.distill.automatic.loss_graph import LossGraph, Node
 from prunekit.distill.automatic.module_outputs import Output
 
 _CANCELS = 0.02  # the share of a sum that is left by rounding, in bfloat16
@@ -21,30 +22,24 @@ class Head:
 
 
 def find_heads(outputs: list[Output], graph: LossGraph) -> list[Head]:
-    # An enclosing module may return the same tensor. The innermost comes first.
-    unread = [output for output in outputs if output.value is not None and output.edge.node in graph.nodes]
-    by_edge: dict[object, Output] = {}
-    for output in unread:
-        if output.is_from_layer:
-            by_edge.setdefault(output.edge[:2], output)
-    heads, covered = [], set()
-    for last in by_edge.values():
-        start = [last.edge.node]
-        if start[0] in covered:
+    """The layers whose outputs reach the loss and no further layer."""
+    unread = [output for output in outputs if not output.feeds_layer and output.node in graph.nodes]
+    # Enclosing modules may return the same tensor. They come later, and share the innermost one's place.
+    order: dict[tuple[Node, int], int] = {}
+    places = {out: order.setdefault((out.node, out.edge.output_nr), len(order)) for out in unread if out.edge}
+    heads: list[Head] = []
+    for last in unread:
+        if not last.is_from_layer or any(last in head.forms for head in heads):
             continue
-        rearranged, resampled = (graph.after(start, ops) for ops in (loss_graph.rearranges, loss_graph.resamples))
-        covered |= resampled
-        forms = [output for output in unread if output.edge.node in resampled]
-        newest: dict[object, int] = {}
-        for index, output in enumerate(forms):
-            newest.setdefault(output.edge[:2], index)
-        # The last rearrangement has the levels joined and the classes on an axis of their own. Upsampling only costs.
-        forms.sort(key=lambda output: (output.edge.node not in rearranged, -newest[output.edge[:2]]))
-        later = graph.after(start)
-        has = {test: any(map(test, later)) for test in (loss_graph.is_softmax, loss_graph.is_sigmoid)}
+        finished = graph.after([last.node], loss_graph.finishes_head)
+        enlarged = graph.after(filter(loss_graph.upsamples, finished), loss_graph.rearranges)
+        # The last form has the levels joined and the classes on an axis of their own. Upsampling only costs time.
+        forms = sorted((out for out in unread if out.node in finished), key=lambda o: (o.node in enlarged, -places[o]))
+        later = graph.after([last.node])
         # Boxes as shares of the image pass a sigmoid too, and then meet a distance.
         is_regressed = any(map(loss_graph.is_distance, later)) and not any(map(loss_graph.is_sigmoid_loss, later))
-        heads.append(Head(forms, has[loss_graph.is_softmax], has[loss_graph.is_sigmoid] and not is_regressed))
+        has_sigmoid = any(map(loss_graph.is_sigmoid, later)) and not is_regressed
+        heads.append(Head(forms, any(map(loss_graph.is_softmax, later)), has_sigmoid))
     return heads
 
 
@@ -54,14 +49,9 @@ def softmax_axis(gradients: list[Tensor]) -> int | None:
     None if there is none, or if the axis holds several softmaxes, as a box's four sides do in some detectors.
     """
 
-    def left_over(tensors: list[Tensor], axis: int) -> Tensor:
-        """For each group (on the axis before `axis`), the share of the gradient that does not cancel."""
-        net = sum(tensor.sum(axis).abs().sum(0) for tensor in tensors)
-        return net / sum(tensor.abs().sum(axis).sum(0) for tensor in tensors)  # type: ignore[return-value]
-
     def cancels(axis: int, groups: int) -> bool:
-        rows = [g.movedim(axis, -1).reshape(-1, groups, g.shape[axis] // groups) for g in gradients]
-        return bool((left_over(rows, 2) < _CANCELS).all())
+        rows = torch.cat([g.movedim(axis, -1).reshape(-1, groups, g.shape[axis] // groups) for g in gradients])
+        return bool((rows.sum(2).abs().sum(0) < _CANCELS * rows.abs().sum((0, 2))).all())
 
     first = gradients[0]
     for axis in dict.fromkeys((1, first.ndim - 1, *range(1, first.ndim))):

@@ -18,7 +18,10 @@ from prunekit.distill.automatic.outputs import Head, softmax_axis
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
 
-TEMPERATURE = 4
+FEATURES_WEIGHT = 4  # of all the features together, in units of what the outputs have at stake
+_TEMPERATURE = 4  # for one prediction a sample. On maps and anchors it would let the background drown the objects.
+_TRAINED_SKILL = 0.2
+_LEAST_TRUST = 0.02
 
 
 @dataclass
@@ -31,9 +34,14 @@ class OutputLoss:
     skill: float | None = None  # how well logits predict this batch's labels: 0 by chance, 1 at best
 
 
-def output_loss(task_loss: Tensor, head: Head, outputs: list[Output]) -> OutputLoss:
-    """The loss for the `outputs` of one tap."""
-    values = [output.value.float() for output in outputs]
+def trust_in(skill: float | None) -> float:
+    """What multiplies the weights for a copy of the student. An untrained one would only hold the student back."""
+    return 1.0 if skill is None else min(1.0, max(_LEAST_TRUST, max(skill / _TRAINED_SKILL, 0) ** 2))
+
+
+def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], twins: list[Output]) -> OutputLoss:
+    """The loss for the `outputs` of one tap. `twins` are the teacher's, if it has any."""
+    values = [output.value.float() for output in outputs if output.value is not None]
     edges = [output.edge for output in outputs]
     # Keeps the gradients of float16 outputs from underflowing.
     scale = 2.0 ** (8 - math.frexp(task_loss.item())[1])
@@ -48,7 +56,9 @@ def output_loss(task_loss: Tensor, head: Head, outputs: list[Output]) -> OutputL
         weight = _curvature(slopes, edges, values) / scale / ours if ours else 0
         if 0 < weight < math.inf:
             return _sigmoid(weight, values, gradients) if axis is None else _softmax(weight, values, gradients, axis)
-    stake = sum(float(g.abs().sum() * value.square().mean().sqrt()) for g, value in zip(gradients, values, strict=True))
+    # To first order, the loss rises by its slope times the size of the values. A new student's are still small.
+    size = max(float(out.value.float().square().mean().sqrt()) for out in outputs + twins if out.value is not None)
+    stake = size * sum(float(gradient.abs().sum()) for gradient in gradients)
     stake = stake if math.isfinite(stake) else 0
     return OutputLoss("boxes or other values", "RelativeMSE", {}, stake / len(values), stake)
 
@@ -60,9 +70,9 @@ def _softmax(weight: float, logits: list[Tensor], gradients: list[Tensor], axis:
         lowest, labels = gradient.min(axis, keepdim=True)  # the loss pushes the label's logit up
         hits.append(values.softmax(axis).gather(axis, labels)[lowest < 0])
     skill = (float(torch.cat(hits).mean()) - 1 / classes) / (1 - 1 / classes)
-    options: dict[str, Any] = {"tau": TEMPERATURE}
-    if logits[0].ndim > 2:
-        options |= {"reduction": "positionmean"} | ({} if axis == 1 else {"axis": axis})
+    options: dict[str, Any] = {"tau": _TEMPERATURE}
+    if logits[0].numel() > len(logits[0]) * classes or axis != 1:
+        options = {"reduction": "positionmean"} | ({} if axis == 1 else {"axis": axis})
     stake = weight * len(logits) * math.log(classes)
     return OutputLoss("softmax logits", "KLDivergence", options, weight, stake, skill)
 

@@ -1,5 +1,6 @@
 """Watching how a step calls the student, and calling the teacher in the same way."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from prunekit.distill.intercept import hookable_modules, in_backward, intercept, modules_by_path
 from prunekit.distill.taps import Taps
+from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
 from prunekit.utils.forwards import autograd_nodes, has_forward
@@ -63,6 +65,17 @@ class CallWatcher:
         called = {modules[call.path] for call in self.calls}
         needed = {self.student, *self.student.children(), *called, *self.tapped}
         self._unhook({id(inner) for module in called for inner in module.modules()} - set(map(id, needed)))
+
+    def data_inputs(self) -> list[Tap]:
+        """The inputs of the student's calls that take data alone. The calls must have been linked."""
+        counts = Counter(call.path for call in self.calls)
+        numbers: Counter[str] = Counter()
+        taps = []
+        for call in self.calls:
+            if call.has_weights and not call.links and not call.is_ambiguous:
+                taps.append(Tap(call.path, input=True, call=numbers[call.path] if counts[call.path] > 1 else None))
+            numbers[call.path] += 1
+        return taps
 
     def _unhook(self, ids: Collection[int]) -> None:
         for key in self._hooks.keys() & set(ids):

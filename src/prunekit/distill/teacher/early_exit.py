@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunekit.distill.intercept import is_compiled
 from prunekit.distill.taps import Taps
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import Hook, HookSet
+from prunekit.utils.torch_compat import is_compiled
 
 
 class TeacherEarlyExit:
@@ -28,7 +28,7 @@ class TeacherEarlyExit:
         undo.callback(self._hooks.remove)
         self._possible = _can_exit_early(taps)
 
-    def run(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
+    def run(self, teacher_pass: Callable[[], Any], kind: Hashable, is_complete: Callable[[], bool]) -> None:
         """`kind` sums up what the student recorded; `is_complete()` says whether the teacher has matched it."""
         if not self._possible:
             teacher_pass()
@@ -42,7 +42,7 @@ class TeacherEarlyExit:
         else:
             self._find_exit(teacher_pass, kind, is_complete)
 
-    def _find_exit(self, teacher_pass: Callable[[], None], kind: Hashable, is_complete: Callable[[], bool]) -> None:
+    def _find_exit(self, teacher_pass: Callable[[], Any], kind: Hashable, is_complete: Callable[[], bool]) -> None:
         first_after: dict[tuple[int, ...], nn.Module] = {}
 
         def note(module: nn.Module, *_: Any) -> None:

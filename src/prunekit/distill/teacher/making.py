@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint import load_pruned
+from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery import resize
 from prunekit.surgery.tensors import slots
@@ -36,6 +38,15 @@ def placement(student: nn.Module) -> tuple[torch.device, torch.dtype]:
     if weight is None:
         raise ConfigError(f"The student ({type(student).__name__}) has no parameters to train.")
     return weight.device, weight.dtype
+
+
+def load_teacher(teacher: nn.Module, weights: Mapping[str, Any], plan: Plan | None) -> None:
+    """Load a saved copy of the student. With its `plan`, the numbers that parents keep about their layers follow."""
+    if plan:
+        by_plain_key = {plain(key): value for key, value in weights.items()}
+        ours = {key: by_plain_key[plain(key)] for key in teacher.state_dict() if plain(key) in by_plain_key}
+        resize_to_match(teacher, ours, plan, source="The checkpoint's teacher")
+    load_resized(teacher, weights, "layers in its teacher")
 
 
 def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:

@@ -1,0 +1,113 @@
+"""Making terms of the outputs and features that both networks have."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from prunekit.distill.automatic.choice import Choice, ChosenTerm
+from prunekit.distill.automatic.features import stage_ends
+from prunekit.distill.automatic.loss_graph import LossGraph
+from prunekit.distill.automatic.matching import Matching
+from prunekit.distill.automatic.module_outputs import ModuleOutputs, Output
+from prunekit.distill.automatic.outputs import Head
+from prunekit.distill.automatic.weights import FEATURES_WEIGHT, output_loss, trust_in
+from prunekit.distill.terms import Tap
+from prunekit.errors import ConfigError, warn
+from prunekit.utils.names import listing
+
+Pairs = dict[Output, Output]  # the student's tensors at one tap, and the teacher's counterparts
+
+
+class TermSelection:
+    """Chooses the terms from one pass of each network."""
+
+    def __init__(self, ours: ModuleOutputs, theirs: ModuleOutputs, graph: LossGraph, matching: Matching) -> None:
+        self._ours, self._theirs, self._graph, self._matching = ours, theirs, graph, matching
+        self._choice = Choice([])
+
+    def choose(self, task_loss: Tensor, heads: list[Head], obstacle: ConfigError | None) -> Choice:
+        """`obstacle` says why a part of the teacher has not run."""
+        choice, is_copy = self._choice, self._matching.is_copy
+        taps = self._output_taps(heads)
+        losses = [output_loss(task_loss, head, outputs, list(pairs.values())) for head, outputs, pairs in taps]
+        stake = sum(loss.stake for loss in losses) or abs(task_loss.item()) or 1.0
+        best_skill = max((loss.skill for loss in losses if loss.skill is not None), default=None)
+        trust = trust_in(best_skill) if is_copy else 1.0
+
+        for (_, outputs, pairs), loss in zip(taps, losses, strict=True):
+            if pairs:
+                weight = loss.weight or stake / len(taps) / len(pairs)  # boxes have no gradient in an empty image
+                weight *= min(trust, trust_in(loss.skill)) if is_copy else 1
+                self._add(pairs, loss.kind, loss.loss, loss.options, weight)
+                if (delivery := self._matching.delivery(outputs[0])) and delivery not in choice.deliveries:
+                    choice.deliveries.append(delivery)
+        if is_copy:
+            self._add_features(FEATURES_WEIGHT * trust * stake)
+
+        left_out = listing([f"{ours[0].call.path!r} {tuple(ours[0].shape)}" for _, ours, pairs in taps if not pairs])
+        if not choice.terms:
+            returned = listing([str(tuple(out.shape)) for out in self._theirs.outputs if out.call.parent is None])
+            raise obstacle or no_terms(
+                f"the loss reads {left_out}, and the teacher has no module of that name and shape. It must then "
+                f"return exactly one tensor in that shape, and it returns {returned or 'none'}"
+            )
+        if left_out and obstacle:
+            warn(f"Distillation leaves out {left_out}. {obstacle}")
+        elif left_out:
+            choice.notes.append(f"The teacher has no counterpart of {left_out}.")
+        if trust < 0.5:
+            choice.notes.append(
+                "The teacher, a copy of the student, predicted the first batch little better than chance, so the "
+                f"weights are {trust:.0%} of the usual. Train the model before you prune and distil it."
+            )
+        return choice
+
+    def _output_taps(self, heads: list[Head]) -> list[tuple[Head, list[Output], Pairs]]:
+        """One entry a term. A head that is shared by the levels of a pyramid, or by several views, is one term."""
+        by_tap: dict[Tap, tuple[Head, dict[Output, Output | None]]] = {}
+        for head in heads:
+            is_logits = head.has_softmax or head.has_sigmoid
+            options = [(form, self._matching.by_name(form)) for form in head.forms]
+            options += [(form, self._matching.by_shape(form, logits=is_logits)) for form in head.forms]
+            form, twin = next((pair for pair in options if pair[1]), options[0])
+            by_tap.setdefault(replace(self._ours.tap(form), call=None), (head, {}))[1][form] = twin
+        taps = []
+        for tap, (head, twins) in by_tap.items():
+            pairs = {form: twin for form, twin in twins.items() if twin}
+            counts = {self._theirs.calls[twin.call.path] for twin in pairs.values()}
+            if counts == {len(pairs)} == {self._ours.calls[tap.path]}:
+                taps.append((head, list(pairs), pairs))
+            else:
+                taps += [(head, [form], {form: twin} if twin else {}) for form, twin in twins.items()]
+        return taps
+
+    def _add_features(self, weight: float) -> None:
+        trainable = self._graph.trainable()
+        twins = {
+            output: twin
+            for output in self._ours.outputs
+            if output.node in trainable
+            and not self._matching.delivery(output)
+            and (twin := self._matching.by_name(output))
+        }
+        ends = stage_ends(list(twins), self._ours.calls, self._ours.samples)
+        for output in ends:
+            kind, options = ("maps", {}) if output.channel_axis == 1 else ("tokens", {"axis": -1})
+            self._add({output: twins[output]}, kind, "RelativeMSE", options, weight / len(ends))
+
+    def _add(self, pairs: Pairs, kind: str, loss: str, options: dict[str, Any], weight: float) -> None:
+        output, twin = next(iter(pairs.items()))
+        student, teacher = self._ours.tap(output), self._theirs.tap(twin)
+        if len(pairs) > 1:
+            student, teacher = replace(student, call=None), replace(teacher, call=None)
+        shapes = {output.place: tuple(twin.shape) for output, twin in pairs.items()}
+        # Rounded, so that the printed weight is the one in use.
+        self._choice.terms.append(ChosenTerm(student, teacher, kind, loss, options, float(f"{weight:.4g}"), shapes))
+
+
+def no_terms(reason: str) -> ConfigError:
+    return ConfigError(
+        f"No distillation terms could be chosen: {reason}. Say what to compare with "
+        "terms=[Term(student=..., teacher=..., loss=...)], with a connector where the shapes differ."
+    )
