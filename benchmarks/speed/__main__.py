@@ -38,9 +38,13 @@ MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
     "phase": training.pruning_phase,
     "after_pruning": partial(pooled, training.after_pruning, "mobilenet_v2", 50),
     "after_distillation": partial(pooled, training.after_distillation, "mobilenet_v2", 50),
+    "wiring": training.wiring_check,
     "memory": memory.peak_memory,
+    "memory_first_step": memory.hard_first_steps,
+    "memory_calibration": memory.calibration,
     "distillation": partial(pooled, training.distillation, "resnet18", 50),
     "inference": inference.inference,
+    "inference_vit": inference.transformer,
 }
 
 

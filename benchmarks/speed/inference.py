@@ -1,9 +1,10 @@
-"""ResNet-50 at half its FLOPs, from prunekit and from Torch-Pruning, in torch and in onnxruntime."""
+"""Models at half their FLOPs: ResNet-50 beside Torch-Pruning's, in torch and in onnxruntime, and ViT-B."""
 
 import copy
 import functools
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import onnxruntime
@@ -75,3 +76,16 @@ def inference(setting: Setting, model: str = "resnet50", seconds: float = 12) ->
         for runtime, measured in found.items()
         for name in ("dense", "peer", "peer_rounded")
     }
+
+
+def transformer(setting: Setting, model: str = "vit_b_16", seconds: float = 40) -> dict[str, Result]:
+    if setting.precision != "fp32" or _PROVIDERS[setting.device] not in onnxruntime.get_available_providers():
+        return {}
+    setting = setting if setting.tiny else replace(setting, size=224)
+    dense, example = setting.network(model).eval(), setting.images()[:1].cpu()
+    nets = {"dense": dense, "pruned": copy.deepcopy(dense)}
+    prunekit.prune(nets["pruned"], example, keep=_KEEP)
+    share = prunekit.count(nets["pruned"], example).flops / prunekit.count(dense, example).flops
+    found = times(setting, {name: _in_onnxruntime(setting, net, example) for name, net in nets.items()}, seconds)
+    note = f"FLOPs {share:.1%}, {setting.size} px"
+    return {"inference/onnxruntime/vit": compared(found["dense"], found["pruned"], note=note)}

@@ -51,6 +51,14 @@ class Setting:
             sizes = {"min_size": self.size, "max_size": self.size}
             toy = {"widths": [32] * 4, "fpn_channels": 32, "norm_groups": 4} if self.tiny else {}
             return small_retinanet(4, **sizes, **toy)
+        if name == "vit_b_16":
+            sizes = (1, 4, 32, 64) if self.tiny else (12, 12, 768, 3072)  # blocks, heads, embedding, MLP
+            net = torchvision.models.VisionTransformer(self.size, 16, *sizes, num_classes=CLASSES)
+            nn.init.normal_(net.heads.head.weight, std=0.02)  # it starts at zero
+            return net
+        if name == "frozen_backbone":
+            head = nn.Sequential(nn.Linear(CLASSES, 256), nn.ReLU(), nn.Linear(256, CLASSES))
+            return nn.Sequential(self.network("resnet50").requires_grad_(False), head)
         if self.tiny:
             return small_resnet(CLASSES, widths=[32, 32], in_channels=3)
         return torchvision.models.get_model(name, num_classes=CLASSES)
@@ -71,7 +79,7 @@ class Setting:
         return pl.Trainer(
             accelerator=self.device,
             devices=1,
-            precision={"fp32": "32-true", "bf16": "bf16-mixed"}[self.precision],
+            precision={"fp32": "32-true", "bf16": "bf16-mixed", "bf16-true": "bf16-true"}[self.precision],
             callbacks=list(callbacks),
             max_steps=LONGEST_RUN,
             logger=False,

@@ -19,15 +19,22 @@ ROWS: dict[str, tuple[str, float | None]] = {
     "phase/whole": ("The whole pruning phase to 50%, over as many dense steps", 0.95),
     "phase/after_tracing": ("The same without the first turn, which traces and rehearses", None),
     "after/pruning": ("A step after the budget is met, over no callback", 1.01),
+    "wiring": ("A plain step with the check for new wiring, over one without", 1.02),
     "after/distillation": ("A step after distillation stops, over no callback", 1.01),
     "memory/scoring": ("Peak memory while scoring, over plain training", 1.10),
-    "memory/first_step": ("The same in the first step, which traces and rehearses", None),
+    "memory/first_step": ("The same in the first step, which traces and rehearses", 1.2),
+    "memory/batch_1": ("The first step at batch 1", 1.2),
+    "memory/bf16_true": ("The first step at batch 1 under `bf16-true`", 1.2),
+    "memory/frozen_backbone": ("The first step with a frozen, excluded backbone", 1.2),
+    "memory/lasso": ("Peak memory of LASSO's calibration, without X'X", 1.2),
+    "memory/repair": ("The same: Group Fisher's repair", 1.2),
     "distillation": ("A distillation step, over the same loss written by hand", 1.03),
     **{
         f"inference/{runtime}/{name}": (f"Inference in {runtime}: speed-up over {label}", target)
         for runtime in _RUNTIMES
         for name, (label, target) in _RIVALS.items()
     },
+    "inference/onnxruntime/vit": ("Inference in onnxruntime: ViT-B's speed-up over the dense model", 1.75),
 }
 _SCORING_ON_GPU = 1.10
 

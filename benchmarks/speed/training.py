@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.speed.setting import LONGEST_RUN, Setting, Training
 from benchmarks.speed.turns import PausedFit, Result, compared, result, times
 from prunekit import DistillationCallback, FLOPsReportCallback, GroupFisherPruningCallback, Term
+from prunekit.analysis.wiring import OpLog
 from prunekit.cost.timing import Spread, time_in_turns
 from prunekit.losses import FeatureMSE, KLDivergence
 from prunekit.utils.model_copies import scratch_copy
@@ -17,9 +18,9 @@ from prunekit.utils.model_copies import scratch_copy
 _TAU = 4.0
 
 
-def scorer() -> GroupFisherPruningCallback:
+def scorer(**options: Any) -> GroupFisherPruningCallback:
     """It scores every step, and its first event is never reached."""
-    return GroupFisherPruningCallback(interval=LONGEST_RUN, end_step=LONGEST_RUN)
+    return GroupFisherPruningCallback(interval=LONGEST_RUN, end_step=LONGEST_RUN, **options)
 
 
 def _against(setting: Setting, ours: PausedFit, plain: Training, model: str, seconds: float) -> Result:
@@ -66,6 +67,25 @@ def after_pruning(setting: Setting, model: str, seconds: float) -> dict[str, Res
         ours()
         assert pruner.done
         return {"after/pruning": _against(setting, ours, Training(scratch_copy(module.net)), model, seconds)}
+
+
+def wiring_check(setting: Setting, model: str = "resnet50", seconds: float = 6) -> dict[str, Result]:
+    """The check's work does not depend on the tensors' sizes, so it is timed on tiny ones, where it stands out."""
+    net, images = setting.network(model).to(setting.device), setting.images()[:2, :, :32, :32]
+    known: set[int] = set()
+    log = OpLog(net, None, known, lambda: None)
+
+    def logged() -> None:
+        with log.logging() as step:
+            net(images)
+        known.update(key for index in step.new if (key := step.entries[index].key) is not None)
+
+    found = times(setting, {"logged": logged, "plain": lambda: net(images)}, seconds)
+    with PausedFit(setting, Training(setting.network(model)), model) as fit:
+        step = Spread.of(times(setting, {"step": fit}, seconds)["step"]).median
+    added = [ours - theirs for ours, theirs in zip(found["logged"], found["plain"], strict=True)]
+    note = f"{Spread.of(added).median * 1000:.1f} ms a step"
+    return {"wiring": compared([step + more for more in added], [step] * len(added), note=note)}
 
 
 def after_distillation(setting: Setting, model: str, seconds: float) -> dict[str, Result]:

@@ -117,7 +117,6 @@ def test_exact_float32_turns_every_shortcut_off_and_back_on(flags):
 
 @pytest.mark.usefixtures("_default_precision")
 @pytest.mark.filterwarnings("ignore:.*TF32")
-@pytest.mark.xfail(reason="the rehearsal does not use exact_float32 yet")
 def test_rehearsal_runs_without_tf32():
     class RoundsUnderTF32(Residual):
         """A GPU's rounding differs with the widths."""

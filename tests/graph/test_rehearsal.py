@@ -1,5 +1,6 @@
 """The rehearsal must not pass for want of evidence."""
 
+import copy
 import itertools
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 from torch import nn
 
 import prunekit
+from prunekit.analysis import analyse
+from prunekit.graph import Tracer
+from prunekit.graph.program import Program
+from prunekit.utils.model_copies import analysis_copy
 
 
 def frozen(net, example):
@@ -58,3 +63,25 @@ def test_groups_of_a_training_path_that_cannot_be_repeated_are_frozen_and_the_re
     prunekit.prune(net, x, keep=0.7)
     assert net.b.out_features < 32
     assert [output.shape for output in net.train()(x)] == [(3, 2), (3, 2)]
+
+
+class WideDividedByWidth(DividedByWidth):
+    """Its weights are large enough to be masked op by op."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 256), nn.Linear(256, 128), nn.Linear(128, 2)
+
+    def forward(self, x):
+        self.c.weight.data.clamp_(-0.05, 0.05)
+        return super().forward(x.to(self.a.weight.dtype)) + torch.zeros(2) * self.c.bias
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_copy_that_shares_memory_proves_as_much_and_never_writes_to_the_model(dtype):
+    net = WideDividedByWidth().to(dtype)
+    before = copy.deepcopy(net.state_dict())
+    first, second, _ = analyse(analysis_copy(net), Tracer(), [Program.of(torch.randn(2, 4))]).groups
+    assert "depends on the width" in first.frozen_because
+    assert second.frozen_because is None
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)

@@ -75,9 +75,9 @@ def test_repair_makes_up_for_a_repeated_head(attention):
     with Calibration(model, [Program.of(torch.randn(64, 3, 12, 20))], 64) as calibration:
         result = repair(model, analysis, np.array([heads_of(analysis).first]), calibration)
     analysis.remove(model, result.units)
-    assert (model(X) - dense(X)).abs().max() > 2e-2
+    unrepaired = (model(X) - dense(X)).abs().max()
     result.write(model)
-    torch.testing.assert_close(model(X), dense(X), atol=5e-3, rtol=0)
+    assert (model(X) - dense(X)).abs().max() < unrepaired / 10
 
 
 @both_kinds

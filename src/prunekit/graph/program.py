@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunekit.graph.layers import op_name
+from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.nested import Address, addressed, map_nested, tensors_in
 
 
@@ -62,6 +63,10 @@ class Program:
 
         An input that was given on the CPU beside others on an accelerator stays there, as a sequence's lengths must.
         """
+        with computed_weights(model):
+            return self._run(model)
+
+    def _run(self, model: nn.Module) -> Any:
         like = next((tensor for tensor in model.parameters() if tensor.is_floating_point()), None)
         results: list[dict[Address, Tensor]] = []
 

@@ -21,6 +21,7 @@ from prunekit.graph.reasons import IS_EXCLUDED, FreezeReason, reaches_output
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.recurrent import unrolled
 from prunekit.graph.rules import apply_rule
+from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
 
@@ -39,7 +40,13 @@ class Tracer(Findings):
         """Follow whatever `model` runs inside the block, on a batch of `samples`."""
         watch = Watch(self, model, samples, recorder)
         try:
-            with around_every_forward(model, watch.around_forward), unrolled(model), watch.hidden_ops, watch:
+            with (
+                around_every_forward(model, watch.around_forward),
+                unrolled(model),
+                computed_weights(model),
+                watch.hidden_ops,
+                watch,
+            ):
                 yield watch
         finally:
             watch.statistics.freeze_pooled(self.ledger)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.utils.closures import Rebinding
+from prunekit.utils.computed_weights import HALF, RUNS_IN_FLOAT32
 from prunekit.utils.hooks import Hook, WrappedMethod
 from prunekit.utils.torch_compat import NormBase
 
@@ -33,7 +34,10 @@ def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
 
     Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
     """
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters() if share_parameters}
+    return _copy_model(model, {id(parameter): parameter for parameter in model.parameters() if share_parameters})
+
+
+def _copy_model(model: M, memo: dict[int, Any]) -> M:
     ordinary = [module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)]
     with torch.inference_mode(False):
         for module in ordinary:
@@ -108,10 +112,36 @@ def working_copy(model: M) -> M:
     """A scratch copy in eval mode and in at least float32, to trace, count or rehearse on."""
     clone = scratch_copy(model)
     with torch.inference_mode(False):
-        if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in clone.parameters()):
+        if any(parameter.dtype in HALF for parameter in clone.parameters()):
             clone.float()
     set_path(clone, training=False)
     return clone
+
+
+def analysis_copy(model: M) -> M:
+    """A working copy that takes almost no memory, to be run by `Program.run` alone.
+
+    Each parameter shares the original's memory until either is written to. Half precision is upcast op by op.
+    """
+    with torch.inference_mode(False):
+        clone = _copy_model(model, {id(old): new for old in model.parameters() if (new := _shared(old)) is not None})
+        if any(parameter.dtype in HALF for parameter in clone.parameters()):
+            if any(isinstance(module, torch.jit.ScriptModule) for module in clone.modules()):
+                clone.float()  # its ops do not pass through Python
+            else:
+                vars(clone)[RUNS_IN_FLOAT32] = True
+    set_path(clone, training=False)
+    return clone
+
+
+def _shared(parameter: nn.Parameter) -> nn.Parameter | None:
+    """A copy-on-write clone. None where that is not safe, as for memory that NumPy or another process also holds."""
+    try:
+        if type(parameter) is nn.Parameter and parameter.untyped_storage().resizable():
+            return nn.Parameter(torch._lazy_clone(parameter.detach()), parameter.requires_grad)
+    except RuntimeError:
+        pass
+    return None
 
 
 def set_path(model: nn.Module, *, training: bool) -> None:

@@ -17,7 +17,7 @@ def perturb_weights(model: nn.Module) -> None:
                 continue
             if parameter.numel() == max(parameter.shape, default=1):
                 parameter.add_(torch.empty_like(parameter).uniform_(0.05, 0.25).copysign(parameter))
-            else:
+            elif not parameter.all():  # writing would end the sharing of its memory
                 zeros = (parameter == 0).nonzero(as_tuple=True)
                 parameter[zeros] = parameter.new_empty(len(zeros[0])).uniform_(0.01, 0.02)
 

@@ -7,7 +7,7 @@ alike in both, a signal that dies in an untrained network can be revived, and a 
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
+from prunekit.analysis.rehearsal.twin import Masks, zero_removed
 from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall, op_name
 from prunekit.graph.multihead import sees_into_attention
@@ -26,8 +27,9 @@ from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.recurrent import unrolled
 from prunekit.surgery import apply_cut
 from prunekit.surgery.tensors import slots
+from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import StopForward
-from prunekit.utils.isolation import isolated
+from prunekit.utils.isolation import exact_float32, isolated
 from prunekit.utils.model_copies import scratch_copy, set_path
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.user_code import line_of
@@ -53,7 +55,7 @@ class _Step(NamedTuple):
     weight: str
     output: Tensor
     scale: float
-    kept: Tensor
+    kept: Tensor | None  # None ahead of the first layer that is cut, where `output` is only a sample
 
 
 class _Mismatch(BaseException):
@@ -67,15 +69,15 @@ def try_cut(
     cut = graph.cut(graph.all_alive(), alive)
     narrows_heads = any(group.narrows_attention and not alive[group.units].all() for group in graph.groups)
     twin, shrunk = (scratch_copy(model, share_parameters=True) for _ in range(2))
-    _zero(twin, cut.kept, {layer.weight for layer in graph.layers.values()})
+    masks = zero_removed(twin, cut.kept, {layer.weight for layer in graph.layers.values()})
     apply_cut(shrunk, cut)
     for route in routes:
-        recording = _Recording(twin, most_layers)
+        recording = _Recording(twin, cut.kept, most_layers)
         replay = _Replay(recording)
         recording.narrows_heads = replay.narrows_heads = narrows_heads
         try:
-            expected = _run(twin, route, recording)
-            if not _same_outputs(_run(shrunk, route, replay), expected) or replay.position < len(recording.steps):
+            expected = _run(twin, route, recording, masks)
+            if not _same_outputs(_run(shrunk, route, replay, {}), expected) or replay.position < len(recording.steps):
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
             near = recording.steps[max(0, replay.position - 1) : replay.position + 1]
@@ -83,31 +85,18 @@ def try_cut(
     return None
 
 
-def _run(model: nn.Module, route: Route, mode: TorchFunctionMode) -> list[Tensor]:
+def _run(model: nn.Module, route: Route, mode: TorchFunctionMode, masks: Masks) -> list[Tensor]:
     set_path(model, training=route.training)
-    with isolated(route.seed), unrolled(model), mode, contextlib.suppress(StopForward):
+    with (
+        isolated(route.seed),
+        exact_float32(),
+        unrolled(model),
+        computed_weights(model, masks),
+        mode,
+        contextlib.suppress(StopForward),
+    ):
         return [tensor for _, tensor in OutputFilter(route.ignore_outputs).fixed(route.program.run(model))]
     return []
-
-
-def _zero(model: nn.Module, kept: dict[str, dict[int, list[int]]], layer_weights: set[str]) -> None:
-    places = slots(model)
-    zeroed = {}
-    for key, axes in kept.items():
-        tensor = places[key].tensor
-        if isinstance(tensor, nn.Parameter) or key in layer_weights:
-            values = None
-            for axis, indices in axes.items():
-                mask = tensor.new_zeros(tensor.shape[axis])
-                mask[indices] = 1
-                mask = mask.view(-1, *[1] * (tensor.ndim - axis - 1))
-                values = tensor.detach() * mask if values is None else values.mul_(mask)
-            assert values is not None
-            zeroed[tensor] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
-    for module, name, tensor in places.values():
-        if tensor in zeroed:
-            store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            store[name] = zeroed[tensor]
 
 
 def _describe(error: BaseException) -> FreezeReason:
@@ -122,8 +111,7 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
     if not expected.is_floating_point():
         return torch.equal(actual, expected)
     actual, expected = (tensor.nan_to_num(0, 0, 0) for tensor in (actual, expected))
-    # A GPU may convolve in TF32, and a model may choose half precision for itself.
-    is_exact = expected.device.type == "cpu" and expected.element_size() >= 4
+    is_exact = expected.element_size() >= 4  # a model may choose half precision for itself
     return bool((actual - expected).abs().max() <= (2e-4 if is_exact else 2e-2) * expected.abs().max() + 1e-7)
 
 
@@ -162,9 +150,10 @@ class _LayerMode(TorchFunctionMode):
 
 
 class _Recording(_LayerMode):
-    def __init__(self, twin: nn.Module, most_layers: float) -> None:
+    def __init__(self, twin: nn.Module, cut_keys: Container[str], most_layers: float) -> None:
         super().__init__()
         self.most_layers = most_layers
+        self._cut_keys, self._is_past_cut = cut_keys, False
         self.steps: list[_Step] = []
         self.statistics = TwinStatistics()
         self.after_statistic = self.statistics.record
@@ -174,13 +163,22 @@ class _Recording(_LayerMode):
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         peak = float(output.abs().max()) if output.numel() else 1.0
         scale = 1.0 if 0.2 < peak < 50 or not 1e-30 < peak < 1e30 else 3 / peak
-        self.steps.append(_Step(self._keys.get(id(call.weight), ""), output, scale, _surviving_outputs(call)))
+        key = self._keys.get(id(call.weight), "")
+        self._is_past_cut |= not key or key in self._cut_keys
+        if self._is_past_cut:
+            self.steps.append(_Step(key, output, scale, _surviving_outputs(call)))
+        else:  # a frozen backbone's activations would take more memory than its training does
+            self.steps.append(_Step(key, _sample(output), scale, None))
         if len(self.steps) >= self.most_layers:
             raise StopForward
         return output * scale
 
     def after_reshape(self, before: torch.Size, after: torch.Size) -> None:
         self.reshapes.append((before, after))
+
+
+def _sample(output: Tensor) -> Tensor:
+    return output.flatten()[:: output.numel() // 1000 | 1].clone()
 
 
 def _surviving_outputs(call: LayerCall) -> Tensor:
@@ -209,11 +207,11 @@ class _Replay(_LayerMode):
         if self.position == len(self.steps):
             raise _Mismatch("other layers run")
         weight, expected, scale, kept = self.steps[self.position]
-        if expected.shape != output.shape and expected.ndim == output.ndim:
+        if kept is not None and expected.shape != output.shape and expected.ndim == output.ndim:
             expected = expected.index_select(call.channel_axis, kept)
-        if not _close(output, expected):
+        if not _close(_sample(output) if kept is None else output, expected):
             raise _Mismatch(f"the result of '{weight.removesuffix('.weight') or call.kind}' changes")
         self.position += 1
         if self.position >= self.most_layers:
             raise StopForward
-        return output.copy_(expected).mul_(scale)
+        return (output if kept is None else output.copy_(expected)).mul_(scale)
