@@ -32,6 +32,11 @@ def test_half_the_budget_is_half_the_time_where_half_the_flops_is_not(clock, run
     assert 0.45 <= share_after(clock, chain(), resource=Latency(runtime)) <= 0.5
 
 
+def test_widths_that_are_chosen_from_data_meet_the_budget(clock):
+    clock.unprofiled = lambda net: 5e5 * (sum(widths(net)) / 224) ** 0.5
+    assert 0.45 <= share_after(clock, chain(), data=[torch.rand(16, 3, 8, 8) for _ in range(2)]) <= 0.5
+
+
 def test_a_transformer_meets_its_budget(clock):
     net = timm.create_model("vit_tiny_patch16_224", img_size=32, embed_dim=64, num_heads=4, depth=1, num_classes=4)
     assert 0.45 <= share_after(clock, net, torch.rand(1, 3, 32, 32), keep=0.5) <= 0.5

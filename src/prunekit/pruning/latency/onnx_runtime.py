@@ -121,7 +121,8 @@ class OnnxRunner:
         places = slots(self._prepared.model.get_submodule("model"))
         keys = {id(slot.tensor): key for key, slot in places.items() if key in self.weights}
         constants = {f"model.model.{key}": keys.get(id(slot.tensor)) for key, slot in places.items()}
-        nodes, layer = {}, None
+        nodes: dict[str, _Node] = {}
+        layer = None
         for place, node in enumerate(self._traced.graph.node if self._traced else ()):
             weight = next(filter(None, map(constants.get, node.input)), None)
             if all(name in constants for name in node.input):
@@ -134,7 +135,8 @@ class OnnxRunner:
 
 def _timed_ops(events: Sequence[Any], nodes: Mapping[str, _Node]) -> list[list[TimedOp]]:
     """Each run in onnxruntime's profile, with its ops in the order of the model's code."""
-    runs, ops, node = [], [], _Node(0, None)
+    ops: list[tuple[int, TimedOp]] = []
+    runs, node = [], _Node(0, None)
     for event in events:
         kind = event["args"].get("op_name", "")
         if event["name"] == "model_run":

@@ -55,7 +55,7 @@ def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile])
     closest = min(terms.values(), key=lambda each: _nonnegative_fit(each, seconds)[1].sum())
     seconds = seconds / _drift(closest, seconds)
     fits = {step: _nonnegative_fit(terms[step], seconds) for step in _STEPS}
-    layers = {}
+    layers: dict[str, list[float]] = {}
     for kind in set(kinds.values()):
         rows = [row for row, key in enumerate(weights) if kinds[key] == kind]
         errors = {step: fits[step][1][rows].round(9) @ seconds[rows].mean(axis=1) for step in _STEPS}
