@@ -64,7 +64,7 @@ class AutoPruningCallback(PruningCallback):
         ignore_outputs: Sequence[str] = (),
         example_input: Any = None,
     ) -> None:
-        limit = {"monitor": monitor, "mode": mode, "max_drop": max_drop}
+        limit: dict[str, Any] = {"monitor": monitor, "mode": mode, "max_drop": max_drop}
         if 0 < len(missing := [name for name, value in limit.items() if value is None]) < len(limit):
             raise ConfigError(
                 f"monitor, mode and max_drop go together, and {' and '.join(missing)} is missing. "

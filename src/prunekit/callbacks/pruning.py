@@ -49,13 +49,14 @@ class PruningCallback(RestorePrunedCallback):
                 "PruningCallback takes a Pruner that was built without a model, such as MyPruner(keep=0.5)."
             )
         super().__init__()
-        self.pruner, self.example_input = pruner, example_input
+        self.pruner: Pruner = pruner
+        self.example_input: Any = example_input
         self._last_module: weakref.ref[pl.LightningModule] | None = None
         self._tracker: ModelTracker | None = None
         self._calibrator: Calibrator | None = None
         self._gradients: GradientFeed | None = None
-        self._this_batch = ExitStack()
-        self._step_before = 0
+        self._this_batch: ExitStack = ExitStack()
+        self._step_before: int = 0
         self._reset()
 
     @property

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from prunekit.utils.devices import synchronize
+
 _FEWEST_ROUNDS, _MOST_ROUNDS = 12, 200
 
 
@@ -28,8 +30,7 @@ class Spread(NamedTuple):
 
 def clock(device: torch.device) -> float:
     """Seconds, read once the device has finished its work."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    synchronize(device)
     return time.perf_counter()
 
 

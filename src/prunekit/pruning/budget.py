@@ -75,8 +75,9 @@ class Budget:
                 f"{len(frozen)} of {len(counts)} groups are frozen; the largest is '{group.name}', "
                 f"which {group.frozen_because}."
             )
-        for option, loosest in (("round_to", 1), ("min_group_keep", 0)):
-            if (further := replace(self, **{option: loosest}).smallest(analysis)) < smallest:
-                given = f"{option}={getattr(self, option):g}"
-                lines.append(f"{given} also sets a floor: {option}={loosest} reaches {further:.1%}.")
+        loosened = {"round_to": replace(self, round_to=1), "min_group_keep": replace(self, min_group_keep=0)}
+        for option, budget in loosened.items():
+            if (further := budget.smallest(analysis)) < smallest:
+                given, loosest = (f"{option}={getattr(each, option):g}" for each in (self, budget))
+                lines.append(f"{given} also sets a floor: {loosest} reaches {further:.1%}.")
         return "\n".join([*lines, "Raise keep, or run `prunekit inspect` to see every frozen group."])

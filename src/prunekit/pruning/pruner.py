@@ -60,6 +60,8 @@ class Pruner:
         history: `(optimizer step, share of the cost left)` after each cut.
     """
 
+    model: nn.Module
+    run: Run
     needs_data = False  # whether `choose` calls `calibrate`
     needs_gradients = False  # whether it scores by the training step's gradients
 
@@ -236,7 +238,7 @@ class Pruner:
         self.run = Run()
 
     def detach(self) -> None:
-        self.model: nn.Module = None  # type: ignore[assignment]
+        self.model = None  # type: ignore[assignment]
         self.run = Run()
 
     def adopt(self, analysis: Analysis) -> None:
@@ -311,7 +313,7 @@ class Pruner:
         """In a plain loop, build the pruner on the model as `load_pruned` returns it, then call this."""
         check_version(state.get("version"), VERSION, f"The state of {type(self).__name__}")
         traced, self.analysis = self.analysis, from_state(state["analysis"])
-        self.analysis.program = traced and traced.program
+        self.analysis.program = traced.program if traced else None
         self.history, self.steps = [tuple(event) for event in state["history"]], state.get("steps", 0)
         self._measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None
         if self.resource and self._measurements is not None:

@@ -25,9 +25,10 @@ from prunekit.trainer.other_callbacks import held_by_user
 from prunekit.trainer.shadow_tensors import cut_shadows, find_shadows
 from prunekit.utils.hooks import WrappedMethod, wrap_method
 from prunekit.utils.names import plain
+from prunekit.utils.torch_compat import COMPILER_PACKAGE
 
 _LISTINGS = ("parameters", "named_parameters", "state_dict", "load_state_dict", "modules")
-_MACHINERY = ("prunekit.", "lightning", "pytorch_lightning.", "torch.nn.", "torch._dynamo.", "torch.distributed.")
+_MACHINERY = ("prunekit.", "lightning", "pytorch_lightning.", "torch.nn.", COMPILER_PACKAGE, "torch.distributed.")
 
 
 class CopyFollower:

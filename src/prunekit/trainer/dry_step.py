@@ -13,6 +13,7 @@ from prunekit.errors import UnsupportedError
 from prunekit.graph import Tracer
 from prunekit.graph.program import Program
 from prunekit.graph.recorder import Recorder
+from prunekit.trainer.compat import attach_trainer, attached_trainer
 from prunekit.trainer.hidden_updates import HiddenUpdates
 from prunekit.trainer.module_pairs import find_pairs
 from prunekit.utils.forwards import StopForward
@@ -54,7 +55,7 @@ class _TrainerView(SharedByCopies):
 
 def inert_copy(module: pl.LightningModule, *, share_parameters: bool = True) -> pl.LightningModule:
     """A scratch copy that can read the Trainer, and logs and steps to no effect."""
-    copy, trainer = scratch_copy(module, share_parameters=share_parameters), module._trainer
+    copy, trainer = scratch_copy(module, share_parameters=share_parameters), attached_trainer(module)
     if trainer is not None:
         make_inert(copy, trainer)
     return copy
@@ -66,9 +67,9 @@ def make_inert(copy: pl.LightningModule, trainer: pl.Trainer) -> None:
     def like_lightning(count: int) -> Any:
         return lambda *args, **kwargs: [_Inert() for _ in range(count)] if count > 1 else _Inert() if count else None
 
+    attach_trainer(copy, _TrainerView(trainer))
     vars(copy).update(
         dict.fromkeys((*_SILENCED, "manual_backward", "clip_gradients"), _Inert()),
-        _trainer=_TrainerView(trainer),
         optimizers=like_lightning(len(trainer.optimizers)),
         lr_schedulers=like_lightning(len(trainer.lr_scheduler_configs)),
     )

@@ -71,7 +71,9 @@ class ModelTracker:
         with ExitStack() as stack:
             if tracer:
                 stack.enter_context(tracer.watching(method, batch))
-            stack.enter_context(self.wiring.checking(method, is_eager=is_eager, on_traced=tracer and tracer.keep_step))
+            stack.enter_context(
+                self.wiring.checking(method, is_eager=is_eager, on_traced=tracer.keep_step if tracer else None)
+            )
             yield tracer
 
     def before_backward(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from prunekit.errors import PrunekitError, warn
-from prunekit.utils.hooks import wrap_method
+from prunekit.trainer.compat import around_sanity_check, discard_logged_values
 
 
 class EvaluationMetrics:
@@ -35,7 +35,7 @@ def validate_before_training(trainer: pl.Trainer, is_wanted: Callable[[], bool])
         else:
             _run_in_full(trainer, sanity_check)
 
-    return wrap_method(trainer, "_run_sanity_check", around)
+    return around_sanity_check(trainer, around)
 
 
 def is_whole_validation(trainer: pl.Trainer) -> bool:
@@ -58,8 +58,7 @@ def _run_in_full(trainer: pl.Trainer, sanity_check: Callable[[], None]) -> None:
             raise
         # The user may have turned the check off because validation needs something that training makes.
         warn(f"The model cannot be validated before it trains ({type(error).__name__}: {error}), so it is not scored.")
-        trainer._logger_connector.reset_results()
-        trainer._logger_connector.reset_metrics()
+        discard_logged_values(trainer)
         trainer.state.stage = stage
         for module, mode in modes.items():
             module.training = mode

@@ -10,6 +10,7 @@ import torch
 
 from prunekit.analysis.wiring import Conflict, OpLog, StepLog, find_conflicts
 from prunekit.errors import WiringError
+from prunekit.graph import Graph
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.dry_step import dry_run
 from prunekit.trainer.wrapper_order import LOSS_ORDER, WIRING_ORDER
@@ -112,7 +113,7 @@ class WiringCheck:
         logs: list[OpLog] = []
 
         def logging(copy: pl.LightningModule) -> Any:
-            logs.append(OpLog(copy, self.pruner.analysis and self.pruner.analysis.graph, self._seen, lambda: None))
+            logs.append(OpLog(copy, self._graph(), self._seen, lambda: None))
             return logs[0].logging(with_modules=True)
 
         try:
@@ -124,12 +125,15 @@ class WiringCheck:
             logs[0].mark_results(result if method == "training_step" else None)
             self._check(logs[0].step, method, None)
 
+    def _graph(self) -> Graph | None:
+        return self.pruner.analysis.graph if self.pruner.analysis else None
+
     def _new_log(self, module: pl.LightningModule) -> OpLog:
         def keep_buffers() -> None:
             if self.pruner.history:
                 self._restore_buffers = buffer_snapshot(module)
 
-        return OpLog(module, self.pruner.analysis and self.pruner.analysis.graph, self._seen, keep_buffers)
+        return OpLog(module, self._graph(), self._seen, keep_buffers)
 
     def _check(self, step: StepLog, method: str, on_traced: Callable[[], None] | None) -> None:
         if not step.new:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.utils.hooks import wrap_method
+from prunekit.utils.torch_compat import uncompiled
 
 _WITHOUT_FORWARD = ("lightning.", "pytorch_lightning.", "torch.nn.modules.module")
 
@@ -18,7 +19,7 @@ class StopForward(BaseException):
 
 
 def has_forward(model: nn.Module) -> bool:
-    model = getattr(model, "_orig_mod", model)  # `torch.compile`'s wrapper has its forward on the instance
+    model = uncompiled(model)  # `torch.compile`'s wrapper has its forward on the instance
     return isinstance(model, torch.jit.ScriptModule) or not type(model).forward.__module__.startswith(_WITHOUT_FORWARD)
 
 

@@ -27,7 +27,8 @@ def _is_record(value: Any) -> bool:
 
 def _fields(record: Any) -> dict[str, Any]:
     """An object's attributes, whether they lie in its dict or in slots."""
-    slots = _slot_names(type(record)) if hasattr(record, "__slots__") else []
+    kind: Any = type(record)
+    slots = _slot_names(kind) if hasattr(record, "__slots__") else []
     return {
         **{name: getattr(record, name) for name in slots if hasattr(record, name)},
         **getattr(record, "__dict__", {}),

@@ -45,10 +45,12 @@ class StagedPruner(AutoPruner):
         check_choice("mode", mode, ("min", "max"))
         if isinstance(max_drop, bool) or not isinstance(max_drop, Real) or not max_drop >= 0:
             raise ConfigError(f"max_drop={max_drop!r} must be a number of at least 0, in the units of {monitor!r}.")
-        self.monitor, self.mode, self.max_drop = monitor, mode, float(max_drop)
+        self.monitor: str = monitor
+        self.mode: str = mode
+        self.max_drop: float = float(max_drop)
         self.validations_left: int | None = None
         super().__init__(keep=0.1 if keep is None else keep, **options)
-        self._furthest = self.budget.keep
+        self._furthest: float = self.budget.keep
 
     def reset(self) -> None:
         super().reset()

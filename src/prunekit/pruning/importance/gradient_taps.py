@@ -14,6 +14,7 @@ from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.torch_compat import own_parameters
 
 Receiver = Callable[[str, Tensor, Tensor], None]
 
@@ -93,7 +94,7 @@ class Taps(TorchFunctionMode):
         return _Identity.apply(x, self._anchor, functools.partial(self._pass_on, name))
 
     def around_stock(self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        weight = module._parameters.get("weight")
+        weight = own_parameters(module).get("weight")
         learns = weight is not None and weight.requires_grad
         if args:
             args = (self._tap(path, args[0], learns), *args[1:])
