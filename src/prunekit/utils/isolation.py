@@ -17,7 +17,7 @@ from prunekit.utils.torch_compat import is_compiler_loaded
 def forked_rng(seed: int | None = None) -> Iterator[None]:
     """Put Python's, NumPy's and every device's generators back afterwards; inside, start them from `seed` if given."""
     kind = accelerator_in_use()
-    backend = kind and torch.get_device_module(kind)
+    backend: Any = kind and torch.get_device_module(kind)
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
