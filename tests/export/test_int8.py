@@ -42,7 +42,7 @@ def test_the_layers_are_int8_and_the_stated_error_is_the_true_one():
 
 def test_every_batch_of_a_generator_sets_the_range(traced):
     net, large = nn.Conv2d(3, 4, 1), torch.rand(1, 3, 9, 9) * 10
-    batches = (x for x in [*torch.rand(70, 1, 3, 6, 6), large])
+    batches = ({"image": x, "label": torch.zeros(1)} for x in [*torch.rand(70, 1, 3, 6, 6), large])
     assert prunekit.export(net, SAMPLE, "net.onnx", dynamic_size=True, int8=batches).int8.samples == 71
     torch.testing.assert_close(run_file("net.onnx", large), net(large), rtol=0, atol=0.2)
 

@@ -118,8 +118,8 @@ def _metrics(loaded: Loaded, split: str) -> dict[str, float]:
 def _is_scored_as_in_the_run(report: Report) -> bool:
     """Whether the run's score of the dense model can stand beside today's of the pruned one: the data may differ."""
     today, then = report.pruned.metrics, report.timeline[-1].metrics if report.timeline else {}
-    shared = today.keys() & then.keys()
-    return bool(shared) and all(math.isclose(today[name], then[name], rel_tol=0.01, abs_tol=1e-4) for name in shared)
+    repeats = (math.isclose(today[name], then[name], rel_tol=0.01, abs_tol=1e-4) for name in today.keys() & then.keys())
+    return not today.keys().isdisjoint(report.dense.metrics) and all(repeats)
 
 
 def _recorded(loaded: Loaded, path: str, flops_kept: float) -> tuple[History, Analysis | None]:

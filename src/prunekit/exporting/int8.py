@@ -17,7 +17,7 @@ from prunekit.exporting.int8_error import error_and_agreement
 from prunekit.exporting.prepared import BATCH, PreparedModel
 from prunekit.exporting.result import Exported, Quantized
 from prunekit.utils.isolation import forked_rng
-from prunekit.utils.nested import tensors_in
+from prunekit.utils.nested import items_of, tensors_in
 
 _LAYERS = {"Conv", "Gemm", "MatMul"}
 _ACTIVATIONS = {"Relu", "Clip"}
@@ -78,8 +78,8 @@ def _calls_of(prepared: PreparedModel, exported: Exported, batch: Any, number: i
     readings = [batch]
     if isinstance(batch, Mapping) and prepared.keywords and batch.keys() >= set(prepared.keywords):
         readings = [[batch[name] for name in prepared.keywords]]
-    elif isinstance(batch, list | tuple):
-        readings += [batch[: prepared.positionals]]
+    elif isinstance(batch, list | tuple | Mapping):
+        readings.append(list(items_of(batch).values())[: prepared.positionals])
     for reading in readings:
         tensors = tensors_in(reading)
         if calls := split_into_calls(prepared, exported.inputs, tensors):
