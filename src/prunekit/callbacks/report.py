@@ -112,7 +112,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
     def _running(self, trainer: pl.Trainer) -> Report | None:
         """The totals so far, measured at the first call. None off rank 0, and until a step has run a layer."""
         if self._meter is None or self._meter.running:
-            return self._meter and self._meter.running
+            return self._meter.running if self._meter else None
         pruning = _pruning(trainer)
         example = pruning.example_input if pruning and self.example_input is None else self.example_input
         # The first batch of a resumed run may have another size than the one that the budget was set on.

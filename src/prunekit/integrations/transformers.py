@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 # A config may name code to fetch and run, or weights to download.
 _NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone")
 
 
-def convert_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str, Any]:
     """Rename, split and join the tensors as `from_pretrained` does. That function itself insists on dense shapes."""
     if not isinstance(model, PreTrainedModel) or not find_spec("transformers.core_model_loading"):
         return weights  # before version 5, files have the model's keys
@@ -23,7 +23,7 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     own_keys = model.state_dict().keys()
-    converted: dict[str, Tensor] = {}
+    converted: dict[str, Any] = {}
     pending: dict[str, WeightConverter] = {}
     for key in sorted(weights, key=dot_natural_key):
         renamed, pattern = rename_source_key(key, renamings, converters)
