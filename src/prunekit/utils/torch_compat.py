@@ -93,6 +93,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A clone that takes memory only once either side is written to. Every public clone copies at once."""
+    return torch._lazy_clone(tensor)
+
+
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
     """torch can add hooks to a tensor, but not list them."""
     for hook in (source._backward_hooks or {}).values():
