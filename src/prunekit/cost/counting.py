@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from prunekit.cost.formulas import LINEAR, MACS
 from prunekit.errors import TraceError
@@ -19,6 +18,7 @@ from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import set_path, working_copy
 from prunekit.utils.names import plain
+from prunekit.utils.torch_compat import TorchDispatchMode
 
 
 @dataclass(frozen=True)

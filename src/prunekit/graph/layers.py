@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.surgery.tensors import slots
-from prunekit.utils.torch_compat import ConvNd
+from prunekit.utils.torch_compat import ConvNd, OpOverload, OpOverloadPacket, qualified_name
 
 DEFORMABLE = "torchvision::deform_conv2d"
 KINDS = {
@@ -22,10 +22,10 @@ KINDS = {
 
 def op_name(function: Callable[..., Any]) -> str:
     """One name for every spelling of an op: `torch.add`, `x.add_` and `x + y` are all "add"."""
-    if isinstance(function, torch._ops.OpOverload):
+    if isinstance(function, OpOverload):
         function = function.overloadpacket
-    if isinstance(function, torch._ops.OpOverloadPacket):
-        return function._qualified_op_name.removeprefix("aten::").rstrip("_")
+    if isinstance(function, OpOverloadPacket):
+        return qualified_name(function).removeprefix("aten::").rstrip("_")
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name.strip("_")  # type: ignore[attr-defined]
 

@@ -9,7 +9,14 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from prunekit.surgery.origins import origin_of
-from prunekit.utils.torch_compat import ConvNd, NormBase
+from prunekit.utils.torch_compat import (
+    ConvNd,
+    NormBase,
+    forward_hooks,
+    own_buffers,
+    own_parameters,
+    refresh_flat_weights,
+)
 
 # Names under which other layers keep the length of their one-dimensional tensors.
 _WIDTH_NAMES = ("num_features", "num_channels", "num_parameters")
@@ -53,7 +60,7 @@ def update_derived(model: nn.Module, changed: Collection[nn.Module]) -> None:
         if not is_changed:
             continue
         with torch.no_grad():
-            for hook in module._forward_pre_hooks.values():
+            for hook in forward_hooks(module)[0].values():
                 if isinstance(hook, WeightNorm):
                     hook(module, ())
                     weight = module.weight if hook.name == "weight" else weight
@@ -70,7 +77,7 @@ def _update_recurrent(module: Any) -> None:
     module.input_size = module.weight_ih_l0.shape[1]
     setattr(module, "proj_size" if module.proj_size else "hidden_size", module.weight_hh_l0.shape[1])
     with torch.enable_grad():
-        module._init_flat_weights()
+        refresh_flat_weights(module)
 
 
 def _normalized_shape(before: Any, weight: Sequence[int]) -> Any:
@@ -89,7 +96,7 @@ def _convolution(conv: Any, weight: Sequence[int]) -> dict[str, Any]:
     whole, divided = (
         ("in_channels", "out_channels") if getattr(conv, "transposed", False) else ("out_channels", "in_channels")
     )
-    if "weight" in conv._parameters or "weight" in conv._buffers:
+    if "weight" in own_parameters(conv) or "weight" in own_buffers(conv):
         dense = origin_of(conv, "weight")
         size, remembered = dense["dense"][0] // dense["groups"], {}
     else:  # a computed weight has no origin
