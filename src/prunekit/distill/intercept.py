@@ -11,7 +11,7 @@ from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError, nearest
 from prunekit.utils.hooks import Hook, wrap_method
 from prunekit.utils.names import plain
-from prunekit.utils.torch_compat import is_compiled
+from prunekit.utils.torch_compat import is_compiled, own_children
 
 
 def modules_by_path(network: nn.Module) -> dict[str, nn.Module]:
@@ -44,11 +44,6 @@ def find_module(network: nn.Module, path: str, role: str) -> nn.Module:
     if path and isinstance(modules[plain(path).rpartition(".")[0]], torch.jit.ScriptModule):
         raise ConfigError(f"The {role}'s {path!r} is inside TorchScript, where no hook runs. Tap the scripted module.")
     return module
-
-
-def in_backward() -> bool:
-    """Whether a forward pass is activation checkpointing's recomputation."""
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def intercept(
@@ -93,7 +88,7 @@ def intercept(
     # First in line, so as to see the caller's tensors and not a pruner's stand-ins for them.
     undo.enter_context(module.register_forward_pre_hook(Hook(pre_hook), with_kwargs=True, prepend=True))
     undo.enter_context(module.register_forward_hook(Hook(lambda _module, _args, output: after(output))))
-    if module in network._modules.values() and module._modules and not is_compiled(network):
+    if module in network.children() and own_children(module) and not is_compiled(network):
         # `self.net.forward(x)` passes the hooks by.
         undo.callback(wrap_method(module, "forward", around_if_unhooked, order=order))
     return undo

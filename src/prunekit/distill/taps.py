@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prunekit.distill.intercept import find_module, in_backward, intercept
+from prunekit.distill.intercept import find_module, intercept
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments, detached_copy, locate, replaced
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.utils.nested import Address, addressed
+from prunekit.utils.torch_compat import in_autograd_function, in_backward, uncompiled, version_of
 
 Place = tuple[int, Address]  # which call of a module, and where in its input or output
 
@@ -92,7 +93,7 @@ class Taps:
             keys = tuple(value)
         elif tap.input and keys and isinstance(keys[0], str) and keys[0] not in value:
             module = self.modules[tap]
-            names = list(inspect.signature(getattr(module, "_orig_mod", module).forward).parameters)
+            names = list(inspect.signature(uncompiled(module).forward).parameters)
             if keys[0] in names and names.index(keys[0]) in value:
                 keys = (names.index(keys[0]), *keys[1:])
             elif len(value) == 1:
@@ -137,16 +138,15 @@ class Taps:
 
     def _snapshot(self, tensor: Tensor) -> Tensor:
         snapshot = tensor.clone()  # the next layer may overwrite it
-        # Only an autograd.Function's forward, such as reentrant checkpointing's, turns off both kinds of gradient.
-        if self.role == "student" and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-            self._inside_function[snapshot] = (tensor, tensor._version)
+        if self.role == "student" and in_autograd_function():  # such as reentrant checkpointing's
+            self._inside_function[snapshot] = (tensor, version_of(tensor))
         return snapshot
 
     def _with_gradient(self, tap: Tap, feature: Feature) -> Feature:
         if feature.tensor not in self._inside_function or not torch.is_grad_enabled():
             return feature
         original, version = self._inside_function[feature.tensor]
-        if not original.requires_grad or original._version != version:
+        if not original.requires_grad or version_of(original) != version:
             raise UnsupportedError(
                 f"No gradient can reach {tap}: it is inside reentrant activation checkpointing or another "
                 "autograd.Function. Pass use_reentrant=False to checkpoint(), or tap the block's output."

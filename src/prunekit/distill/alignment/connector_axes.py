@@ -9,7 +9,7 @@ from prunekit.distill.connectors import NormConnector, ResizeConnector
 from prunekit.distill.losses.base import DistillationLoss
 from prunekit.distill.terms import Term
 from prunekit.surgery.tensors import slots
-from prunekit.utils.torch_compat import ConvNd, NormBase
+from prunekit.utils.torch_compat import ConvNd, NormBase, own_parameters
 
 _CHANNELWISE = (
     *(ResizeConnector, nn.Upsample, nn.Identity, nn.Dropout, nn.Dropout2d),
@@ -81,4 +81,4 @@ def _walk(route: ChannelRoute, layers: list[nn.Module], *, input_side: bool) -> 
 
 def _mixes(layer: nn.Module) -> bool:
     is_plain_conv = isinstance(layer, ConvNd) and layer.groups == 1 and not layer.transposed
-    return (is_plain_conv or isinstance(layer, nn.Linear)) and type(layer._parameters.get("weight")) is nn.Parameter
+    return (is_plain_conv or isinstance(layer, nn.Linear)) and type(own_parameters(layer).get("weight")) is nn.Parameter

@@ -17,6 +17,7 @@ from prunekit.surgery.cut import Cut, KeptAxes
 from prunekit.surgery.tensors import slots
 from prunekit.utils.names import plain
 from prunekit.utils.nested import Address
+from prunekit.utils.torch_compat import COMPILED_CHILD
 
 # For each axis that has shrunk: its size when distillation began, and which of those indices are left.
 KeptChannels = dict[int, tuple[int, list[int]]]
@@ -171,7 +172,7 @@ def kept_by_place(cut: Cut, taps: Taps, tap: Tap) -> dict[Place, KeptAxes]:
 def kept_at(cut: Cut, network: nn.Module, module: nn.Module, is_input: bool) -> list[dict[Address, KeptAxes]]:
     """`cut.kept_at` for a module, under whichever of its paths the pruner saw it: an alias, or a compiled wrapper's."""
     paths = [path for path, each in network.named_modules(remove_duplicate=False) if each is module]
-    paths += [f"{path}._orig_mod".lstrip(".") for path in paths] + [plain(path) for path in paths]
+    paths += [f"{path}.{COMPILED_CHILD}".lstrip(".") for path in paths] + [plain(path) for path in paths]
     return next(filter(None, (cut.kept_at(path, is_input) for path in paths)), [])
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from prunekit.distill.intercept import hookable_modules, in_backward, intercept
+from prunekit.distill.intercept import hookable_modules, intercept
 from prunekit.distill.taps import Place
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments
 from prunekit.utils.nested import Address, addressed, tensors_in
+from prunekit.utils.torch_compat import in_backward, own_children
 
 
 @dataclass(eq=False)
@@ -139,14 +140,14 @@ class ModuleOutputs:
                 continue
             if (self.in_graph and tensor.grad_fn is None) or not all(type(key) in (int, str) for key in address):
                 continue
-            if weight is not None and not call.module._modules:
+            if weight is not None and not own_children(call.module):
                 self._axis = 1 if weight.ndim > 2 else -1
                 self._width, self._layers = tensor.shape[self._axis], self._layers + 1
             edge = get_gradient_edge(tensor) if self.in_graph else None
             is_read = edge is not None and edge.node in self._read_nodes
             keeps_value = not is_read if self.in_graph else tensor.shape in self.wanted
             value = tensor.detach().clone() if keeps_value else None  # the next op may overwrite it
-            is_passed_on = bool(call.module._modules) and any(tensor is given for given in inputs)
+            is_passed_on = bool(own_children(call.module)) and any(tensor is given for given in inputs)
             axis = -self._axis if tensor.shape[-self._axis] == self._width != tensor.shape[self._axis] else self._axis
             origin = (axis, self._layers)
             if edge and (known := self._by_node.get(edge.node)):  # an inner module has returned the same tensor
@@ -182,5 +183,5 @@ class ModuleOutputs:
 
 def _is_layer(module: nn.Module) -> bool:
     """Whether the module has weights of its own."""
-    is_opaque = isinstance(module, torch.jit.ScriptModule) or "parametrizations" in module._modules
+    is_opaque = isinstance(module, torch.jit.ScriptModule) or nn.utils.parametrize.is_parametrized(module)
     return next(module.parameters(recurse=is_opaque), None) is not None

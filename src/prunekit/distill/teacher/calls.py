@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.distill.intercept import hookable_modules, in_backward, intercept, modules_by_path
+from prunekit.distill.intercept import hookable_modules, intercept, modules_by_path
 from prunekit.distill.taps import Taps
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
 from prunekit.utils.forwards import autograd_nodes, has_forward
 from prunekit.utils.nested import Address, addressed, map_nested
+from prunekit.utils.torch_compat import in_backward, uncompiled, version_of
 
 
 @dataclass(eq=False)
@@ -240,14 +241,14 @@ def _depends_on_parameter(tensor: Tensor) -> bool:
 
 def _version(tensor: Tensor) -> int:
     try:
-        return tensor._version
+        return version_of(tensor)
     except RuntimeError:  # made in inference mode
         return 0
 
 
 def _has_same_paths(teacher: nn.Module, student: nn.Module) -> bool:
     """Whether the teacher is of the student's class, or can only be entered through its parts."""
-    teacher, student = (getattr(network, "_orig_mod", network) for network in (teacher, student))
+    teacher, student = (uncompiled(network) for network in (teacher, student))
     if isinstance(teacher, torch.jit.ScriptModule):
         return False
     return type(teacher) is type(student) or not has_forward(teacher)

@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.distill.taps import Taps
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import Hook, HookSet
-from prunekit.utils.torch_compat import is_compiled
+from prunekit.utils.torch_compat import forward_hooks, is_compiled
 
 
 class TeacherEarlyExit:
@@ -69,7 +69,7 @@ class TeacherEarlyExit:
 
 def _can_exit_early(taps: Taps) -> bool:
     modules = list(taps.network.modules())
-    hooks = (hook for m in modules for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values()))
+    hooks = (hook for m in modules for each in forward_hooks(m) for hook in each.values())
     return (
         all(isinstance(hook, Hook) for hook in hooks)  # a user's hook expects to run
         and all(tap.call is None or tap.call >= 0 for tap in taps.modules)
