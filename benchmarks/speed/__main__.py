@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from benchmarks.machine import cpu_name
-from benchmarks.speed import inference, memory, training
+from benchmarks.speed import inference, memory, one_line, training
 from benchmarks.speed.heap import keep_freed_memory
 from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
@@ -45,7 +45,16 @@ MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
     "distillation": partial(pooled, training.distillation, "resnet18", 50),
     "inference": inference.inference,
     "inference_vit": inference.transformer,
+    "auto_resnet50": partial(one_line.automatic, model="resnet50"),
+    "auto_vit": partial(one_line.automatic, model="vit"),
+    "latency": partial(one_line.latency, model="resnet18"),
 }
+_GPU_FP32_ONLY = ("auto_resnet50", "auto_vit", "latency")
+
+
+def default_names(setting: Setting) -> list[str]:
+    has_all = (setting.device, setting.precision) == ("cuda", "fp32")
+    return [name for name in MEASUREMENTS if has_all or name not in _GPU_FP32_ONLY]
 
 
 def conditions(setting: Setting) -> dict[str, Any]:
@@ -96,9 +105,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--device cuda needs a CUDA device, and torch sees none")
     for setting in () if options.table else SETTINGS[options.device]:
         setting, work = (setting.shrunk(), options.work / "tiny") if options.tiny else (setting, options.work)
-        print(
-            "\n" + table(measure(setting, options.only or list(MEASUREMENTS), work, work if options.tiny else RESULTS))
-        )
+        names = options.only or default_names(setting)
+        print("\n" + table(measure(setting, names, work, work if options.tiny else RESULTS)))
     if not options.tiny:
         update_page(RESULTS)
 

@@ -14,6 +14,7 @@ from prunekit.tasks.small_models import small_resnet, small_retinanet
 
 CLASSES = 1000
 LONGEST_RUN = 100_000
+_VIT_SIZES = {"vit": (12, 6, 384), "vit_b_16": (12, 12, 768)}  # blocks, heads, embedding
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ class Setting:
             sizes = {"min_size": self.size, "max_size": self.size}
             toy = {"widths": [32] * 4, "fpn_channels": 32, "norm_groups": 4} if self.tiny else {}
             return small_retinanet(4, **sizes, **toy)
-        if name == "vit_b_16":
-            sizes = (1, 4, 32, 64) if self.tiny else (12, 12, 768, 3072)  # blocks, heads, embedding, MLP
-            net = torchvision.models.VisionTransformer(self.size, 16, *sizes, num_classes=CLASSES)
-            nn.init.normal_(net.heads.head.weight, std=0.02)  # it starts at zero
+        if name in _VIT_SIZES:
+            layers, heads, width = (2, 4, 32) if self.tiny else _VIT_SIZES[name]
+            net = torchvision.models.VisionTransformer(self.size, 16, layers, heads, width, 4 * width)
+            nn.init.normal_(net.heads.head.weight, std=0.02)  # at torchvision's zeros, no cut would move the outputs
             return net
         if name == "frozen_backbone":
             head = nn.Sequential(nn.Linear(CLASSES, 256), nn.ReLU(), nn.Linear(256, CLASSES))

@@ -35,6 +35,9 @@ ROWS: dict[str, tuple[str, float | None]] = {
         for name, (label, target) in _RIVALS.items()
     },
     "inference/onnxruntime/vit": ("Inference in onnxruntime: ViT-B's speed-up over the dense model", 1.75),
+    "auto/resnet50": ("The automatic pruner at half the FLOPs: ResNet-50's speed-up over the dense model", None),
+    "auto/vit": ("The same: ViT-S/16", None),
+    "latency": ("A budget of half the latency: ResNet-18's speed-up, which should be 2x", None),
 }
 _SCORING_ON_GPU = 1.10
 

@@ -183,6 +183,9 @@ def test_tracing_a_real_step_leaves_checkpointed_attention_its_gradients():
     torch.testing.assert_close(torch.autograd.grad(loss, model.embed.weight), expected)
 
 
+QUICK = ("timm ViT", "timm Swin", "timm BEiT", "torchvision ViT")
+
+
 def head_count(model):
     names = ("num_heads", "num_attention_heads")
     return sum(vars(module).get(name, 0) for module in model.modules() for name in names)
@@ -190,7 +193,7 @@ def head_count(model):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("transformers")) for name in models.LIBRARY_MODELS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in models.LIBRARY_MODELS],
 )
 def test_library_models_reach_a_quarter_with_fewer_heads_train_and_reload(name):
     build, x = models.LIBRARY_MODELS[name], torch.randn(2, 3, 32, 32)

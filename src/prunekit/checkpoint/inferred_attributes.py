@@ -62,7 +62,7 @@ def _side(key: str, axis: int, shape: list[int]) -> str:
 
 def _possible_shares(module: nn.Module, numbers: dict[str, int], axes: list[_Axis]) -> dict[str, set[Fraction]]:
     """For each number that may have changed, the shares of it that may be left."""
-    read, sized, buffers = uses.names_read(type(module)), uses.size_arguments(type(module)), constant_buffers(module)
+    read, sized, buffers = uses.names_read(module), uses.size_arguments(module), constant_buffers(module)
     shares: dict[str, set[Fraction]] = {}
     counts = [name for name in numbers if uses.names_head_count(name) and ("head" in name or name in sized)]
     channels = _shares_of_head_channels(axes) if counts else set()

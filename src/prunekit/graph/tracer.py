@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from prunekit.graph.findings import Findings
 from prunekit.graph.layers import op_name
@@ -24,6 +22,12 @@ from prunekit.graph.rules import apply_rule
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
+from prunekit.utils.torch_compat import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    current_dispatch_mode,
+    without_dispatch_mode,
+)
 
 # Ops that return no tensor and yet do more than read a size or a type.
 _EFFECTS = {"setitem", "tolist", "numpy", "array", "dlpack", "untyped_storage", "equal", "allclose"}
@@ -112,8 +116,8 @@ class Watch(PassState, TorchFunctionMode):
         kwargs = kwargs or {}
         with ExitStack() as stack:
             # Some ops choose other kernels under a dispatch mode, and a checkpointed block must recompute the same.
-            if _get_current_dispatch_mode() is self.hidden_ops:
-                stack.enter_context(_pop_mode_temporarily())
+            if current_dispatch_mode() is self.hidden_ops:
+                stack.enter_context(without_dispatch_mode())
             name = op_name(function)
             self.paused |= name == "backward"  # what follows in a manual step is the optimizer's work
             if self.paused:
@@ -169,7 +173,7 @@ class _HiddenOps(TorchDispatchMode):
         self.watch = watch
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             output = function(*args, **(kwargs or {}))
             if not self.watch.paused:
                 name = op_name(function)

@@ -8,7 +8,9 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType
+from typing import Any
 
 from torch import nn
 
@@ -52,21 +54,31 @@ def attribute_of(name: str) -> str:
     return name.partition("[")[0]
 
 
-@functools.cache
-def names_read(kind: type) -> frozenset[str]:
-    """Every attribute and global that the class's methods name, leaving out its constructor and its repr."""
+def names_read(module: nn.Module) -> frozenset[str]:
+    """Every attribute and global that the module's methods name, leaving out its constructor and its repr."""
+    kind: Any = type(module)
+    return _names_read(kind)
+
+
+def size_arguments(module: nn.Module) -> dict[str, frozenset[str]]:
+    """The attributes that a method hands to `view`, `split` and their like, with all the names in such methods."""
+    kind: Any = type(module)
+    return _size_arguments(kind)
+
+
+@functools.lru_cache(maxsize=512)
+def _names_read(kind: type) -> frozenset[str]:
     return frozenset(name for code in _methods(kind) for name in code.co_names)
 
 
-@functools.cache
-def size_arguments(kind: type) -> dict[str, frozenset[str]]:
-    """The attributes that a method hands to `view`, `split` and their like, with all the names in such methods."""
+@functools.lru_cache(maxsize=512)
+def _size_arguments(kind: type) -> dict[str, frozenset[str]]:
     found: dict[str, frozenset[str]] = {}
     for code in _methods(kind):
         if _TAKE_SIZES.isdisjoint(code.co_names):
             continue
         instructions, in_call = list(dis.get_instructions(code)), False
-        for this, following in zip(instructions, instructions[1:], strict=False):  # noqa: RUF007
+        for this, following in pairwise(instructions):
             if this.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and this.argval in _TAKE_SIZES:
                 in_call = True
             elif this.opname.startswith(("STORE_", "RETURN_", "POP_TOP")):

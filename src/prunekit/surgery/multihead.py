@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from prunekit.utils.torch_compat import allow_fused_attention
+
 
 class Projections(NamedTuple):
     """A module's tensors. It has either `packed`, or `query`, `key` and `value`."""
@@ -40,9 +42,9 @@ class PrunedMultiheadAttention(nn.MultiheadAttention):
     """The class that a pruned `nn.MultiheadAttention` takes on. Its keys, its call and its `head_dim` are the same."""
 
     def _reset_parameters(self) -> None:
-        self._qkv_same_embed_dim = self.in_proj_weight is not None  # see `fit_to_tensors`
+        allow_fused_attention(self, self.in_proj_weight is not None)  # torch reads that flag to find the weights
         super()._reset_parameters()
-        self._qkv_same_embed_dim = False
+        allow_fused_attention(self, False)
 
     def forward(
         self,
@@ -183,5 +185,4 @@ def fit_to_tensors(attention: Any, *, is_dense: bool) -> None:
     attention.num_heads = channels // attention.head_dim
     if type(attention) in (nn.MultiheadAttention, PrunedMultiheadAttention):  # a user's subclass keeps its class
         attention.__class__ = nn.MultiheadAttention if is_dense else PrunedMultiheadAttention
-        # Without this flag `nn.TransformerEncoderLayer` calls `forward`, and not its fused kernel.
-        attention._qkv_same_embed_dim = is_dense and packed is not None
+        allow_fused_attention(attention, is_dense and packed is not None)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from prunekit.surgery.tensors import AxisIndices, slots
+from prunekit.utils.torch_compat import own_buffers, own_children, own_parameters
 
 ORIGINS = "_prunekit_origins"
 _CHILDREN = "_prunekit_child_origins"
@@ -64,7 +65,7 @@ def back_up_origins(model: nn.Module) -> None:
     for parent in model.modules():
         copies = {
             name: (vars(child)[ORIGINS], _shapes(child))
-            for name, child in parent._modules.items()
+            for name, child in own_children(parent).items()
             if child is not None and ORIGINS in vars(child)
         }
         if copies:
@@ -75,11 +76,11 @@ def recover_origins(model: nn.Module) -> None:
     """Give a module the record of the one that it replaced, if their tensors have the same names and shapes."""
     for parent in model.modules():
         for name, (record, shapes) in vars(parent).get(_CHILDREN, {}).items():
-            child = parent._modules.get(name)
+            child = own_children(parent).get(name)
             if child is not None and ORIGINS not in vars(child) and _shapes(child) == shapes:
                 vars(child)[ORIGINS] = record
 
 
 def _shapes(module: nn.Module) -> dict[str, list[int]]:
-    own = {**module._parameters, **module._buffers}
+    own = {**own_parameters(module), **own_buffers(module)}
     return {name: list(x.shape) for name, x in own.items() if x is not None and not nn.parameter.is_lazy(x) and x.ndim}

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunekit.errors import UnsupportedError
-from prunekit.utils.torch_compat import ConvNd, NormBase
+from prunekit.utils.torch_compat import ConvNd, NormBase, own_buffers, own_parameters, unsaved_buffers
 
 DENSE_VALUES = "_prunekit_dense_values"  # on each module whose numbers have changed, by name
 
@@ -26,7 +26,7 @@ def constant_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The module's unsaved vectors whose entries are all equal."""
     if isinstance(module, _FOLLOW_THEIR_TENSORS):
         return {}
-    unsaved = {name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)}
+    unsaved = {name: own_buffers(module).get(name) for name in sorted(unsaved_buffers(module))}
     vectors = {name: x for name, x in unsaved.items() if x is not None and x.ndim == 1 and len(x) and not x.is_meta}
     return {name: x for name, x in vectors.items() if x.is_floating_point() and bool((x == x[0]).all())}
 
@@ -37,7 +37,7 @@ def numbers_of(module: nn.Module) -> dict[str, int]:
         return {}
     found = {name: len(buffer) for name, buffer in constant_buffers(module).items()}
     for name, value in vars(module).items():
-        if name == "normalized_shape" and module._parameters.get("weight") is not None:
+        if name == "normalized_shape" and own_parameters(module).get("weight") is not None:
             continue  # it follows that weight
         if type(value) in (list, tuple) and len(value) <= _LONGEST_SEQUENCE:
             found |= {f"{name}[{index}]": item for index, item in enumerate(value) if type(item) is int}
@@ -87,7 +87,7 @@ def set_number(module: nn.Module, name: str, value: int) -> None:
     attribute, _, index = name.removesuffix("]").partition("[")
     old: Any = getattr(module, attribute)
     if isinstance(old, Tensor):
-        module._buffers[attribute] = old[:1].repeat(value)
+        own_buffers(module)[attribute] = old[:1].repeat(value)
     elif index:  # a new list, since the old one may be shared with other modules
         vars(module)[attribute] = type(old)(value if at == int(index) else item for at, item in enumerate(old))
     else:

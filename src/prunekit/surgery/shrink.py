@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from prunekit.surgery.optimizers import replace_parameters, sliced_state
 from prunekit.surgery.origins import ORIGINS, back_up_origins, next_origin, origin_of, origins, recover_origins
 from prunekit.surgery.parent_attributes import changed_numbers, locate, set_number
 from prunekit.surgery.tensors import AxisIndices, in_layout_of, select, slots
+from prunekit.utils.torch_compat import copy_gradient_hooks, put_tensor
 
 Kept = Mapping[str, AxisIndices]
 
@@ -63,10 +63,7 @@ def _like(old: Tensor, values: Tensor) -> Tensor:
     # A new Parameter, since assigning `.data` fails while anything holds the last autograd graph.
     parameter = nn.Parameter(values, requires_grad=old.requires_grad)
     vars(parameter).update(vars(old))
-    for hook in (old._backward_hooks or {}).values():
-        parameter.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
-        parameter.register_post_accumulate_grad_hook(hook)
+    copy_gradient_hooks(old, parameter)
     return parameter
 
 
@@ -89,8 +86,7 @@ def _install(
     for module, tensors in changed.items():
         vars(module).update(attributes[module])
         for name, old in tensors.items():
-            store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            store[name] = new[old]
+            put_tensor(module, name, new[old])
     update_derived(model, changed)
     for number in located:
         set_number(*number)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunekit.utils.torch_compat import own_buffers, own_parameters, unsaved_buffers
+
 AxisIndices = Mapping[int, Sequence[int] | np.ndarray | Tensor]
 
 
@@ -20,8 +22,8 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     """Every parameter and persistent buffer by `state_dict` key. A tied tensor appears under each of its keys."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
+        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
+            if tensor is not None and name not in unsaved_buffers(module):
                 found[f"{path}.{name}" if path else name] = Slot(module, name, tensor)
     return found
 

@@ -11,7 +11,16 @@ from torch.utils.data import DataLoader, Dataset
 from prunekit.utils.closures import Rebinding
 from prunekit.utils.computed_weights import HALF, RUNS_IN_FLOAT32
 from prunekit.utils.hooks import Hook, WrappedMethod
-from prunekit.utils.torch_compat import NormBase
+from prunekit.utils.torch_compat import (
+    BOUND_TO_ORIGINAL,
+    COMPILED_CHILD,
+    NormBase,
+    bare_attributes,
+    forward_hooks,
+    has_compiled_steps,
+    is_compile_wrapper,
+    uncompiled,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,8 +33,6 @@ class SharedByCopies:
 
 
 _SHARED = (Dataset, DataLoader, torch.optim.Optimizer, SharedByCopies)
-# Lightning's handles on the run, and what `torch.compile` binds to the original module.
-_DETACHED = ("_trainer", "_fabric", "_compiler_ctx", "_compiled_call_impl")
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -41,7 +48,7 @@ def _copy_model(model: M, memo: dict[int, Any]) -> M:
     ordinary = [module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)]
     with torch.inference_mode(False):
         for module in ordinary:
-            memo[id(module)] = object.__new__(_Uncompiled if "_orig_mod" in module._modules else type(module))
+            memo[id(module)] = object.__new__(_Uncompiled if is_compile_wrapper(module) else type(module))
         attributes = [_attributes(module) for module in ordinary]
         values = [value for own in attributes for value in own.values()]
         owned = [*model.modules(), *model.parameters(), *(value for value in values if isinstance(value, list | dict))]
@@ -52,7 +59,7 @@ def _copy_model(model: M, memo: dict[int, Any]) -> M:
         functions.finish(lambda value: _copy(value, memo))
         clone: M = copy.deepcopy(model, memo)
     for module in clone.modules():
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in forward_hooks(module):
             for key in [key for key, hook in hooks.items() if isinstance(hook, Hook)]:
                 del hooks[key]
     return clone
@@ -62,25 +69,25 @@ class _Uncompiled(nn.Module):
     """Stands where `torch.compile`'s wrapper stood, which is bound to the original module and cannot be copied."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._orig_mod(*args, **kwargs)
+        return uncompiled(self)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        inner = vars(self)["_modules"]["_orig_mod"]
-        return inner if name == "_orig_mod" else getattr(inner, name)
+        inner = uncompiled(self)
+        return inner if name == COMPILED_CHILD else getattr(inner, name)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    if "_orig_mod" in module._modules:
-        return {**vars(nn.Module()), "_modules": module._modules, "training": module.training}
+    if is_compile_wrapper(module):
+        return bare_attributes(module)
     attributes = {}
     for name, value in vars(module).items():
-        if name in _COMPILED_METHODS and vars(module).get("_compiler_ctx"):
+        if name in _COMPILED_METHODS and has_compiled_steps(module):
             continue
         if isinstance(value, WrappedMethod):
             if value.shadowed is None:
                 continue
             value = value.shadowed
-        attributes[name] = None if name in _DETACHED and not isinstance(value, SharedByCopies) else value
+        attributes[name] = None if name in BOUND_TO_ORIGINAL and not isinstance(value, SharedByCopies) else value
     return attributes
 
 

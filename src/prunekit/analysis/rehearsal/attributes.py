@@ -51,8 +51,8 @@ class AttributeSearch:
             for name, value in numbers_of(module).items():
                 options = dict(_within(path, by_length.get(value, [])))
                 if options and key_of(path, name) not in self._buffers:
-                    readers = [type(other) for above, other in modules.items() if _is_within(path, above)]
-                    is_read = any(uses.attribute_of(name) in uses.names_read(kind) for kind in readers)
+                    readers = [other for above, other in modules.items() if _is_within(path, above)]
+                    is_read = any(uses.attribute_of(name) in uses.names_read(reader) for reader in readers)
                     splits_heads = any(self._heads(units) for _, units in resolution.parts.get(path, []))
                     first = self._first_guess(module, name, options, splits_heads)
                     self._numbers[key_of(path, name)] = _Number((type(module), name), options, is_read, first)
@@ -69,7 +69,7 @@ class AttributeSearch:
             fits = [source for source, units in options.items() if len(units) <= self._heads(units)]
         elif splits and uses.names_attention_width(attribute):
             fits = [s for s, units in options.items() if s[1] == "tensor" and 0 < self._heads(units) < len(units)]
-        elif attribute in uses.size_arguments(type(module)) and uses.names_width(attribute) is not False:
+        elif attribute in uses.size_arguments(module) and uses.names_width(attribute) is not False:
             fits = [source for source in options if source[:2] == ("", "split")]
         else:
             fits = []

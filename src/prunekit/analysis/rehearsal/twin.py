@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Container, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
 from prunekit.surgery.cut import KeptAxes
 from prunekit.surgery.tensors import slots
+from prunekit.utils.torch_compat import put_tensor
 
 Masks = Mapping[Tensor, Callable[[Tensor], Tensor]]
 
@@ -29,8 +29,7 @@ def zero_removed(model: nn.Module, kept: Mapping[str, KeptAxes], layer_weights: 
             zeroed[tensor] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
     for module, name, tensor in places.values():
         if tensor in zeroed:
-            store: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            store[name] = zeroed[tensor]
+            put_tensor(module, name, zeroed[tensor])
     return masks
 
 
