@@ -19,6 +19,7 @@ from prunekit.utils.torch_compat import (
     forward_hooks,
     has_compiled_steps,
     is_compile_wrapper,
+    lazy_clone,
     uncompiled,
 )
 
@@ -145,7 +146,7 @@ def _shared(parameter: nn.Parameter) -> nn.Parameter | None:
     """A copy-on-write clone. None where that is not safe, as for memory that NumPy or another process also holds."""
     try:
         if type(parameter) is nn.Parameter and parameter.untyped_storage().resizable():
-            return nn.Parameter(torch._lazy_clone(parameter.detach()), parameter.requires_grad)
+            return nn.Parameter(lazy_clone(parameter.detach()), parameter.requires_grad)
     except RuntimeError:
         pass
     return None

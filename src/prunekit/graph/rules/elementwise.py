@@ -7,12 +7,13 @@ import torch
 
 from prunekit.graph.ledger import Axes
 from prunekit.graph.op import Op, rule
+from prunekit.utils.torch_compat import OpOverloadPacket
 
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return False
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
 
