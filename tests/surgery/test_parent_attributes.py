@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from pytorch_lightning.plugins import TorchSyncBatchNorm
 from torch import nn
 
 import prunekit
@@ -147,7 +148,7 @@ def test_the_record_of_cuts_survives_replaced_modules_copies_and_casts():
     model = randomized(build())
     dense, first = copy.deepcopy(model), prunekit.prune(model, X, keep=0.5)
     synced = nn.SyncBatchNorm.convert_sync_batchnorm(pickle.loads(pickle.dumps(copy.deepcopy(model).double())))
-    assert Plan.of(synced).kept == first.kept
+    assert Plan.of(synced).kept == Plan.of(TorchSyncBatchNorm().revert(synced)).kept == first.kept
     replace_norm(model)
     prunekit.prune(model, X, keep=0.5)
     replace_norm(model)
