@@ -201,9 +201,8 @@ def test_library_models_reach_a_quarter_with_fewer_heads_train_and_reload(name):
     for parameter in model.parameters():  # some start a classifier or a layer scale near zero
         nn.init.normal_(parameter, std=0.2)
     dense = copy.deepcopy(randomized(model))
-    keep = 0.4 if "DETR" in name else 0.25  # this one has a frozen backbone for most of its cost
-    plan = prunekit.prune(model, x, keep=keep, round_to=4)
-    assert torch_macs(model, x) <= keep * torch_macs(dense, x)
+    plan = prunekit.prune(model, x, keep=0.25, round_to=4)
+    assert torch_macs(model, x) <= 0.25 * torch_macs(dense, x)
     assert any(("qkv" in key or "q_proj" in key or "in_proj" in key) and 0 in axes for key, axes in plan.kept.items())
     assert head_count(model) < head_count(dense) or not head_count(dense)
     is_exact = not any("norm" in key or "ln_" in key for key in plan.kept)

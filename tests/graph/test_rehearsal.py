@@ -85,3 +85,14 @@ def test_a_copy_that_shares_memory_proves_as_much_and_never_writes_to_the_model(
     assert "depends on the width" in first.frozen_because
     assert second.frozen_because is None
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_twin_that_fails_freezes_only_the_group_at_fault():
+    class RefusesZeros(nn.Module):
+        def forward(self, x):
+            assert x.all()
+            return x
+
+    layers = [nn.Linear(8, 8) for _ in range(6)]
+    reasons = frozen(nn.Sequential(*layers[:4], RefusesZeros(), *layers[4:]), torch.randn(2, 8))
+    assert [name for name, reason in reasons.items() if reason] == ["3", "6"]

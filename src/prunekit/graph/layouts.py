@@ -78,7 +78,7 @@ def find_attention(findings: Findings) -> list[Attention]:
             assert channels is not None
             first = int(root[channels[0]])
             layers = [layer for layer in writers.get(first, []) if first not in root[layer.inputs]]
-            # More writers than queries, keys, values and a gate: that is a residual stream.
+            # With more writers than queries, keys and values, these are a residual stream's channels.
             if first and layers and (has_heads or len(layers) <= 3):
                 found.setdefault((product.reason.module, first), Attention(product, layout, channels, layers))
     return list(found.values())

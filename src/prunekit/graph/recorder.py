@@ -50,7 +50,7 @@ class Recorder:
         for address, tensor in addressed(output):
             self._results[tensor] = Result(len(self._steps) - 1, address)
 
-    def glue(
+    def add_op(
         self,
         function: Callable[..., Any],
         args: Sequence[Any],

@@ -135,7 +135,7 @@ class Watch(PassState, TorchFunctionMode):
             if inputs is not None and not any(map(nn.parameter.is_lazy, inputs)):
                 op = Op(self, name, args, kwargs, inputs, outputs)
                 if self.recorder and not self._stack.paths:
-                    self.recorder.glue(function, args, kwargs, output, self.sources)
+                    self.recorder.add_op(function, args, kwargs, output, self.sources)
                 apply_rule(op)
                 self.note_use(op)
                 if name in _SPLITS:

@@ -75,13 +75,15 @@ def try_cut(
         recording = _Recording(twin, cut.kept, most_layers)
         replay = _Replay(recording)
         recording.narrows_heads = replay.narrows_heads = narrows_heads
+        expected = None
         try:
             expected = _run(twin, route, recording, masks)
             if not _same_outputs(_run(shrunk, route, replay, {}), expected) or replay.position < len(recording.steps):
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
-            near = recording.steps[max(0, replay.position - 1) : replay.position + 1]
-            return Failure(_describe(error), route, [step.weight for step in near], replay.position + 1)
+            position = len(recording.steps) if expected is None else replay.position  # the twin may fail too
+            near = recording.steps[max(0, position - 1) : position + 1]
+            return Failure(_describe(error), route, [step.weight for step in near], position + 1)
     return None
 
 
