@@ -11,11 +11,11 @@ from prunekit.errors import CheckpointError, PrunekitError
 from prunekit.utils.files import PathLike, is_file, is_folder, join
 from prunekit.utils.libraries import library_function
 from prunekit.utils.nested import addressed
+from prunekit.utils.torch_compat import CLI_CLASS_PATH, CLI_INSTANTIATOR
 
 M = TypeVar("M", bound=nn.Module)
 
 _ADVICE = "Build the dense model yourself, and pass that to load_pruned in place of its class."
-_CLI_KEYS = ("_instantiator", "_class_path")  # how LightningCLI says what to import
 
 
 def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathLike) -> M:
@@ -25,7 +25,7 @@ def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathL
     saved = checkpoint.get("hyper_parameters") or {}
     if not isinstance(saved, Mapping):
         raise CheckpointError(f"The hyperparameters in {path} are a {type(saved).__name__}, not a dict. {_ADVICE}")
-    arguments = {name: value for name, value in saved.items() if name not in _CLI_KEYS}
+    arguments = {name: value for name, value in saved.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
     # `save_hyperparameters(config)` stores the content of that one argument.
     if (single := checkpoint.get("hparams_name")) in _named_parameters(model_class):
         arguments = {single: arguments}

@@ -10,13 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prunekit.utils.torch_compat import BOX_DECODER, IMAGE_RESIZER, assume, shape_as_tensor
+
 
 def for_export() -> AbstractContextManager[None]:
-    return _replaced({"ops.boxes.batched_nms": _nms_by_class, "models.detection._utils.BoxCoder.decode": _decode})
+    return _replaced({"ops.boxes.batched_nms": _nms_by_class, BOX_DECODER: _decode})
 
 
 def for_tracing() -> AbstractContextManager[None]:
-    return _replaced({"models.detection.transform._resize_image_and_masks": _resize})
+    return _replaced({IMAGE_RESIZER: _resize})
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold:
 def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
     """torchvision's `BoxCoder.decode` without its branches on the number of boxes."""
     joined = torch.cat(list(boxes))
-    torch._check(codes.shape[0] == joined.shape[0])
+    assume(codes.shape[0] == joined.shape[0])
     return coder.decode_single(codes.flatten(1), joined).unflatten(1, (-1, 4))
 
 
@@ -50,7 +52,7 @@ def _resize(
     """In float64, as in eager mode. torchvision's traced resize is in float32, and a pixel off for some images."""
     size: Any = fixed_size and fixed_size[::-1]
     if size is None:
-        sides = torch._shape_as_tensor(image)[-2:].double()
+        sides = shape_as_tensor(image)[-2:].double()
         # No scalars, which the exporter would cast to float32.
         extremes = torch.cat([torch.minimum(sides[:1], sides[1:]), torch.maximum(sides[:1], sides[1:])])
         scales = torch.tensor([min_size, max_size], dtype=torch.float64) / extremes

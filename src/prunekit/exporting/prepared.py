@@ -17,6 +17,7 @@ from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import addressed, map_nested, tensors_in
+from prunekit.utils.torch_compat import is_compile_wrapper, own_children, uncompiled
 
 BATCH, SIZE = "batch", "size"
 Free = Collection[str]  # which of the two a file leaves open: the batch size, and the images' height and width
@@ -37,9 +38,9 @@ def deployable(model: nn.Module) -> nn.Module:
     """A copy in eval mode and float32 on the CPU, without `torch.compile`'s wrappers."""
     holder = nn.ModuleList([scratch_copy(model)])
     for parent in list(holder.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and "_orig_mod" in child._modules:
-                parent._modules[name] = child._modules["_orig_mod"]
+        for name, child in own_children(parent).items():
+            if child is not None and is_compile_wrapper(child):
+                own_children(parent)[name] = uncompiled(child)
     with torch.inference_mode(False):
         return holder.cpu().float().eval()[0]
 
