@@ -6,6 +6,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import prunekit
@@ -146,3 +147,54 @@ def test_averages_that_a_callback_holds_follow_too(pruner):
     assert module.net.fc.in_features < 32
     for average in (callback.average.parameters(), callback.shadow.values(), callback.shadows):
         torch.testing.assert_close(list(average), list(module.parameters()))
+
+
+def set_requires_grad(module, flag):
+    for parameter in module.parameters():
+        parameter.requires_grad_(flag)
+
+
+LISTINGS = {
+    "by one helper": lambda self: (set_requires_grad(self.net, True), set_requires_grad(self.ema, False)),
+    "in one function": lambda self: [len(list(self.ema.parameters())), len(self.net.state_dict())],
+}
+
+
+@pytest.mark.parametrize("pruner", PRUNERS)
+@pytest.mark.parametrize("listing", LISTINGS)
+def test_frozen_teacher_stays_whole_though_its_tensors_are_listed_beside_the_students(listing, pruner, tmp_path):
+    module = type("Taught", (EachEpoch,), {"blend": LISTINGS[listing]})()
+    dense = copy.deepcopy(module.ema.state_dict())
+    fit(module, PRUNERS[pruner](), saver := ModelCheckpoint(tmp_path, save_top_k=-1), max_epochs=1)
+    for each in (module, prunekit.load_pruned(Averaged(), saver.best_model_path)):
+        torch.testing.assert_close(each.ema.state_dict(), dense, atol=0, rtol=0)
+    assert not leftovers(module)
+
+
+def test_update_may_be_handed_the_networks_tensors():
+    class Handed(MeanTeacher):
+        def blend(self):
+            self.take(self.net.state_dict())
+
+        def take(self, state):
+            self.ema.load_state_dict(state)
+
+    fit(module := Handed(), PRUNERS["lasso"](), max_steps=2)
+    torch.testing.assert_close(module.ema.state_dict(), module.net.state_dict())
+
+
+def test_masks_are_sliced_and_keep_their_values():
+    module = Classifier(Residual(norm=False))
+    module.importance = {name: torch.ones_like(parameter) for name, parameter in module.named_parameters()}
+    fit(module, PRUNERS["lasso"](), max_steps=2)
+    torch.testing.assert_close(module.importance, {n: torch.ones_like(p) for n, p in module.named_parameters()})
+
+
+def test_features_that_the_average_returns_keep_their_width():
+    class Embedding(Averaged):
+        def predict_step(self, batch, batch_idx):
+            return self.ema.stem(batch[0])
+
+    fit(module := Embedding(), PRUNERS["lasso"](), max_steps=2)
+    assert module.ema.stem(X).shape[1] == 16
+    assert module.ema.fc.in_features < 32

@@ -37,6 +37,11 @@ class ByPredictStep(Embedder):
         return {"embedding": self.net[0](batch[0]).cpu().numpy()}
 
 
+class ForTheSecondLoader(Embedder):
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.net[0](batch[0]) if dataloader_idx else self.net(batch[0])
+
+
 class FromInputsAlone(Embedder):
     def predict_step(self, images):
         return [F.normalize(self.net[0](images))]
@@ -48,7 +53,7 @@ class ByTestStep(Embedder):
         return {"embedding": self.net[0](batch[0])}
 
 
-@pytest.mark.parametrize("kind", [ByForward, ByPredictStep, FromInputsAlone, ByTestStep])
+@pytest.mark.parametrize("kind", [ByForward, ByPredictStep, ForTheSecondLoader, FromInputsAlone, ByTestStep])
 def test_embedding_that_another_method_returns_keeps_its_width(kind):
     fit(module := kind(), callback := pruner(), max_steps=2)
     assert callback.done

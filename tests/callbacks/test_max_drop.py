@@ -8,7 +8,8 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
 
 import prunekit
 from prunekit.errors import ConfigError
-from tests.modules import Classifier, Residual, dataset, fit, loader
+from tests.callbacks.test_copies import AveragingCallback
+from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
 from tests.oracles import leftovers, torch_macs
 
 X, _ = dataset(8).tensors
@@ -62,6 +63,21 @@ def test_run_goes_back_to_the_smallest_model_within_the_drop_and_everything_agre
         torch.testing.assert_close(prunekit.load_pruned(Cliff(), path).state_dict(), weights, atol=0, rtol=0)
     assert len(list((tmp_path / "best").iterdir())) == 2
     assert not leftovers(module)
+
+
+def test_stopped_run_keeps_its_own_checkpoint_and_an_outside_average_goes_back_too(tmp_path):
+    module, average = Cliff(edge=0.9), AveragingCallback()
+    with pytest.warns(prunekit.PrunekitWarning, match="No pruned model"):
+        run(module, pruner(), average, StopAt(4), ModelCheckpoint(tmp_path / "run", "{step}"))
+    assert sorted(path.stem for path in (tmp_path / "run").iterdir()) == ["step=4", "within-max-drop"]
+    for tensors in (average.average.parameters(), average.shadows):
+        torch.testing.assert_close(list(tensors), list(module.parameters()))
+
+
+def test_checkpoint_that_was_pruned_without_a_dense_score_is_refused():
+    run(Cliff(), prunekit.AutoPruningCallback(samples=16), max_epochs=1).save_checkpoint("half.ckpt")
+    with pytest.raises(ConfigError, match="pruned without max_drop"):
+        run(Cliff(), pruner(), ckpt_path="half.ckpt")
 
 
 def test_keep_is_the_furthest_that_it_goes():

@@ -267,3 +267,36 @@ def test_validation_a_last_small_batch_and_dropped_layers_raise_no_false_alarm(n
     assert fit(module, callback, data=data, val=data, max_epochs=3, num_sanity_val_steps=0).global_step == 9
     assert callback.done
     assert not [group for group in callback.analysis.groups if "after the trace" in (group.frozen_because or "")]
+
+
+def zeroed(features, channels):
+    features = features.clone()
+    features[:, :channels] = 0
+    return features
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda features, x, late: features.roll(1, 1 if late else 3),
+        lambda features, x, late: zeroed(features, 12 if late else 1),
+        lambda features, x, late: features * ((x if late else features) > 0),
+    ],
+    ids=["axis", "bound", "mask"],
+)
+def test_late_change_in_the_arguments_of_a_known_op_is_noticed(op, monkeypatch):
+    for late in (False, True):
+        monkeypatch.setitem(WIRINGS, late, lambda net, x, late=late: net.c(op(net.b(x), x, late)))
+    with pytest.raises(WiringError, match="At step 2"):
+        fit(Scheduled(lambda self: self.global_step == 2), lasso(), max_steps=3)
+
+
+def test_run_resumed_before_its_first_cut_merges_wirings_as_the_unbroken_one_does(tmp_path):
+    def run(*more, **options):
+        torch.manual_seed(0)
+        module = Scheduled(lambda self: {1: "long skip", 5: "skip"}.get(self.global_step, "plain"), lr=0.05)
+        fit(module, fisher(start_step=6, interval=2), *more, max_epochs=2, **options)
+        return module.state_dict()
+
+    whole = run(ModelCheckpoint(tmp_path, "{step}", save_top_k=-1))
+    torch.testing.assert_close(run(ckpt_path=tmp_path / "step=4.ckpt"), whole)

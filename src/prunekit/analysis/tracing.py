@@ -18,7 +18,7 @@ from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.samples import per_sample
 from prunekit.graph.tracer import Watch
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import set_path, working_copy
+from prunekit.utils.model_copies import analysis_copy, set_path
 from prunekit.utils.options import as_patterns, excluded_paths
 
 _RANDOM_PASSES = 6
@@ -36,7 +36,7 @@ def trace(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise TraceError("The model has lazy layers whose sizes are not set yet. Run one forward pass first.")
     tracer = Tracer(excluded_paths(model, exclude), as_patterns("ignore_outputs", ignore_outputs))
-    return analyse(working_copy(model), tracer, [Program.of(example_input)])
+    return analyse(analysis_copy(model), tracer, [Program.of(example_input)])
 
 
 def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watched: Sequence[Route] = ()) -> Analysis:

@@ -107,8 +107,13 @@ class AutoPruningCallback(PruningCallback):
         super().on_validation_batch_start(trainer, *args, **kwargs)
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
         if self._scores and trainer.state.fn == "fit":
             self._scores.read(trainer)
+
+    def _may_stop_early(self) -> bool:
+        """EarlyStopping may end a stage that does not recover."""
+        return self.done or bool(self._scores and not self._scores.pruner.has_recovered)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._scores:
@@ -123,6 +128,8 @@ class AutoPruningCallback(PruningCallback):
             if has_moved_on:
                 put_back(trainer, best)
                 pruner.went_back(trainer.global_step)
+                if self._tracker:
+                    self._tracker.copies.after_restore()
             self.plan = Plan.of(pl_module, self.plan.input_shapes)
         for callback in callbacks_of(trainer, PrunekitCallback) if has_moved_on else ():
             callback.on_restore(trainer, pl_module, best.step)

@@ -31,6 +31,8 @@ from prunekit.trainer.step_tracing import StepTracer
 from prunekit.utils.files import join
 from prunekit.utils.interrupts import run_all, uninterrupted
 
+_OPTIONS = ("budget", "exclude", "start_step", "calibration_data")
+
 
 class PruningCallback(RestorePrunedCallback):
     """Runs a `Pruner` during `fit`: it finds the groups from real steps, and cuts between two optimizer steps.
@@ -42,6 +44,9 @@ class PruningCallback(RestorePrunedCallback):
     Attributes:
         plan: What the module has kept so far.
     """
+
+    _pruner_attributes: tuple[str, ...] = ()  # those of a subclass's pruner, besides the common ones
+    _without_data = "give calibration_data"  # the way out where the training data cannot be read twice
 
     def __init__(self, pruner: Pruner, *, example_input: Any = None) -> None:
         if not isinstance(pruner, Pruner) or pruner.model is not None:
@@ -79,14 +84,18 @@ class PruningCallback(RestorePrunedCallback):
         return self._tracker.tracer if self._tracker and self._tracker.is_tracing else None
 
     def __getattr__(self, name: str) -> Any:
-        """The pruner's options can be read from its callback."""
+        """The pruner's options are also its callback's."""
         if name == "resource":
             return self.pruner.budget.resource
-        if name in ("budget", "exclude", "start_step", "calibration_data", *self._pruner_attributes):
+        if name in (*_OPTIONS, *self._pruner_attributes):
             return getattr(self.pruner, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    _pruner_attributes: tuple[str, ...] = ()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (*_OPTIONS, *self._pruner_attributes):
+            setattr(self.pruner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _reset(self) -> None:
         self.pruner.reset()
@@ -111,7 +120,7 @@ class PruningCallback(RestorePrunedCallback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self.done and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise UnsupportedError("LBFGS keeps a flat history that cannot be cut. Prune with SGD, Adam or AdamW.")
-        self._cleanup.enter_context(early_stopping_waits(trainer, until=lambda: self.done))
+        self._cleanup.enter_context(early_stopping_waits(trainer, until=self._may_stop_early))
         self._tracker = ModelTracker(trainer, self.pruner, self.example_input, self._tracked, self._is_resumed)
         self._cleanup.callback(self._end_run)
 
@@ -127,7 +136,8 @@ class PruningCallback(RestorePrunedCallback):
         if self._is_due and not self.done:  # the checkpoint was written as an event failed
             self._event(trainer, pl_module)
 
-    _without_data = "give calibration_data"  # the way out where the training data cannot be read twice
+    def _may_stop_early(self) -> bool:
+        return self.done
 
     def _end_run(self) -> None:
         self._this_batch.close()
@@ -143,6 +153,12 @@ class PruningCallback(RestorePrunedCallback):
     ) -> None:
         if self._tracker:
             self._this_batch.enter_context(self._tracker.validation_batch(batch, batch_idx))
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Ahead of the checkpoint, which does not hold a wiring that is still pending.
+        with torch.inference_mode(False):
+            if self._tracker and not self.done and self._tracker.apply_new_wirings():
+                self._on_analysis(trainer, pl_module)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._this_batch.close()
@@ -172,6 +188,8 @@ class PruningCallback(RestorePrunedCallback):
         self._show_progress(trainer)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._tracker:
+            self._tracker.copies.after_backward()
         if self._gradients and not self.done:
             self._gradients.after_backward()
 
@@ -191,7 +209,7 @@ class PruningCallback(RestorePrunedCallback):
     def _event(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Let the pruner cut the module and everything that mirrors it. Call it on every rank, between two steps."""
         assert self._tracker is not None
-        if self._tracker.settle():
+        if self._tracker.apply_new_wirings():
             self._on_analysis(trainer, pl_module)
             if self.pruner.needs_gradients:
                 return  # the new groups have no scores yet
@@ -217,7 +235,7 @@ class PruningCallback(RestorePrunedCallback):
         self._show_progress(trainer)
         self._after_cut(trainer, share_before)
         if self.done:
-            self.pruner.warn_of_gutted_groups()
+            self.pruner.warn_of_narrow_groups()
 
     def _after_cut(self, trainer: pl.Trainer, share_before: float) -> None:
         """Called once an event is complete, so that a checkpoint may be saved."""
@@ -230,6 +248,8 @@ class PruningCallback(RestorePrunedCallback):
                 logger.log_metrics({f"pruning/{name}": share}, step=trainer.global_step)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._tracker:
+            self._tracker.copies.conclude()
         self.pruner.end_run()
         self.plan = Plan.of(pl_module, self.plan.input_shapes)  # a copy may have followed since the last cut
         if not self.done and trainer.is_global_zero:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint.inferred_attributes import infer_attributes
@@ -18,6 +19,14 @@ from prunekit.utils.names import plain
 from prunekit.utils.torch_compat import ConvNd
 
 _MOST_IMAGE_CHANNELS = 4
+
+
+def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], plan: Plan) -> None:
+    """Give `model` the shapes and the values of all its tensors, as it or a copy of it had them under `plan`."""
+    resize_to_match(model, tensors, plan, source="An earlier state")
+    with torch.no_grad():
+        for key, slot in slots(model).items():
+            slot.tensor.copy_(tensors[key])
 
 
 def resize_to_match(

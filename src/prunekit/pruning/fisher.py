@@ -65,7 +65,7 @@ class GroupFisherPruner(Pruner):
     ) -> None:
         check_choice("normalize", normalize, NORMALIZERS)
         self.schedule, self.normalize = Schedule(interval, start_step, end_step, channels_per_event), normalize
-        self.repair = self.needs_data = repair
+        self.repair = repair
         self._hooks = ExitStack()
         self._taps: Taps | None = None
         self._tapped: set[str] = set()
@@ -79,6 +79,10 @@ class GroupFisherPruner(Pruner):
             warn(
                 "GroupFisherPruner scores one process's batches, so ranks would cut differently. Pass distributed=True."
             )
+
+    @property
+    def needs_data(self) -> bool:  # type: ignore[override]
+        return self.repair
 
     @property
     def scores(self) -> dict[str, Tensor]:

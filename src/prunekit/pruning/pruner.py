@@ -214,7 +214,7 @@ class Pruner:
                 stack.enter_context(rebuilding_ddp(self._ddp))
             cut = self.apply(event, self.steps, optimizers)
         if self.done:
-            self.warn_of_gutted_groups()
+            self.warn_of_narrow_groups()
         return cut
 
     # What drives a pruner calls these.
@@ -231,7 +231,7 @@ class Pruner:
         if not self.done:
             self.check_run()
             if self.analysis is not None:
-                self._take_up()
+                self._prepare_run()
 
     def end_run(self) -> None:
         """Call it on every rank. From then on, one rank alone may ask for `state_dict`."""
@@ -245,12 +245,12 @@ class Pruner:
         """Take a new analysis of the model. After an error the pruner has none."""
         self.analysis, self._measurements = analysis, None
         try:
-            self._take_up()
+            self._prepare_run()
         except BaseException:
             self.analysis = None  # type: ignore[assignment]
             raise
 
-    def _take_up(self) -> None:
+    def _prepare_run(self) -> None:
         if self.resource:
             measurements, run = self._measurements, self.run
             if measurements is None:
@@ -287,17 +287,17 @@ class Pruner:
         self.after_event(step)
         return cut
 
-    def warn_of_gutted_groups(self) -> None:
+    def warn_of_narrow_groups(self) -> None:
         """A group that the data hardly exercised may have lost what other data needs."""
         shares = self.analysis.counts() / self.analysis.full_counts()
-        gutted = [
+        narrow = [
             f"'{g.name}' keeps {share:.0%}"
             for g, share in zip(self.analysis.groups, shares, strict=True)
             if share < 0.1
         ]
-        if gutted and self.run.ranks.rank == 0:
+        if narrow and self.run.ranks.rank == 0:
             warn(
-                f"Some groups have lost over 90% of their channels: {listing(gutted)}. If the data did not exercise "
+                f"Some groups have lost over 90% of their channels: {listing(narrow)}. If the data did not exercise "
                 "them, protect them with min_group_keep=0.25, or with exclude."
             )
 

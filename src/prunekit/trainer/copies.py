@@ -1,116 +1,144 @@
 """Copies of the network that the user's code keeps, such as a moving average or a mean teacher.
 
 A copy that is updated from the network must shrink with it, and a frozen teacher of the same architecture must not.
-What tells them apart is the update: one function of the user's that lists the tensors of both.
 """
 
 import functools
-import inspect
-import itertools
-import traceback
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.resizing import load_tensors
 from prunekit.pruning.pruner import Pruner
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.tensors import slots
-from prunekit.trainer.module_pairs import Pair, find_pairs
-from prunekit.trainer.other_callbacks import held_by_user
-from prunekit.trainer.shadow_tensors import cut_shadows, find_shadows
-from prunekit.utils.hooks import WrappedMethod, wrap_method
+from prunekit.trainer.copy_updates import Undo, UpdateDetector
+from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.module_pairs import Pair, find_pairs, held_by_user
+from prunekit.trainer.shadow_tensors import Shadow, cut_shadows, find_shadows, restart_shadows
 from prunekit.utils.names import plain
-from prunekit.utils.torch_compat import COMPILER_PACKAGE
-
-_LISTINGS = ("parameters", "named_parameters", "state_dict", "load_state_dict", "modules")
-_MACHINERY = ("prunekit.", "lightning", "pytorch_lightning.", "torch.nn.", COMPILER_PACKAGE, "torch.distributed.")
 
 
 class CopyFollower:
     """Shrinks each copy that is updated from the network: at the cut, or else just ahead of its next update.
 
     Attributes:
-        paths: Of the traced modules that mirror a part of the network and are no part of it, each with a dot.
+        prefixes: Of the traced modules that mirror a part of the network and are no part of it, such as "ema.".
     """
 
-    def __init__(self, trainer: pl.Trainer, pruner: Pruner, paths: list[str], on_change: Callable[[], None]) -> None:
-        self.trainer, self.pruner, self.on_change = trainer, pruner, on_change
+    def __init__(self, trainer: pl.Trainer, pruner: Pruner, prefixes: list[str], on_change: Callable[[], None]) -> None:
+        self.trainer, self.pruner, self.prefixes, self.on_change = trainer, pruner, prefixes, on_change
         self.pairs: list[Pair] = []
-        self.paths = paths
+        self._detectors: list[UpdateDetector] = []
+        self._shadows: list[Shadow] = []
         self._refitted: set[str] = set()
-        self._has_started = False
-        self._undo = ExitStack()
+        self._agreed: set[Pair] = set()  # that all ranks know to be updated
+        self._has_searched = False
 
-    def start(self) -> None:
-        """Call it ahead of each training step. By the first, the user's hooks have made their copies."""
-        if not self._has_started:
-            self._has_started = True
+    def before_step(self, *, is_training: bool) -> None:
+        """Call it on every rank. By the first training step, the user's hooks have made their copies."""
+        if is_training and not self._has_searched:
             self._search()
+        self.conclude()
+        if self.trainer.world_size > 1 and self.pruner.history:
+            self._agree()
+
+    def conclude(self) -> None:
+        for detector in self._detectors:
+            detector.conclude()
+
+    def after_backward(self) -> None:
+        for pair in self.pairs:
+            for side, module in enumerate(pair.modules):
+                pair.had_gradients[side] = pair.had_gradients[side] or any(
+                    p.grad is not None for p in module.parameters()
+                )
 
     def close(self) -> None:
-        self._undo.close()
+        while self._detectors:
+            self._detectors.pop().close()
 
     def _search(self) -> None:
-        known = {pair.modules for pair in self.pairs}
+        self._has_searched, known = True, {pair.modules for pair in self.pairs}
         for pair in find_pairs(self.trainer.lightning_module, held_by_user(self.trainer, nn.Module)):
             if pair.modules not in known:
                 self.pairs.append(pair)
-                for side, views in enumerate(pair.views):
-                    for module, name in itertools.product(views, _LISTINGS):
-                        self._undo.callback(wrap_method(module, name, functools.partial(self._listed, pair, side)))
+                align = functools.partial(self._shrink, pair, self._refitted)
+                self._detectors.append(UpdateDetector(pair, align, functools.partial(self._is_updated, pair)))
 
     def prepare_cut(self, refitted: dict[str, Tensor]) -> Callable[[Cut], None]:
-        """Call it ahead of a cut, and the function that it returns afterwards."""
+        """Call it on every rank ahead of a cut, and the function that it returns afterwards."""
+        self.conclude()
         self._search()
-        shadows = find_shadows(self.trainer.lightning_module, held_by_user(self.trainer, dict | list))
+        self._agree(is_needed=True)
+        self._shadows = find_shadows(self.trainer.lightning_module, held_by_user(self.trainer, dict | list))
 
         def follow(cut: Cut) -> None:
-            self._refitted |= refitted.keys()
-            cut_shadows(shadows, cut, refitted)
-            for pair in self.pairs:
-                if pair.is_linked:
-                    self._follow(pair, refitted)
+            self._refitted.update(refitted)
+            cut_shadows(self._shadows, cut, refitted)
+            for pair in filter(self._is_updated, self.pairs):
+                self._shrink(pair, refitted, {})
 
         return follow
 
-    def _listed(self, pair: Pair, side: int, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if pair.is_linked or (caller := _users_function()) is None:
-            return method(*args, **kwargs)
-        pair.listed_by[side].add(caller)
-        if caller in pair.listed_by[1 - side]:
-            pair.is_linked = True
-            self._follow(pair, self._refitted)
-            return method(*args, **kwargs)
-        result = method(*args, **kwargs)
-        pair.handed_out = list(result.items()) if isinstance(result, dict) else []
-        return result
+    def after_restore(self) -> None:
+        """The module is an earlier, wider one again. Averages that are kept outside it start afresh from that."""
+        restart_shadows(self._shadows, self.trainer.lightning_module)
+        for pair in filter(self._is_updated, self.pairs):
+            if pair.paths[1] is None:
+                original, copy = pair.modules
+                load_tensors(copy, {key: slot.tensor for key, slot in slots(original).items()}, Plan.of(original))
 
-    def _is_pruned(self, path: str | None) -> bool:
+    def _agree(self, *, is_needed: bool = False) -> None:
+        """A copy may be updated on rank 0 alone, and DDP needs the module's shapes to be the same on every rank."""
+        undecided = {pair.paths: pair for pair in self.pairs if None not in pair.paths}
+        undecided = {paths: pair for paths, pair in undecided.items() if is_needed or self._is_open(pair)}
+        if not (undecided or is_needed):
+            return
+        for written in ranks_of(self.trainer).gathered({paths: pair.was_written for paths, pair in undecided.items()}):
+            for paths in written.keys() & undecided.keys():
+                pair = undecided[paths]
+                pair.was_written = [any(both) for both in zip(pair.was_written, written[paths], strict=True)]
+        for pair in undecided.values():
+            if self._is_updated(pair):
+                self._agreed.add(pair)
+                self._shrink(pair, self._refitted, {})
+
+    def _is_open(self, pair: Pair) -> bool:
+        return pair not in self._agreed and any(f"{path}." in self.prefixes for path in pair.paths)
+
+    def _copy_side(self, pair: Pair) -> int | None:
+        """The side that is no part of the network, if there is just one."""
         analysis = self.pruner.analysis
-        if path is None or analysis is None:
-            return False
-        tensors = (axes for key, axes in analysis.graph.tensors.items() if not path or key.startswith(f"{path}."))
-        return any(not analysis.alive[units].all() for axes in tensors for units in axes.values())
+        if analysis is None:
+            return None
 
-    def _is_part_of_network(self, path: str | None) -> bool:
-        if path is None or f"{path}." in self.paths:
-            return False
-        return any(layer.weight.startswith(f"{path}.") for layer in self.pruner.analysis.graph.layers.values())
+        def is_in_network(path: str | None) -> bool:
+            prefix = f"{path}." if path else ""
+            is_candidate = path is not None and prefix not in self.prefixes
+            return is_candidate and any(layer.weight.startswith(prefix) for layer in analysis.graph.layers.values())
 
-    def _follow(self, pair: Pair, refitted: Iterable[str]) -> None:
-        handed_out, pair.handed_out = pair.handed_out, []
-        pruned = [side for side, path in enumerate(pair.paths) if self._is_pruned(path)]
-        if len(pruned) != 1 or self._is_part_of_network(pair.paths[1 - pruned[0]]):
-            return
-        original, copy, path = pair.modules[pruned[0]], pair.modules[1 - pruned[0]], pair.paths[pruned[0]]
-        plan, before = Plan.of(original), slots(copy)
-        if plan.kept == Plan.of(copy).kept:
-            return
+        inside = list(map(is_in_network, pair.paths))
+        return inside.index(False) if sum(inside) == 1 else None
+
+    def _is_updated(self, pair: Pair) -> bool:
+        side = self._copy_side(pair) if any(pair.was_written) else None
+        return side is not None and pair.is_updated(side)
+
+    def _shrink(self, pair: Pair, refitted: Iterable[str], held: dict[str, Tensor]) -> Undo | None:
+        side = self._copy_side(pair)
+        if side is None or pair.had_gradients[side]:
+            return None
+        copy, original, path = pair.modules[side], pair.modules[1 - side], pair.paths[1 - side]
+        plan, own_plan = Plan.of(original), Plan.of(copy)
+        if plan.kept == own_plan.kept:
+            return None
+        old = {key: slot.tensor for key, slot in slots(copy).items()}
+        before = {key: tensor.detach().clone() for key, tensor in old.items()}
+        addresses = {key: tensor.data_ptr() for key, tensor in old.items()}
         plan.apply(copy, prefix="")
         ours, theirs = ({plain(key): slot.tensor for key, slot in slots(m).items()} for m in (copy, original))
         refitted_keys = set(map(plain, refitted))
@@ -119,20 +147,13 @@ class CopyFollower:
                 if plain(f"{path}.{key}".lstrip(".")) in refitted_keys:
                     tensor.copy_(theirs[key])
             # The update that is under way may already hold the old tensors.
-            for key, old in [*handed_out, *((key, slot.tensor) for key, slot in before.items())]:
-                if key in before and old.data_ptr() == before[key].tensor.data_ptr():
-                    old.data = ours[plain(key)].data
+            for key, tensor in [*held.items(), *old.items()]:
+                if tensor.data_ptr() == addresses.get(key):
+                    tensor.data = ours[plain(key)].data
         self.on_change()
 
+        def undo() -> None:
+            load_tensors(copy, before, own_plan)
+            self.on_change()
 
-def _users_function() -> object | None:
-    """The code that called a wrapped method, unless that is torch's, Lightning's or prunekit's own."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    callers = ((frame.f_code, frame.f_globals.get("__name__", "")) for frame, _ in frames)
-    for code, module in callers:
-        if code not in _WRAPPERS:
-            return None if module.startswith(_MACHINERY) else code
-    return None
-
-
-_WRAPPERS = {function.__code__ for function in (_users_function, CopyFollower._listed, WrappedMethod.__call__)}
+        return undo

@@ -1,5 +1,6 @@
 """Tracing the ways into a LightningModule that `fit` does not take, so that they work afterwards too."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from prunekit.utils.nested import items_of
 from prunekit.utils.user_code import raised_at
 
 STEP_METHODS = ("validation_step", "test_step", "predict_step")
+_LATER_LOADERS = (1, 2)  # the values of `dataloader_idx` that are tried after 0
 
 
 def trace_entry_points(
@@ -37,9 +39,14 @@ def trace_entry_points(
         for args, kwargs in _guesses(copy, method, batch, inputs):
             try:
                 routes += _trace(copy, tracer, method, args, kwargs)
-                break
             except Exception as error:
                 errors.append(f"{type(error).__name__}: {error}{raised_at(error)}")
+                continue
+            takes_loader = method != "forward" and len(args) == 3
+            for loader in _LATER_LOADERS if takes_loader else ():
+                with contextlib.suppress(Exception):  # there may be no such loader
+                    routes += _trace(copy, tracer, method, (*args[:2], loader), kwargs)
+            break
         else:
             warn(
                 f"`{method}` could not be traced, as it fails on a training batch ({errors[0]}). Layers and tensors "

@@ -6,10 +6,9 @@ import pytorch_lightning as pl
 import torch
 
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.resizing import resize_to_match
+from prunekit.checkpoint.resizing import load_tensors
 from prunekit.pruning.auto.stages import Stage
 from prunekit.surgery.optimizers import replace_parameters
-from prunekit.surgery.tensors import slots
 from prunekit.trainer.compat import is_lightning
 from prunekit.trainer.distributed import outside_ddp
 from prunekit.trainer.other_callbacks import averaged_copies
@@ -22,10 +21,7 @@ def put_back(trainer: pl.Trainer, stage: Stage) -> None:
     before = dict(module.named_parameters())
     with outside_ddp(trainer):
         for model in (module, *averaged_copies(trainer)):
-            resize_to_match(model, stage.weights, Plan.from_dict(stage.plan), source="The best stage")
-            with torch.no_grad():
-                for key, slot in slots(model).items():
-                    slot.tensor.copy_(stage.weights[key])
+            load_tensors(model, stage.weights, Plan.from_dict(stage.plan))
     replaced: Any = {before[key]: new for key, new in module.named_parameters() if new is not before[key]}
     for optimizer in trainer.optimizers:
         for old in replaced:
@@ -44,8 +40,10 @@ def save_as_best(trainer: Any, stage: Stage) -> None:
             saver.best_model_score = saver.kth_value = torch.tensor(stage.metrics[saver.monitor])
             saver.best_k_models, saver.kth_best_model_path = {path: saver.best_model_score}, path
         trainer.save_checkpoint(path, weights_only=saver.save_weights_only)
+        if trainer.should_stop:
+            continue  # the run may be resumed from its own checkpoints, which must then stay as they are
+        if saver.last_model_path:
+            trainer.strategy.remove_checkpoint(saver.last_model_path)  # which may be a link
+            trainer.save_checkpoint(saver.last_model_path, weights_only=saver.save_weights_only)
         if saver.save_top_k == 1 and outdone not in ("", path, trainer.ckpt_path):
             trainer.strategy.remove_checkpoint(outdone)
-        # A run that was stopped early resumes from its last checkpoint, which must then stay as it is.
-        if saver.last_model_path and not trainer.should_stop:
-            trainer.save_checkpoint(saver.last_model_path, weights_only=saver.save_weights_only)

@@ -1,5 +1,6 @@
 """Keeping a pruner's analysis true to what a LightningModule really runs, for the length of a fit."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import pytorch_lightning as pl
 
 from prunekit.analysis import Analysis
+from prunekit.analysis.earlier_groups import keep_rehearsed_limits
 from prunekit.analysis.wiring import StepLog, replay
 from prunekit.errors import PrunekitError
 from prunekit.graph.quantization import check_not_quantized
-from prunekit.graph.reasons import OP, REHEARSAL, FreezeReason
+from prunekit.graph.reasons import OP, FreezeReason
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.copies import CopyFollower
 from prunekit.trainer.distributed import ranks_of
@@ -34,19 +36,20 @@ class ModelTracker:
     ) -> None:
         self.trainer, self.pruner, self.module, self.is_resumed = trainer, pruner, trainer.lightning_module, is_resumed
         self.wiring = WiringCheck(self.module, pruner, state.get("wiring"))
-        self.copies = CopyFollower(trainer, pruner, state.get("copies", []), self.wiring.renew)
-        self.is_tracing = pruner.analysis is None
+        self.copies = CopyFollower(trainer, pruner, state.get("copies", []), self.wiring.forget_tensors)
+        self.is_tracing = not pruner.history and not pruner.done
         self.tracer: StepTracer | None = None
         if self.is_tracing:
-            self.tracer = StepTracer(
-                self.module, example_input, pruner.exclude, pruner.ignore_outputs, self.copies.pairs
-            )
+            pairs = self.copies.pairs
+            self.tracer = StepTracer(self.module, example_input, pruner.exclude, pruner.ignore_outputs, pairs)
+            self.tracer.resumed_graph = pruner.analysis.graph if pruner.analysis else None
             check_not_quantized(self.module, self.tracer.tracer.excluded)
         self._restore_buffers: Callable[[], None] | None = None
         self._is_traced, self._traced_steps = False, 0
 
     @contextmanager
     def validation_batch(self, batch: Any, batch_idx: int) -> Iterator[None]:
+        self.copies.before_step(is_training=False)
         is_traced = self.is_tracing and self.trainer.sanity_checking and batch_idx == 0
         with self._following("validation_step", batch, is_traced=is_traced):
             yield
@@ -55,13 +58,17 @@ class ModelTracker:
     def training_batch(self, batch: Any) -> Iterator[StepTracer | None]:
         """Yields the tracer, if it follows this step on this rank."""
         pruner, step = self.pruner, self.trainer.global_step
-        self.copies.start()
-        self._is_traced = self.is_tracing and (pruner.analysis is None or step >= pruner.start_step)
+        self.copies.before_step(is_training=True)
+        self._is_traced = self.is_tracing and (not self._traced_steps or step >= pruner.start_step)
         if pruner.analysis is None:
             self._restore_buffers = buffer_snapshot(self.module)
         with self._following("training_step", batch, is_traced=self._is_traced) as tracer:
             yield tracer
-        if pruner.analysis and (not pruner.analysis.graph.unseen or self._traced_steps >= MOST_TRACED_STEPS):
+        if (
+            self._traced_steps
+            and pruner.analysis
+            and (not pruner.analysis.graph.unseen or self._traced_steps >= MOST_TRACED_STEPS)
+        ):
             self.is_tracing = False
 
     @contextmanager
@@ -78,9 +85,10 @@ class ModelTracker:
 
     def before_backward(self) -> bool:
         """Call it on every rank. Returns whether the pruner has a new analysis."""
+        self.copies.conclude()
         if not (self.tracer and self._is_traced):
             # Ranks may take different paths, and they compare them only at an event, where they wait anyway.
-            return bool(self.wiring.pending) and self.trainer.world_size == 1 and self.settle()
+            return bool(self.wiring.pending) and self.trainer.world_size == 1 and self.apply_new_wirings()
         self._is_traced = False
         self._traced_steps += 1
         restore_buffers, self._restore_buffers = self._restore_buffers, None
@@ -91,22 +99,26 @@ class ModelTracker:
                 restore_buffers()
             raise
 
-    def settle(self) -> bool:
+    def apply_new_wirings(self) -> bool:
         """Fit the groups to the wirings that any rank has met. Returns whether the pruner has a new analysis."""
         if self.pruner.analysis is None:
             return False
         pending, self.wiring.pending = self.wiring.pending, []
         steps = [step for own in ranks_of(self.trainer).gathered(pending) for step in own]
-        conflicting = [step for step in steps if self.wiring.conflicts(step)]
-        if self.tracer is None:
+        # Rank 0 decides, since each rank has checked steps of its own.
+        is_conflicting = (
+            ranks_of(self.trainer).agree([bool(self.wiring.conflicts(step)) for step in steps]) if steps else []
+        )
+        conflicting = list(itertools.compress(steps, is_conflicting))
+        if self.tracer is None or not self._traced_steps:
             for step in conflicting:
                 self._freeze(step)
         elif conflicting and self.trainer.is_global_zero:
             for step in conflicting:
                 replay(step, self.tracer.tracer, self.module)
-            self.tracer.has_news = True
-        self.wiring.learn({key for step in steps for key in step.keys()})  # noqa: SIM118 (not a dict)
-        return bool(self.tracer and conflicting) and self._analyse()
+            self.tracer.needs_analysis = True
+        self.wiring.learn({signature for step in steps for signature in step.signatures()})
+        return bool(self.tracer and self._traced_steps and conflicting) and self._analyse()
 
     def _freeze(self, step: StepLog) -> None:
         analysis = self.pruner.analysis
@@ -123,36 +135,27 @@ class ModelTracker:
 
         def analyse() -> tuple[Analysis, set[int], list[str]] | None:
             assert self.tracer is not None
-            if not (self.tracer.has_news or self.pruner.analysis is None):
+            if not (self.tracer.needs_analysis or self.pruner.analysis is None):
                 return None
             own.append(self.tracer.analyse())
-            _keep_rehearsed_limits(self.pruner.analysis, own[0])
+            if self.pruner.analysis:
+                keep_rehearsed_limits(own[0].graph, self.pruner.analysis.graph)
             if self.is_resumed:
                 own[0].count_earlier_cuts(self.module)
-            return own[0].storable(), self.wiring.known, list(self.tracer.copies())
+            return own[0].storable(), self.wiring.known, list(self.tracer.copy_prefixes())
 
         found = ranks_of(self.trainer).from_first(analyse)
         if found is None:
             return False
-        analysis, keys, self.copies.paths = found
+        analysis, keys, self.copies.prefixes = found
         self.wiring.learn(keys)
         self.pruner.adopt(own[0] if own else analysis)
-        self.wiring.renew()
+        self.wiring.forget_tensors()
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"wiring": sorted(self.wiring.known), "copies": list(self.copies.paths)}
+        return {"wiring": sorted(self.wiring.known), "copies": list(self.copies.prefixes)}
 
     def after_cut(self) -> None:
         self.tracer, self.is_tracing = None, False
-        self.wiring.renew()
-
-
-def _keep_rehearsed_limits(old: Analysis | None, new: Analysis) -> None:
-    """A wiring that depends on the step is rehearsed only while it lasts, so what it showed must carry over."""
-    before = {(group.name, group.size): group for group in old.groups} if old else {}
-    for group in new.groups:
-        if earlier := before.get((group.name, group.size)):
-            group.fewest = max(group.fewest, earlier.fewest)
-            if earlier.is_frozen_by(REHEARSAL) and not group.freeze_reason:
-                group.freeze_reason = earlier.freeze_reason
+        self.wiring.forget_tensors()

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import slots
+from prunekit.trainer.compat import is_lightning
 from prunekit.utils.names import plain
+
+OWN_PACKAGES = ("prunekit.", "lightning.", "lightning_fabric.", "lightning_utilities.", "pytorch_lightning.")
 
 
 @dataclass(eq=False)
@@ -21,9 +24,12 @@ class Pair:
     modules: tuple[nn.Module, nn.Module]
     paths: tuple[str | None, str | None]
     views: tuple[list[nn.Module], list[nn.Module]]  # for each, the modules with just its parameters, such as a wrapper
-    is_linked: bool = False  # whether one is updated from the other
-    listed_by: tuple[set[Any], set[Any]] = field(default_factory=lambda: (set(), set()))
-    handed_out: list[tuple[str, Tensor]] = field(default_factory=list)
+    was_written: list[bool] = field(default_factory=lambda: [False, False])  # by a function that had listed both
+    had_gradients: list[bool] = field(default_factory=lambda: [False, False])
+
+    def is_updated(self, side: int) -> bool:
+        """Whether this side is known to be updated from the other."""
+        return self.was_written[side] and not self.had_gradients[side]
 
 
 def find_pairs(model: nn.Module, outside: Iterable[nn.Module]) -> list[Pair]:
@@ -61,10 +67,32 @@ def find_pairs(model: nn.Module, outside: Iterable[nn.Module]) -> list[Pair]:
                 continue
             is_network = sum(parameter.ndim > 1 for parameter in first.parameters()) > 1
             is_large = is_network and 3 * _size(first) >= total and not {first, second} <= listed
-            if is_large or _are_similar(first, second):
+            if is_large or are_similar(_first_matrix(first), _first_matrix(second)):
                 pairs.append(Pair((first, second), (path, other_path), (views(first), views(second))))
         covered.update(inner for pair in pairs[before:] for inner in pair.modules[1].modules())
     return pairs
+
+
+def held_by_user(trainer: Any, kind: Any) -> list[Any]:
+    """The values of this kind among the attributes of the module, of the user's callbacks, and of their helpers."""
+
+    def attributes(owner: Any) -> list[Any]:
+        built_in = vars(nn.Module()) if isinstance(owner, nn.Module) else {}
+        values = [value for name, value in getattr(owner, "__dict__", {}).items() if name not in built_in]
+        return [value for value in values if not is_ours(value)]
+
+    def is_ours(value: Any) -> bool:
+        return type(value).__module__.startswith(OWN_PACKAGES)
+
+    # A subclass of Lightning's averaging, or of one of prunekit's callbacks, has its copies looked after.
+    averaging = "WeightAveraging", "StochasticWeightAveraging"
+    callbacks = [
+        c for c in trainer.callbacks if not is_ours(c) and not is_lightning(c, *averaging) and not hasattr(c, "on_cut")
+    ]
+    module = trainer.lightning_module
+    values = [value for owner in (module, *module.children(), *callbacks) for value in attributes(owner)]
+    values += [inner for value in values for inner in (value[:8] if isinstance(value, list) else attributes(value))]
+    return list({id(value): value for value in values if isinstance(value, kind)}.values())
 
 
 def _first(module: nn.Module) -> Tensor | None:
@@ -75,8 +103,13 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
-def _are_similar(first: nn.Module, second: nn.Module) -> bool:
-    a, b = (next((p.detach() for p in module.parameters() if p.ndim > 1), None) for module in (first, second))
+def _first_matrix(module: nn.Module) -> Tensor | None:
+    return next((parameter for parameter in module.parameters() if parameter.ndim > 1), None)
+
+
+@torch.no_grad()
+def are_similar(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether one tensor may be an average of the other's past values."""
     if a is None or b is None or a.shape != b.shape:
         return False
     return float(torch.cosine_similarity(a.flatten()[:4096].float().cpu(), b.flatten()[:4096].float().cpu(), 0)) > 0.95

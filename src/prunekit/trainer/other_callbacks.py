@@ -62,25 +62,3 @@ def early_stopping_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iter
 
 def checkpoint_folder(trainer: pl.Trainer) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
-
-
-def held_by_user(trainer: Any, kind: Any) -> list[Any]:
-    """The values of this kind among the attributes of the module, of the user's callbacks, and of their helpers."""
-
-    def attributes(owner: Any) -> list[Any]:
-        built_in = vars(nn.Module()) if isinstance(owner, nn.Module) else {}
-        values = [value for name, value in getattr(owner, "__dict__", {}).items() if name not in built_in]
-        return [value for value in values if not is_ours(value)]
-
-    def is_ours(value: Any) -> bool:
-        return type(value).__module__.startswith(("prunekit.", "lightning.", "pytorch_lightning."))
-
-    # A subclass of Lightning's averaging, or of one of prunekit's callbacks, has its copies looked after.
-    looked_after = {*map(id, _callbacks(trainer, "WeightAveraging", "StochasticWeightAveraging"))}
-    callbacks = [
-        c for c in trainer.callbacks if not is_ours(c) and id(c) not in looked_after and not hasattr(c, "on_cut")
-    ]
-    module = trainer.lightning_module
-    values = [value for owner in (module, *module.children(), *callbacks) for value in attributes(owner)]
-    values += [inner for value in values for inner in (value[:8] if isinstance(value, list) else attributes(value))]
-    return list({id(value): value for value in values if isinstance(value, kind)}.values())

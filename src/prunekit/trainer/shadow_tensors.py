@@ -1,15 +1,21 @@
-"""Moving averages that are kept as bare tensors: a dict by name, or a list in the order of the parameters."""
+"""Averages and masks that are kept as bare tensors: a dict by name, or a list in the order of the parameters."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.tensors import select, slots
+from prunekit.trainer.module_pairs import are_similar
 
-Shadow = tuple[Any, Any, str]  # a container, a place in it, and the key of the tensor that it mirrors
+
+class Shadow(NamedTuple):
+    container: Any
+    place: Any
+    key: str  # of the tensor whose shape it has
+    is_average: bool  # as opposed to a mask, an importance or a sum of gradients
 
 
 def find_shadows(model: nn.Module, containers: Iterable[Any]) -> list[Shadow]:
@@ -26,7 +32,10 @@ def find_shadows(model: nn.Module, containers: Iterable[Any]) -> list[Shadow]:
                 key in tensors and tensors[key].shape == item.shape
                 for key, item in zip(keys, items.values(), strict=True)
             ):
-                shadows += [(container, place, key) for place, key in zip(items, keys, strict=True)]
+                places = dict(zip(keys, items, strict=True))
+                largest = max(keys, key=lambda key: tensors[key].numel())
+                is_average = are_similar(items[places[largest]], tensors[largest])
+                shadows += [Shadow(container, place, key, is_average) for key, place in places.items()]
                 break
     return shadows
 
@@ -44,8 +53,16 @@ def _key_orders(model: nn.Module, container: Any) -> Iterator[list[str]]:
 
 @torch.no_grad()
 def cut_shadows(shadows: Iterable[Shadow], cut: Cut, refitted: dict[str, Tensor]) -> None:
-    for container, place, key in shadows:
+    for container, place, key, is_average in shadows:
         if key in cut.kept:
             container[place] = select(container[place], cut.kept[key])
-        if key in refitted:
+        if is_average and key in refitted:
             container[place].copy_(refitted[key])
+
+
+def restart_shadows(shadows: Iterable[Shadow], model: nn.Module) -> None:
+    """Give the averages the model's shapes and values."""
+    tensors = slots(model)
+    for container, place, key, is_average in shadows:
+        if is_average:
+            container[place] = tensors[key].tensor.detach().to(container[place], copy=True)

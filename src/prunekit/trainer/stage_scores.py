@@ -1,5 +1,7 @@
 """Handing a Trainer's validations to a pruner that goes in stages."""
 
+import statistics
+
 import pytorch_lightning as pl
 from torch import Tensor
 
@@ -41,16 +43,15 @@ class StageScores:
     def read(self, trainer: pl.Trainer) -> None:
         weights, self._weights = self._weights, None
         logged = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
-        if self.pruner.monitor not in logged:
+        # Without sync_dist each rank has scored its own share, and all must decide alike.
+        by_rank = ranks_of(trainer).gathered(logged)
+        names = dict.fromkeys(name for own in by_rank for name in own)
+        metrics = {name: statistics.fmean(own[name] for own in by_rank if name in own) for name in names}
+        if self.pruner.monitor not in metrics:
             raise ConfigError(
                 f"monitor={self.pruner.monitor!r} is not logged during validation. "
-                f"The metrics that are: {listing(list(map(repr, logged)), 20) or 'none'}."
+                f"The metrics that are: {listing(list(map(repr, metrics)), 20) or 'none'}."
             )
         if weights is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        # Without sync_dist each rank has scored its own share, and all must decide alike.
-        by_rank = ranks_of(trainer).gathered(logged)
-        metrics = {
-            name: sum(own.get(name, value) for own in by_rank) / len(by_rank) for name, value in by_rank[0].items()
-        }
         self.pruner.validated(trainer.global_step, metrics, weights, Plan.of(trainer.lightning_module))

@@ -7,12 +7,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.data import extract_batch_size
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunekit.analysis import Analysis, analyse
+from prunekit.analysis.earlier_groups import tie_as_before
 from prunekit.analysis.rehearsal import Route
 from prunekit.errors import BudgetError, ConfigError
-from prunekit.graph import Tracer
+from prunekit.graph import Graph, Tracer
 from prunekit.graph.network import network_of
 from prunekit.graph.program import Program, Step
 from prunekit.graph.recorder import Recorder
@@ -21,11 +22,12 @@ from prunekit.trainer.dry_step import inert_copy
 from prunekit.trainer.entry_points import STEP_METHODS, trace_entry_points
 from prunekit.trainer.hidden_updates import HiddenUpdates
 from prunekit.trainer.module_pairs import Pair, find_pairs
-from prunekit.trainer.wrapper_order import LOSS_ORDER, TRACE_ORDER
+from prunekit.trainer.traced_copies import copy_prefixes, freeze_what_copies_hand_on, runs_only
+from prunekit.trainer.wrapper_order import TRACE_BACKWARD_ORDER, TRACE_ORDER
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.isolation import eager, isolated
-from prunekit.utils.model_copies import working_copy
+from prunekit.utils.isolation import eager
+from prunekit.utils.model_copies import analysis_copy
 from prunekit.utils.options import excluded_paths
 
 MOST_TRACED_STEPS = 20  # while some layer has not run
@@ -36,8 +38,9 @@ class StepTracer:
 
     Attributes:
         paths: The traced steps that showed something new, ready to be repeated on a copy.
-        has_news: Whether there are such steps that `analyse` has not had.
+        needs_analysis: Whether there are such steps that `analyse` has not had.
         pairs: The modules that look like copies of each other.
+        resumed_graph: The groups that a checkpoint holds, which stand until a step conflicts with them.
     """
 
     def __init__(
@@ -51,7 +54,8 @@ class StepTracer:
         self.module, self.example_input = module, example_input
         self.tracer = Tracer(excluded_paths(module, exclude), ignore_outputs)
         self.paths: list[Route] = []
-        self.pairs, self.has_news = find_pairs(module, ()) if pairs is None else pairs, False
+        self.pairs, self.needs_analysis = find_pairs(module, ()) if pairs is None else pairs, False
+        self.resumed_graph: Graph | None = None
         self._batch: Any = None
         self._keeps_step = False
         self._entry_routes: list[Route] | None = None
@@ -83,7 +87,7 @@ class StepTracer:
 
         with eager(), contextlib.ExitStack() as stack:
             stack.callback(wrap_method(self.module, method, around, order=TRACE_ORDER))
-            stack.callback(wrap_method(self.module, "manual_backward", at_loss, order=LOSS_ORDER + 1))
+            stack.callback(wrap_method(self.module, "manual_backward", at_loss, order=TRACE_BACKWARD_ORDER))
             stack.callback(setattr, self, "_finish", None)
             yield
 
@@ -105,7 +109,7 @@ class StepTracer:
         keeps, self._keeps_step = self._keeps_step, False
         if program and (keeps or is_first or len(self.tracer.layers) > known_layers):
             self.paths.append(Route(program, training))
-            self.has_news = True
+            self.needs_analysis |= keeps or self.resumed_graph is None
             if training:
                 self.tracer.keep_boundaries(watch)
 
@@ -129,7 +133,7 @@ class StepTracer:
         return program.steps, other_weights
 
     def analyse(self) -> Analysis:
-        self.has_news = False
+        self.needs_analysis = False
         programs = self.cost_programs()
         if not programs and not self.paths:
             raise BudgetError(
@@ -140,12 +144,15 @@ class StepTracer:
             raise ConfigError("No module call can take example_input. Leave it out, or give the module a `forward`.")
         # The module's own teacher or loss network stays whole.
         self.tracer.excluded |= {key.rpartition(".")[0] for key in self._network()[1]} - {""}
-        copies = self.copies()
+        copies = self.copy_prefixes()
         self.tracer.excluded |= {path for path, _ in self.module.named_modules() if f"{path}.".startswith(copies)}
-        copy = working_copy(inert_copy(self.module))
+        copy = analysis_copy(inert_copy(self.module))
         if self._entry_routes is None:
             self._entry_routes = self._trace_entry_points(copy)
-        programs = [program for program in programs if not _runs_only(copies, program, copy)] or programs
+        freeze_what_copies_hand_on(self.tracer, self.pairs, copies)
+        if self.resumed_graph:
+            tie_as_before(self.tracer, self.resumed_graph)
+        programs = [program for program in programs if not runs_only(copies, program, copy)] or programs
         analysis = analyse(copy, self.tracer, programs, [*self.paths, *self._entry_routes])
         for path in [path for path in analysis.graph.unseen if f"{path}.".startswith(copies)]:
             del analysis.graph.unseen[path]
@@ -153,39 +160,18 @@ class StepTracer:
         gc.collect()  # reference cycles would keep the working copy's weights through many steps
         return analysis
 
-    def copies(self) -> tuple[str, ...]:
-        """The paths, each with a dot, of the modules that mirror a part of the network and are no part of it."""
+    def copy_prefixes(self) -> tuple[str, ...]:
         traced = max(self.paths, key=lambda path: path.training).program.steps if self.paths else ()
-        used = {key for step in traced for key in step.weights} - self._network()[1]
-
-        def is_used(path: str | None) -> bool:
-            return path is not None and any(key.startswith(f"{path}.") for key in used)
-
-        copies = []
-        for pair in self.pairs:
-            for side, path in enumerate(pair.paths):
-                learns = any(parameter.requires_grad for parameter in pair.modules[side].parameters())
-                if path and is_used(pair.paths[1 - side]) and (not is_used(path) or (pair.is_linked and not learns)):
-                    copies.append(f"{path}.")
-        return tuple(copies)
+        return copy_prefixes(self.pairs, {key for step in traced for key in step.weights} - self._network()[1])
 
     def _trace_entry_points(self, copy: pl.LightningModule) -> list[Route]:
         batch, self._batch = self._batch, None
         examples = [x for x in (self.example_input, self.module.example_input_array) if x is not None]
         inputs = [*(Step.calling("", example) for example in examples), *self._network()[0][:1]]
         # The sanity check may have shown the real validation_step, and later ones are checked as they come.
-        methods = list(STEP_METHODS[any(not path.training for path in self.paths) :])
+        has_validated = any(not path.training for path in self.paths)
+        methods = [name for name in STEP_METHODS if not (has_validated and name == "validation_step")]
         return trace_entry_points(copy, self.tracer, methods, batch, inputs)
-
-
-def _runs_only(prefixes: tuple[str, ...], program: Program, copy: nn.Module) -> bool:
-    """Whether the program runs only layers under these paths, as a `forward` that serves an average does."""
-    if not prefixes:
-        return False
-    tracer = Tracer()
-    with contextlib.suppress(Exception), isolated(), tracer.watch(copy):
-        program.run(copy)
-    return all(layer.weight.startswith(prefixes) for layer in tracer.layers.values())
 
 
 def _like_the_batch(example_input: Any, call: Step) -> list[Any]:

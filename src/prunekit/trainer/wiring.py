@@ -13,7 +13,7 @@ from prunekit.errors import WiringError
 from prunekit.graph import Graph
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.dry_step import dry_run
-from prunekit.trainer.wrapper_order import LOSS_ORDER, WIRING_ORDER
+from prunekit.trainer.wrapper_order import WIRING_BACKWARD_ORDER, WIRING_ORDER
 from prunekit.utils.buffers import buffer_snapshot
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.names import listing
@@ -26,7 +26,7 @@ class WiringCheck:
     """Raises for a step that the cuts are wrong for, ahead of its backward. Other new wirings are left in `pending`.
 
     Attributes:
-        known: The keys of the ops that have been traced or checked.
+        known: The signatures of the ops that have been traced or checked.
         pending: Logged steps that the groups must be changed for, before the next cut.
     """
 
@@ -34,20 +34,20 @@ class WiringCheck:
         self.module, self.pruner = module, pruner
         self.known = set(known or ())
         self.pending: list[StepLog] = []
-        # A checkpoint of format 1 has no keys, and the first steps after it stand for those that were traced.
-        self._trusted = {"training_step", "validation_step"} if known is None and pruner.history else set()
+        # A checkpoint of format 1 has no signatures, and the first steps after it stand for those that were traced.
+        self._taken_on_trust = {"training_step", "validation_step"} if known is None and pruner.history else set()
         self._seen = set(self.known)
         self._is_compiled = is_compiled(module)
         self._log: OpLog | None = None
         self._restore_buffers: Callable[[], None] | None = None
 
-    def renew(self) -> None:
+    def forget_tensors(self) -> None:
         """Call it when parameters or the analysis have been replaced."""
         self._log = None
 
-    def learn(self, keys: set[int]) -> None:
-        self.known |= keys
-        self._seen |= keys
+    def learn(self, signatures: set[int]) -> None:
+        self.known |= signatures
+        self._seen |= signatures
 
     @contextmanager
     def checking(self, method: str, *, is_eager: bool, on_traced: Callable[[], None] | None) -> Iterator[None]:
@@ -55,7 +55,7 @@ class WiringCheck:
 
         Args:
             is_eager: Whether compiled code runs as plain Python in this step.
-            on_traced: Given if a tracer follows this step too. It is called if the step shows that tracer news.
+            on_traced: Given if a tracer follows this step too, and called if the step conflicts with the groups.
         """
         if self.pruner.done and not self.pruner.history:
             yield
@@ -82,7 +82,7 @@ class WiringCheck:
             with log.pause():
                 return backward(loss, *args, **kwargs)
 
-        undo = wrap_method(self.module, "manual_backward", at_loss, order=LOSS_ORDER + 2)
+        undo = wrap_method(self.module, "manual_backward", at_loss, order=WIRING_BACKWARD_ORDER)
         try:
             with log.logging(with_modules=not self.pruner.history):
                 try:
@@ -99,14 +99,26 @@ class WiringCheck:
 
     def _after_compiling(self, method: str, _: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Compiled code cannot be logged. A new wiring makes it compile again, and that step is repeated on a copy."""
-        before = compiled_graphs()
+        graphs = compiled_graphs()
+
+        def check() -> None:
+            nonlocal graphs
+            if graphs != (graphs := compiled_graphs()):
+                self._check_copy(method, args, kwargs)
+
+        def at_loss(backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            check()
+            return backward(*args, **kwargs)
+
+        undo = wrap_method(self.module, "manual_backward", at_loss, order=WIRING_BACKWARD_ORDER)
         try:
             output = step(*args, **kwargs)
         except RuntimeError:
             self._check_copy(method, args, kwargs)
             raise
-        if compiled_graphs() != before:
-            self._check_copy(method, args, kwargs)
+        finally:
+            undo()
+        check()
         return output
 
     def _check_copy(self, method: str, args: Any, kwargs: Any) -> None:
@@ -138,26 +150,26 @@ class WiringCheck:
     def _check(self, step: StepLog, method: str, on_traced: Callable[[], None] | None) -> None:
         if not step.new:
             return
-        news = StepLog(list(step.entries), step.new, set(step.results))
+        logged = StepLog(list(step.entries), step.new, set(step.results))
         step.new = []  # a manual step goes on after its backward
-        if method in self._trusted:
-            self._trusted.remove(method)
-            self.learn(news.keys())
+        if method in self._taken_on_trust:
+            self._taken_on_trust.remove(method)
+            self.learn(logged.signatures())
         elif on_traced:
-            if self.pruner.analysis and self.conflicts(news):
+            if self.pruner.analysis and self.conflicts(logged):
                 on_traced()
-            self.learn(news.keys())
+            self.learn(logged.signatures())
         elif self.pruner.analysis is None:
-            self.pending = [*self.pending, news][:_MOST_WAITING]
-        elif conflicts := self.conflicts(news):
+            self.pending = [*self.pending, logged][:_MOST_WAITING]
+        elif conflicts := self.conflicts(logged):
             self._raise_if_wrong(conflicts, method)
-            self.pending.append(news)
-            self._seen |= news.keys()
+            self.pending.append(logged)
+            self._seen |= logged.signatures()
         else:
-            self.learn(news.keys())
+            self.learn(logged.signatures())
 
     def conflicts(self, step: StepLog) -> list[Conflict]:
-        new = [place for place in step.new if step.entries[place].key not in self.known]
+        new = [place for place in step.new if step.entries[place].signature not in self.known]
         return (
             find_conflicts(StepLog(step.entries, new, step.results), self.pruner.analysis, self.module) if new else []
         )
@@ -179,6 +191,6 @@ class WiringCheck:
         raise WiringError(
             f"At step {self.module.global_step}, {method} connects the layers in a way that it had not before the "
             f"first cut ({wrong.line or 'inside torch'}). The pruned channels of {quoted} {what}. "
-            "No weight has been trained on this step. Prune again from the dense model, with start_step past the first "
+            "No weight has been trained on this path. Prune again from the dense model, with start_step past the first "
             f"step that takes this path, or with exclude={[name.partition('#')[0] for name in names]}."
         ) from cause

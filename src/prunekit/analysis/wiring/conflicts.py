@@ -14,7 +14,7 @@ from prunekit.graph.groups import UnitsByAxis
 from prunekit.graph.layers import KINDS
 from prunekit.graph.layouts import apply_layouts
 from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
-from prunekit.graph.reasons import RISK, FreezeReason
+from prunekit.graph.reasons import OP, RISK, FreezeReason
 from prunekit.surgery.tensors import slots
 
 
@@ -36,10 +36,10 @@ def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[
     matters.update(place for place in step.new if step.entries[place].name in KINDS or step.entries[place].is_module)
 
     root, judge = ledger.roots(), _Judge(analysis)
-    # The lowest id of a set is a unit, if it has one. The others are sizes that the code may have read from a tensor.
+    # Ids past the units are those of new tensors, such as `zeros`. Each stands for the unit that it is tied to, if any.
     unit_of = np.where(np.arange(len(root)) < len(analysis.alive), np.arange(len(root)), root)
     conflicts = []
-    for place, left, right, reason in ledger.news:
+    for place, left, right, reason in ledger.set_aside:
         entry, units = step.entries[place], unit_of[left]
         if right is None:
             found = judge.frozen(units) if place in matters else None
@@ -56,13 +56,20 @@ def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[
     return conflicts
 
 
-def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewsLedger":
+def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewOpsLedger":
     tracer = _tracer_on_units(analysis, model)
-    ledger = tracer.ledger = _NewsLedger(len(analysis.alive), step)
+    ledger = tracer.ledger = _NewOpsLedger(len(analysis.alive), step)
     made_by: list[int] = []  # the entry behind each reshape whose ties wait for the end of the pass
 
     def begin(place: int) -> None:
         made_by.extend([ledger.place] * (len(tracer.factorings) - len(made_by)))
+        while tracer.cropped:  # a bound past the end of today's axis may lie within the dense one
+            units = tracer.cropped.pop()
+            is_known = [
+                analysis.groups[at].is_cropped for at in analysis.graph.groups_in(units[units < len(analysis.alive)])
+            ]
+            if not all(is_known):
+                ledger.freeze(units, FreezeReason(OP, "is sliced by a bound that does not follow its width"))
         ledger.place = place
 
     replay(step, tracer, model, begin)
@@ -71,7 +78,9 @@ def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewsLedg
         own = (maker == place or (place == -1 and maker not in step.new) for maker in made_by)
         tracer.factorings, ledger.place = list(itertools.compress(factorings, own)), place
         apply_layouts(tracer)
-        tracer.products = [product._replace(features=[]) for product in tracer.products]  # those are frozen by now
+        tracer.products = [
+            product._replace(features=[]) for product in tracer.products
+        ]  # the first round has dealt with those
     return ledger
 
 
@@ -88,13 +97,13 @@ def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
     return tracer
 
 
-class _NewsLedger(Ledger):
+class _NewOpsLedger(Ledger):
     """Sets aside what the new ops tie and freeze."""
 
     def __init__(self, units: int, step: StepLog) -> None:
         super().__init__()
         self.fresh(units - 1, Birth.LAYER)
-        self.news: list[tuple[int, Labels, Labels | None, FreezeReason | None]] = []
+        self.set_aside: list[tuple[int, Labels, Labels | None, FreezeReason | None]] = []
         self.place = -1  # of the entry that is being replayed
         self._new = set(step.new)
 
@@ -102,11 +111,11 @@ class _NewsLedger(Ledger):
         if self.place not in self._new:
             super().tie(left, right)
         elif (left != right).any():
-            self.news.append((self.place, left.ravel(), right.ravel(), None))
+            self.set_aside.append((self.place, left.ravel(), right.ravel(), None))
 
     def freeze(self, labels: Labels, reason: FreezeReason) -> None:
         if self.place in self._new:
-            self.news.append((self.place, labels.ravel(), None, reason))
+            self.set_aside.append((self.place, labels.ravel(), None, reason))
 
 
 class _Judge:

@@ -1,14 +1,8 @@
-"""A light record of a step: its ops' names, shapes and data flow. It runs no tensor op, and keeps no tensor alive.
-
-Each tensor gets an *origin*, a number that is equal for two tensors whose channels are certain to lie alike, whatever
-the batch size and the widths are today. An op's *key* is its name with its inputs' origins. A step whose keys have
-all been seen ties no channels that were not tied before.
-"""
+"""A light record of a step: its ops' names, shapes and data flow. It runs no tensor op, and keeps no tensor alive."""
 
 import functools
 import weakref
-import zlib
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,12 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from prunekit.analysis.wiring.signatures import (
+    INDEXING,
+    bounds_of,
+    is_elementwise_op,
+    lineage_of_result,
+    signature_of,
+    stable_hash,
+)
 from prunekit.analysis.wiring.step_log import Entry, StepLog, Value
 from prunekit.graph import Graph
 from prunekit.graph.layers import KINDS, op_name, weight_axes
-from prunekit.graph.op import RULES
-from prunekit.graph.rules.elementwise import broadcast, is_pointwise, same_as_input
-from prunekit.graph.rules.spatial import resample
 from prunekit.surgery.tensors import slots
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.hooks import wrap_method
@@ -30,13 +29,7 @@ from prunekit.utils.user_code import current_line
 
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
 _WHOLE_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
-_INDEXING = {
-    "getitem",
-    "setitem",
-    "narrow",
-    "select",
-}  # their bounds may follow the widths, so the line stands for them
-_TAKE_AXES = {"cat", "stack", "flip", "permute", "transpose", "movedim", "softmax", "log_softmax", "sum", "mean"}
+_OUTSIDE_THE_TRACER = 5  # among the wrappers of `forward`
 _LITERALS = (int, float, str, bool, slice, type(None), type(Ellipsis), torch.dtype, torch.device)
 
 
@@ -45,15 +38,15 @@ class OpLog(TorchFunctionMode):
 
     Args:
         graph: None before the model has been analysed, when any channel may turn out to be prunable.
-        known: The keys that need no check.
-        on_news: Called ahead of the first op of a step whose key is not known.
+        known: The signatures that need no check.
+        on_new_op: Called ahead of the first op of a step whose signature is not known.
     """
 
     def __init__(
-        self, model: nn.Module, graph: Graph | None, known: Container[int], on_news: Callable[[], None]
+        self, model: nn.Module, graph: Graph | None, known: Container[int], on_new_op: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.model, self.graph, self.known, self.on_news = model, graph, known, on_news
+        self.model, self.graph, self.known, self.on_new_op = model, graph, known, on_new_op
         self._stack = CallStack()
         self.step, self.paused = StepLog(), False
         self._weights = {id(slot.tensor): (key, slot.tensor) for key, slot in reversed(slots(model).items())}
@@ -69,7 +62,11 @@ class OpLog(TorchFunctionMode):
             if with_modules:
                 stack.enter_context(around_every_forward(self.model, self._stack.run))
             for path, module in self._whole:
-                stack.callback(wrap_method(module, "forward", functools.partial(self._module_call, path), order=5))
+                stack.callback(
+                    wrap_method(
+                        module, "forward", functools.partial(self._module_call, path), order=_OUTSIDE_THE_TRACER
+                    )
+                )
             stack.enter_context(self)
             yield self.step
 
@@ -92,7 +89,7 @@ class OpLog(TorchFunctionMode):
         if (weight := self._weights.get(id(tensor))) is None or nn.parameter.is_lazy(tensor):
             return self._add(tensor)
         key = weight[0]
-        return self._add(tensor, _number(key), self.graph is None or key in self.graph.tensors, True, key)
+        return self._add(tensor, stable_hash(key), self.graph is None or key in self.graph.tensors, True, key)
 
     def _add(self, tensor: Tensor, *facts: Any) -> Value:
         shape = () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
@@ -135,25 +132,26 @@ class OpLog(TorchFunctionMode):
         inputs: list[Value] = []
         described = self._described(args, inputs), self._described(kwargs, inputs)
         tensors = [output] if isinstance(output, Tensor) else [part for part in output if isinstance(part, Tensor)]
-        sized = [value for value in inputs if value.shape or value.origin]
+        sized = [value for value in inputs if value.shape or value.lineage]
         may_shrink = any(value.may_shrink for value in inputs)
         is_static = bool(sized) and all(value.is_static for value in sized)
-        key, origin = None, 0
-        if any(value.origin for value in inputs):
-            is_elementwise = _is_elementwise(name) or (name == "view_as" and args[0] is args[1])
+        signature, lineage = None, 0
+        if any(value.lineage for value in inputs):
+            is_elementwise = is_elementwise_op(name) or (name == "view_as" and args[0] is args[1])
             if len(set(sized)) > 1 or not is_elementwise:
-                details = _number(current_line() if name in _INDEXING else _axes_named(name, described))
-                # Where positions and indices come from changes with each batch, and says nothing of channels.
-                read = inputs[:1] if RULES.get(name) is resample else [v for v in inputs if v.dtype.is_floating_point]
-                key = hash((_number(name), details, tensors[0].ndim, *[value.origin for value in read]))
-            origin = _origin(name, key, is_elementwise, inputs, tuple(tensors[0].shape))
-        line = self._note(key, may_shrink and not is_static)
+                signature = signature_of(name, described, inputs, tensors[0].ndim)
+            lineage = lineage_of_result(name, signature, is_elementwise, inputs, tuple(tensors[0].shape))
+            if signature is not None and name in INDEXING:  # new bounds need a check, and do not make what follows new
+                signature = hash((signature, bounds_of(described[0][1:])))
+        line = self._note(signature, may_shrink and not is_static)
         may_shrink = may_shrink and self._writes_prunable(name, inputs)
-        outputs = [self._add(x, origin and origin + at, may_shrink, is_static) for at, x in enumerate(tensors)]
+        outputs = [self._add(x, lineage and lineage + at, may_shrink, is_static) for at, x in enumerate(tensors)]
         if id(tensors[0]) in self._weights:  # changed in place, and still the weight
             del self._values[id(tensors[0])]
         result = outputs[0] if isinstance(output, Tensor) else tuple(outputs)
-        self.step.entries.append(Entry(name, *described, result, inputs, outputs, key, line, self._stack.innermost))
+        self.step.entries.append(
+            Entry(name, *described, result, inputs, outputs, signature, line, self._stack.innermost)
+        )
 
     def _writes_prunable(self, name: str, inputs: list[Value]) -> bool:
         """False for a layer whose outputs stay whole, so that the loss code behind a head needs no check."""
@@ -162,17 +160,17 @@ class OpLog(TorchFunctionMode):
         axes = self.graph.tensors.get(inputs[1].weight, {})
         return weight_axes(KINDS[name])[1] in axes or (KINDS[name] == "conv_transpose" and bool(axes))
 
-    def _note(self, key: int | None, matters: bool) -> str:
-        """If the next entry is news, mark it and return the user's line."""
-        if key is None or not matters or key in self.known:
+    def _note(self, signature: int | None, matters: bool) -> str:
+        """If the next entry is new, mark it and return the user's line."""
+        if signature is None or not matters or signature in self.known:
             return ""
         if not self.step.new:
-            self.on_news()
+            self.on_new_op()
         self.step.new.append(len(self.step.entries))
         return current_line()
 
     def _log_failure(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """An op that failed is logged as one without a rule: it depends on the width of all that it was given."""
+        """A failed op gets a name that has no rule, so that a replay reports the pruned groups among its inputs."""
         inputs: list[Value] = []
         self._described((args, kwargs), inputs)
         output = Value(self._count, (), torch.float32)
@@ -184,41 +182,10 @@ class OpLog(TorchFunctionMode):
             return forward(*args, **kwargs)
         with self.pause():
             given = {at: self._value(x) for at, x in addressed({**dict(enumerate(args)), **kwargs})}
-            key = hash((_number(path), *[value.origin for value in given.values()]))
-            line = self._note(key, True)
+            signature = hash((stable_hash(path), *[value.lineage for value in given.values()]))
+            line = self._note(signature, True)
             output = forward(*args, **kwargs)
-            made = {at: self._add(x, _number(f"{path}{at}"), True) for at, x in addressed(output)}
+            made = {at: self._add(x, stable_hash(f"{path}{at}"), True) for at, x in addressed(output)}
         inputs, outputs = list(given.values()), list(made.values())
-        self.step.entries.append(Entry(path, given, {}, made, inputs, outputs, key, line, is_module=True))
+        self.step.entries.append(Entry(path, given, {}, made, inputs, outputs, signature, line, is_module=True))
         return output
-
-
-def _origin(name: str, key: int | None, is_elementwise: bool, inputs: list[Value], shape: tuple[int, ...]) -> int:
-    """Origins forget what they can, or a stream that skips blocks at random would have a new one in every step."""
-    known = [value for value in inputs if value.origin]
-    if key is None:
-        return known[0].origin
-    if is_elementwise and (alike := [value for value in known if value.shape == shape and not value.is_static]):
-        return min(alike).origin  # it has tied them all, and the oldest is the stream itself
-    weights = [value.origin for value in known if value.is_static]
-    if weights and (name in KINDS or name.endswith("_norm")) and not inputs[0].is_static:
-        return hash((_number(name), *weights))
-    return key
-
-
-@functools.cache
-def _is_elementwise(name: str) -> bool:
-    return RULES[name] in (broadcast, same_as_input) if name in RULES else is_pointwise(name)
-
-
-def _axes_named(name: str, described: tuple[Sequence[Any], Mapping[str, Any]]) -> str:
-    args, kwargs = described
-    return (
-        repr([item for item in (*args[1:], *kwargs.values()) if type(item) is not Value]) if name in _TAKE_AXES else ""
-    )
-
-
-@functools.cache
-def _number(text: str) -> int:
-    """Python's own hash of a string differs between processes, and keys go into checkpoints."""
-    return zlib.crc32(text.encode()) + 1

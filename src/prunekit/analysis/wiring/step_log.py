@@ -12,7 +12,7 @@ class Value(NamedTuple):
     serial: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-    origin: int = 0  # 0 if it does not depend on any weight
+    lineage: int = 0  # 0 if it does not depend on any weight
     may_shrink: bool = False
     is_static: bool = False  # computed from weights alone
     weight: str = ""  # its state_dict key, if it is one of the model's own
@@ -25,8 +25,8 @@ class Entry(NamedTuple):
     output: Any
     inputs: list[Value]
     outputs: list[Value]
-    key: int | None = None  # None for an op that cannot tie channels
-    line: str = ""  # the user's, for an op whose key was new
+    signature: int | None = None  # None for an op that cannot tie channels
+    line: str = ""  # the user's, for an op whose signature was new
     module: str = ""  # the innermost one that was running, if the log follows that
     is_module: bool = False
 
@@ -46,8 +46,8 @@ class StepLog:
     results: set[int] = field(default_factory=set)
     failure: Entry | None = None
 
-    def keys(self) -> set[int]:
-        return {entry.key for entry in self.entries if entry.key is not None}
+    def signatures(self) -> set[int]:
+        return {entry.signature for entry in self.entries if entry.signature is not None}
 
     def ending_in_failure(self) -> "StepLog":
         assert self.failure is not None

@@ -37,6 +37,7 @@ class StagedPruner(AutoPruner):
 
     Attributes:
         dense_score: The metric before any cut.
+        has_recovered: Whether the last validation since the last cut was within `max_drop`.
         best: The smallest model that was within `max_drop`, and the best of that size.
         validations_left: How many the run still has; None if that is not known. What drives the pruner sets it.
     """
@@ -56,7 +57,7 @@ class StagedPruner(AutoPruner):
         super().reset()
         self.dense_score: float | None = None
         self.best: Stage | None = None
-        self._has_recovered = True
+        self.has_recovered = True
 
     def prepare(self) -> None:
         """`keep` is only the furthest that it may go, so a model that cannot go as far is no error."""
@@ -68,7 +69,7 @@ class StagedPruner(AutoPruner):
 
     def is_due(self, step: int) -> bool:
         # A cut that no validation follows could never be accepted.
-        return self._has_recovered and super().is_due(step) and (self.validations_left != 0 or self.run.is_trial)
+        return self.has_recovered and super().is_due(step) and (self.validations_left != 0 or self.run.is_trial)
 
     def target(self) -> float:
         share, keep = self.share(), self.budget.keep
@@ -77,7 +78,7 @@ class StagedPruner(AutoPruner):
 
     def after_event(self, step: int) -> None:
         super().after_event(step)
-        self._has_recovered = False
+        self.has_recovered = False
 
     def drop(self, score: float) -> float:
         """How much worse than the dense model's this score is."""
@@ -90,11 +91,16 @@ class StagedPruner(AutoPruner):
         if self.dense_score is None:
             if not math.isfinite(score):
                 raise ConfigError(f"The dense model's {self.monitor!r} is {score}. Monitor a metric that is finite.")
+            if self.share() < 1:
+                raise ConfigError(
+                    "This run resumes a model that was pruned without max_drop, so the dense model's score is not "
+                    "known. Start from the dense model, or use load_pruned to measure the drop from this one."
+                )
             self.dense_score = score
         # The allowance is for float32, in which 0.9 - 0.89 is over 0.01.
-        self._has_recovered = self.drop(score) <= self.max_drop + 1e-6 * abs(self.dense_score)
+        self.has_recovered = self.drop(score) <= self.max_drop + 1e-6 * abs(self.dense_score)
         best = self.best
-        if self._has_recovered and (
+        if self.has_recovered and (
             best is None or self.share() < best.share or self.drop(score) <= self.drop(best.metrics[self.monitor])
         ):
             alive = torch.tensor(self.analysis.alive) if self.history else None
@@ -108,11 +114,11 @@ class StagedPruner(AutoPruner):
             self.analysis.alive = self.analysis.graph.all_alive() if alive is None else alive.numpy().copy()
             self.history.append((step, self.share()))
             self._is_done = self.is_met()
-        self._has_recovered = True
+        self.has_recovered = True
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        stages = {"dense_score": self.dense_score, "has_recovered": self._has_recovered, "monitor": self.monitor}
+        stages = {"dense_score": self.dense_score, "has_recovered": self.has_recovered, "monitor": self.monitor}
         return state and {**state, "stages": {**stages, "best": self.best and dict(vars(self.best))}}
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -122,5 +128,5 @@ class StagedPruner(AutoPruner):
                 raise ConfigError(
                     f"The checkpoint's run monitored {stages['monitor']!r}. Resume with the same monitor."
                 )
-            self.dense_score, self._has_recovered = stages["dense_score"], stages["has_recovered"]
+            self.dense_score, self.has_recovered = stages["dense_score"], stages["has_recovered"]
             self.best = stages["best"] and Stage(**stages["best"])
