@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchmarks.pages import markdown_table, put
 
+TITLES = {"zoo": "Model", "transformers": "Model", "fisher": "Under Group Fisher", "further": "Further model"}
+
 
 def results_path(sweep):
     return Path(__file__).parents[1] / "results" / f"models_{sweep}.json"
@@ -21,11 +23,12 @@ def cells(record):
     return [f"{record['macs']:.1%}", record["twin"], f"{record['seconds']:.1f}"]
 
 
+def heads(record):
+    return "{} of {}".format(*record["heads"]) if "heads" in record else ""
+
+
 def write():
-    header, fisher = ["Model", "MACs kept", "Twin", "Seconds"], read("fisher")
-    zoo = [
-        [name, *cells(record), cells(fisher[name])[0] if name in fisher else ""] for name, record in read("zoo").items()
-    ]
-    put("models.md", "zoo", markdown_table([*header, "MACs kept by Group Fisher"], zoo))
-    further = [[name, *cells(record)] for name, record in read("further").items()]
-    put("models.md", "further", markdown_table(header, further))
+    for sweep, title in TITLES.items():
+        header = [title, "MACs kept", "Twin", "Seconds", *["Heads kept"] * (sweep == "transformers")]
+        if rows := [[name, *cells(record), heads(record)][: len(header)] for name, record in read(sweep).items()]:
+            put("models.md", sweep, markdown_table(header, rows))
