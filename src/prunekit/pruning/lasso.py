@@ -11,7 +11,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from prunekit.analysis import Analysis
-from prunekit.errors import BudgetError, ConfigError, warn
+from prunekit.errors import BudgetError, ConfigError
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
@@ -20,11 +20,10 @@ from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.reconstruction.lasso_solver import select
-from prunekit.pruning.reconstruction.refitting import WIDEST, consumers_of
+from prunekit.pruning.reconstruction.refitting import consumers_of
 from prunekit.pruning.reconstruction.statistics import Regression
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
-from prunekit.utils.names import listing
 from prunekit.utils.options import check_whole, store_plain_numbers
 
 
@@ -96,7 +95,7 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
     work = Reconstruction(samples, analysis, found, options.positions)
     reads = {reader.name: set(graph.groups_in(work.units(reader))) for reader in work.readers}
     by_magnitude = magnitudes(calibration.dense, analysis)
-    waiting, measured = list(work.readers), set()
+    waiting = list(work.readers)
 
     def involved(turn: list[Consumer]) -> list[Consumer]:
         places = undecided & set().union(*(reads[reader.name] for reader in turn))
@@ -137,18 +136,11 @@ def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *
             # A later consumer is refitted now, so that the model stays whole, and again in its own turn.
             for reader in readers:
                 work.refit(reader, regressions.pop(reader.name), alive)
-                measured.update(reader.layers)
             work.cut(alive)
             waiting = [reader for reader in waiting if reader not in turn]
             bar.update(len(turn))
     if calibration.ranks.rank == 0:
-        if work.left_out:
-            warn(f"{work.left_out} patches with NaN or infinite values were left out of the calibration.")
-        if unmeasured := [name for name in consumers if name not in measured]:
-            warn(
-                f"These layers lose inputs and are not refitted: {listing(unmeasured)}. They did not run on the "
-                f"calibration data, or have over {WIDEST:,} inputs. Fine-tune the model, or exclude them."
-            )
+        work.warn_of_gaps(consumers)
     return work.result()
 
 

@@ -9,6 +9,7 @@ from prunekit.pruning.calibration.batch_norm import learning_norms, recalibrate
 from prunekit.pruning.calibration.layer_inputs import layer_inputs
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.reconstruction.refitting import consumers_of
+from prunekit.utils.isolation import isolated
 
 _PATCHES = 4096  # for each call of a layer, where its maps have that many positions
 
@@ -25,6 +26,7 @@ def repair(model: nn.Module, analysis: Analysis, units: Units, calibration: Cali
     work = Reconstruction(slices, analysis, readers, positions=max(1, _PATCHES // calibration.samples))
     alive = analysis.alive.copy()
     alive[units] = False
-    work.refit_to_own_outputs(work.readers, alive)
+    with isolated():
+        work.refit_to_own_outputs(work.readers, alive)
     work.cut(alive)
     return work.result(also=recalibrate(work.model, learning_norms(model), calibration))

@@ -60,6 +60,11 @@ class AutoMethod:
         remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
         return dict(Sensitivity(work, self.error, weights).curves(spare, remember, self.progress))
 
+    def _gains(self, reader: Consumer, losing: set[str]) -> bool:
+        """A layer that keeps its inputs can only undo earlier errors, which takes several rows for each weight."""
+        has_rows = self.work.rows_seen.get(reader.name, math.inf) >= 3 * len(self.work.units(reader))
+        return reader.name in losing or (has_rows and bool(losing & reader.depends_on()))
+
     def refit(self, curves: Mapping[int, Curve], counts: np.ndarray) -> Repair:
         """Cut the groups down to `counts`, and bring each layer back toward the dense model's, in forward order."""
         work, graph = self.work, self.analysis.graph
@@ -75,11 +80,11 @@ class AutoMethod:
         matched = [
             reader
             for reader in work.readers
-            if reader.weights and reader not in unmatched and losing & {reader.name, *reader.depends_on()}
+            if reader.weights and reader not in unmatched and self._gains(reader, losing)
         ]
         self.progress.stage("Refitting layers", 0.45, len(matched))
         refit_in_forward_order(work, matched, self.progress)
         align_norms(work, self.fitting.subset(0, NORM_SAMPLES))
         result = work.result()
-        result.moved = math.sqrt(self.error(work.model)) if self.error.has_outputs else None
+        result.moved = math.sqrt(self.error.squared(work.model)) if self.error.has_outputs else None
         return result

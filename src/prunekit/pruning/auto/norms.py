@@ -1,7 +1,7 @@
 """Making BatchNorm's training mode agree with a refit, which was made with the running statistics."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ def align_norms(work: Reconstruction, samples: Calibration) -> None:
         if path and isinstance(module, BatchNorm) and module.affine and module.track_running_stats
     ]
     paths = [path for path in paths if f"{path}.running_mean" in work.analysis.graph.tensors]
-    if not paths:
+    if not paths or all(reader.training for reader in work.readers):  # the step may not run in eval mode
         return
     before, after = (_input_statistics(model, paths, samples) for model in (samples.dense, work.model))
     for path in paths:
@@ -37,7 +37,7 @@ def align_norms(work: Reconstruction, samples: Calibration) -> None:
             continue
         old_mean, old_variance = before[path][:, work.stays(units)]
         new_mean, new_variance = after[path]
-        eps = work.model.get_submodule(path).eps
+        eps = cast(BatchNorm, work.model.get_submodule(path)).eps
         keys = [f"{path}.{name}" for name in ("running_mean", "running_var", "weight", "bias")]
         mean, variance, weight, bias = work.own_tensors(keys).values()
         ratio = ((new_variance + eps) / (old_variance + eps)).sqrt().clamp(1 / _MOST_CHANGE, _MOST_CHANGE)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,11 @@ from prunekit.pruning.calibration.samples import Batch
 from prunekit.utils.nested import addressed
 
 Outputs = dict[str, list[Tensor]]
+_SQUARED_SHARE = 0.1  # beside the divergence: the scores may not be those of one softmax
 
 
 class OutputError:
-    """The squared error of each output over its variance, averaged over the outputs.
+    """Compares a model's outputs with the dense model's.
 
     The outputs are those of the last layers, such as a detector's heads, since what it returns is a loss or a list of
     picked boxes. Where the last layer only adds to a stream of features, they are what the model returns.
@@ -40,11 +42,9 @@ class OutputError:
             if name not in layer.shortcuts and not graph.groups_in(graph.layers[name].outputs)
         }
         self._reads_result = len(self._heads) < len(last) or not last
-        self._names: dict[tuple[int, int], list[str]] = {}
         sums: dict[str, Tensor] = {}
-        for batch in calibration:
+        for batch in calibration if layers else ():  # the step may run on the training path only
             outputs = self._outputs(calibration.dense, batch)
-            self._names[batch.key] = list(outputs)
             for name, tensors in outputs.items():
                 calibration.cache.put((batch.key, "output", name), tensors)
                 for values in (tensor[tensor.isfinite()].cpu().double() for tensor in tensors):
@@ -88,17 +88,37 @@ class OutputError:
                 found[f"result {address}"] = [tensor]
         return found
 
-    def __call__(self, model: nn.Module) -> float:
-        errors = dict.fromkeys(self._spreads, 0.0)
-        for batch in self.calibration if errors else ():
+    def _pairs(self, model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each output's name, its values and the dense model's, with zeros where those are not finite."""
+        for batch in self.calibration if self._spreads else ():
             for name, tensors in self._outputs(model, batch).items():
-                for output, dense in zip(
-                    tensors, self.calibration.cache.get((batch.key, "output", name)), strict=False
-                ):
-                    if name in errors and output.shape == dense.shape:
-                        dense = dense.to(output.device)
-                        errors[name] += float((output - dense).where(dense.isfinite(), 0).square().sum())
-        return self._total(sum(error / self._spreads[name] for name, error in errors.items()) / max(len(errors), 1))
+                stored = self.calibration.cache.get((batch.key, "output", name))
+                for output, dense in zip(tensors, stored, strict=False):
+                    if name in self._spreads and output.shape == dense.shape:
+                        is_finite = (dense := dense.to(output.device)).isfinite()
+                        yield name, output.where(is_finite, 0), dense.where(is_finite, 0)
+
+    def _mean(self, errors: Iterable[float]) -> float:
+        return self._total(sum(errors) / max(len(self._spreads), 1))
+
+    def squared(self, model: nn.Module) -> float:
+        """The squared error of each output over its variance, averaged over the outputs."""
+        pairs = self._pairs(model)
+        return self._mean(float((output - dense).square().sum()) / self._spreads[name] for name, output, dense in pairs)
+
+    def loss(self, model: nn.Module) -> float:
+        """As `squared`; but a head that gives one row of scores a sample is judged mainly by its highest scores.
+
+        Early layers' errors confuse the likely classes, and late layers' spread over all. A square counts both alike.
+        """
+
+        def of(name: str, output: Tensor, dense: Tensor) -> float:
+            squared = float((output - dense).square().sum()) / self._spreads[name]
+            if name not in self._heads or dense.ndim != 2 or dense.shape[1] < 3:
+                return squared
+            return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
+
+        return self._mean(itertools.starmap(of, self._pairs(model)))
 
     def output_weights(self, samples: Calibration, widths: dict[str, int]) -> dict[str, Tensor]:
         """For these layers, each output channel's mean squared gradient along random directions of the outputs.
@@ -119,6 +139,14 @@ class OutputError:
                     torch.autograd.grad(torch.stack(terms).sum(), watch.anchor)
         samples.ranks.add_up(*watch.sums.values())
         return {name: sums for name, sums in watch.sums.items() if sums.any()}
+
+
+def _divergence(output: Tensor, dense: Tensor) -> float:
+    """The rows' summed KL divergence, at a temperature that follows their spread, over that of uniform scores."""
+    temperature = (dense.std(1, keepdim=True) / 2).clamp(min=1e-12)
+    ours, theirs = (output / temperature).log_softmax(1), (dense / temperature).log_softmax(1)
+    of_uniform = (theirs.exp() * theirs).sum(1) + math.log(dense.shape[1])
+    return float(((theirs.exp() * (theirs - ours)).sum(1) / of_uniform).where(of_uniform > 1e-3, 0).sum())
 
 
 class _Gradients:

@@ -10,6 +10,8 @@ from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.auto.widths import choose_widths
 from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Repair
+from prunekit.pruning.reconstruction.refitting import consumers_of
+from prunekit.utils.isolation import isolated
 from prunekit.utils.options import check_whole, plain_number
 
 
@@ -51,12 +53,16 @@ class AutoPruner(OneShotPruner):
     def choose(self, step: int) -> Repair:
         analysis, budget = self.analysis, self.budget
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
-            method = AutoMethod(analysis, calibration, progress)
-            curves = method.measure(budget.floors(analysis))
+            with isolated():  # the caller may be under autocast or inference mode
+                method = AutoMethod(analysis, calibration, progress)
+                curves = method.measure(budget.floors(analysis))
             counts = self.confirmed(
                 lambda: self.run.ranks.agree(choose_widths(curves, analysis, budget, self.target()))
             )
-            repair = method.refit(curves, counts)
+            with isolated():
+                repair = method.refit(curves, counts)
+            if self.run.ranks.rank == 0:
+                method.work.warn_of_gaps(consumers_of(analysis, set(analysis.graph.groups_in(repair.units))))
         self._moved = repair.moved
         return repair
 

@@ -18,7 +18,7 @@ from prunekit.pruning.reconstruction.folding import FoldedRegression
 from prunekit.pruning.reconstruction.ridge_fit import RidgeFit
 from prunekit.pruning.reconstruction.statistics import Regression
 
-PROBES = (0.25, 0.5, 0.8)  # the shares of a group's units that are really cut, to measure the outputs
+PROBES = (0.3, 0.7)  # the shares of a group's units that are really cut, to measure the outputs
 _WORST = 1e6  # the loss of a cut whose outputs are not finite
 
 
@@ -138,7 +138,7 @@ class Sensitivity:
                     fit.match_variances()
                 trial.assign(reader.consumer, *fit.result())
         trial.cut(alive)
-        return self.error(trial.model)
+        return self.error.loss(trial.model)
 
 
 def _through(lost: np.ndarray, probes: list[int], measured: np.ndarray) -> np.ndarray:

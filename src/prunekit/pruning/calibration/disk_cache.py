@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prunekit.errors import TrainingError
 
-MEMORY_BYTES = 32 * 2**20
+MEMORY_BYTES = 4 * 2**20
 
 
 class _Spilled(NamedTuple):

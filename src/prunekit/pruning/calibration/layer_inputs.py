@@ -15,6 +15,7 @@ from prunekit.pruning.calibration.branches import Activation, BranchRecorder
 from prunekit.pruning.calibration.passes import SeenCall, choose_path
 from prunekit.pruning.calibration.samples import Calibration
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.torch_compat import version_of
 
 _BATCHES = 4  # looked at while some layer has not run
 _ROUTED = ""  # stands among a tensor's ancestors once the model's own results have picked its rows
@@ -117,7 +118,7 @@ class _InputRecorder(BranchRecorder):
         if not seen.call.unfold:  # a deformable convolution shares its patches with no other layer
             serial = self._serials.setdefault(x, serial)
         size = seen.output.shape[2:] if seen.window.kernel else ()
-        calls.inputs.append((serial, x._version, seen.window, size, seen.call.groups))
+        calls.inputs.append((serial, version_of(x), seen.window, size, seen.call.groups))
         calls.ancestors |= self.ancestors.get(x, frozenset())
 
     def after_op(self, op: str, layer: str | None, arguments: Any, output: Any) -> None:

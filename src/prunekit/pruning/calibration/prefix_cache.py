@@ -20,6 +20,7 @@ from prunekit.errors import TrainingError
 from prunekit.pruning.calibration.disk_cache import TensorDiskCache
 from prunekit.pruning.calibration.passes import Executor
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.torch_compat import version_of
 
 _MOST_BYTES = 4 * 2**30  # that one round of passes writes; batches beyond it run from their start
 READS_NO_VALUES = frozenset(
@@ -229,7 +230,7 @@ def _view(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
 
 def _state(tensor: Tensor) -> Any:
     """Changes when the tensor is written to. None where that cannot be told."""
-    return None if tensor.is_inference() else (tensor._version, _view(tensor))
+    return None if tensor.is_inference() else (version_of(tensor), _view(tensor))
 
 
 def _as_bytes(memory: UntypedStorage) -> Tensor:

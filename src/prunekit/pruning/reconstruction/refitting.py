@@ -2,52 +2,31 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prunekit.analysis import Analysis
-from prunekit.errors import TrainingError
+from prunekit.errors import TrainingError, warn
 from prunekit.graph.groups import Units
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.calibration.patches import as_matrix, inputs_first
 from prunekit.pruning.calibration.samples import Batch
 from prunekit.pruning.reconstruction.folding import FoldedRegression, column_table, folded
+from prunekit.pruning.reconstruction.result import Repair
 from prunekit.pruning.reconstruction.ridge_fit import FitRows
 from prunekit.pruning.reconstruction.sampling import RowSampler, RowsByLayer
 from prunekit.pruning.reconstruction.statistics import Moments, Regression
 from prunekit.surgery.tensors import slots
 from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.names import listing
 
 WIDEST = 12288  # columns of X; its X'X takes 1.2 GB
 _PASS_BYTES = 2**30  # of X'X that one pass gathers, unless one decision needs more
 KINDS = ("conv", "conv_transpose", "linear", "matmul")  # of the layers that are a product of patches and weights
-
-
-@dataclass
-class Repair:
-    """The units that go, and the values that tensors take once they have gone, by state_dict key.
-
-    `moved` is how far the model's outputs move by it, relative to their spread, if the method has measured that.
-    """
-
-    units: Units
-    values: dict[str, Tensor]
-    moved: float | None = None
-
-    @torch.no_grad()
-    def write(self, model: nn.Module, averages: Sequence[nn.Module] = ()) -> None:
-        """Into a model that has been cut. Averages of its weights move by as much, so they stay averages."""
-        own, others = slots(model), [slots(average) for average in averages]
-        for key, value in self.values.items():
-            tensor = own[key].tensor
-            for average in (places[key].tensor for places in others):
-                moved = value + (average.to(value) - tensor) if isinstance(tensor, nn.Parameter) else value
-                average.copy_(moved)
-            tensor.copy_(value)
 
 
 def consumers_of(analysis: Analysis, places: set[int]) -> list[str]:
@@ -70,6 +49,7 @@ class Reconstruction:
         model, analysis: The copy, as pruned so far.
         readers: Those of the given `readers` whose statistics can be gathered.
         left_out: How many patches were not finite.
+        rows_seen: By layer, how many patches stood behind its last statistics.
     """
 
     def __init__(
@@ -85,7 +65,7 @@ class Reconstruction:
             calibration, analysis.graph, positions if callable(positions) else lambda _: positions
         )
         self._alive_at_first, self._changed = analysis.alive, set[str]()
-        self.left_out = 0
+        self.left_out, self.rows_seen = 0, dict[str, int]()
         self.readers = [reader for reader in readers if self._columns(reader) <= WIDEST]
 
     def branch(self) -> "Reconstruction":
@@ -155,27 +135,32 @@ class Reconstruction:
         tables, sums = {reader.name: self.folding(reader) for reader in readers}, {}
         for reader in readers:
             has_targets = against_dense and tables[reader.name] is None  # its own outputs follow from X'X
-            sums[reader.name] = Moments(
-                self._columns(reader), sum(self._widths(reader)) * has_targets, self.calibration.device
-            )
-        watched = [*readers, *(reader for reader in remember if reader.name not in sums)]
-        with_shortcuts = against_dense or bool(remember)
+            outputs = sum(self._widths(reader)) * has_targets
+            sums[reader.name] = Moments(self._columns(reader), outputs, self.calibration.device)
+
+        def add_alone(name: str, patches: Tensor | None) -> None:
+            if patches is not None:
+                x = patches if (table := tables[name]) is None else folded(patches, table)
+                sums[name].add(x, x[:, :0])
+
         for batch, calls in self.sampler.rows(
-            self.model, watched, sums, with_shortcuts=with_shortcuts, changing=changing
+            self.model,
+            [*readers, *(reader for reader in remember if reader.name not in sums)],
+            sums,
+            with_shortcuts=against_dense or bool(remember),
+            changing=changing,
+            take_patches=None if against_dense or changing else add_alone,
         ):
             self._remember(batch, calls, remember)
             for reader in readers:
-                moments, table = sums[reader.name], tables[reader.name]
-                if len(moments.y):
-                    for fit_rows in self._with_targets(batch, reader, calls):
-                        moments.add(fit_rows.patches, fit_rows.targets)
-                        if on_rows:
-                            on_rows(reader, fit_rows)
+                if not len(sums[reader.name].y):
+                    for rows in calls[reader.name]:
+                        add_alone(reader.name, rows.patches)
                     continue
-                for rows in calls[reader.name]:
-                    assert rows.patches is not None
-                    x = rows.patches if table is None else folded(rows.patches, table)
-                    moments.add(x, x[:, :0])
+                for fit_rows in self._with_targets(batch, reader, calls):
+                    sums[reader.name].add(fit_rows.patches, fit_rows.targets)
+                    if on_rows:
+                        on_rows(reader, fit_rows)
             calls.clear()
         found = {}
         for reader in readers:
@@ -183,6 +168,7 @@ class Reconstruction:
             self.left_out += moments.left_out
             if moments.rows:
                 found[reader.name] = self._regression(reader, moments)
+                self.rows_seen |= dict.fromkeys(reader.layers, moments.rows)
             if moments.left_out > moments.rows or not (moments.xx.trace() + moments.y.sum()).isfinite():
                 raise TrainingError(
                     f"Most of what '{reader.name}' reads or writes on the calibration data is NaN or infinite. "
@@ -277,6 +263,16 @@ class Reconstruction:
     def cut(self, alive: np.ndarray) -> None:
         if len(units := np.flatnonzero(self.analysis.alive & ~alive)):
             self.sampler.note_change(self.analysis.remove(self.model, units).kept)
+
+    def warn_of_gaps(self, consumers: Sequence[str]) -> None:
+        """Of rows that were left out, and of those `consumers` that no statistics were gathered for."""
+        if self.left_out:
+            warn(f"{self.left_out} patches with NaN or infinite values were left out of the calibration.")
+        if unmeasured := [name for name in consumers if name not in self.rows_seen]:
+            warn(
+                f"These layers lose inputs and are not refitted: {listing(unmeasured)}. They did not run on the "
+                f"calibration data, or have over {WIDEST:,} inputs. Fine-tune the model, or exclude them."
+            )
 
     def result(self, also: Sequence[str] = ()) -> Repair:
         tensors = slots(self.model)

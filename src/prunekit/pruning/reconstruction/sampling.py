@@ -60,8 +60,15 @@ class RowSampler:
         *,
         with_shortcuts: bool,
         changing: Collection[str] | None = None,
+        take_patches: Callable[[str, Tensor], None] | None = None,
     ) -> Iterator[tuple[Batch, RowsByLayer]]:
-        """One round. Later ones skip what precedes the tensors in `changing`, the keys of all that may yet change."""
+        """One round.
+
+        Args:
+            changing: The keys of all tensors that may yet change. Later rounds skip what precedes them.
+            take_patches: Gets each layer's patches at once, so that a pass over many layers need not hold them all.
+                Not with `changing`, which may repeat a pass.
+        """
         self.last_seen.clear()
         if changing is not None and self._can_skip:
             tensors = slots(model)
@@ -70,7 +77,7 @@ class RowSampler:
         for training in sorted({reader.training for reader in readers}):
             choose_path(model, training=training)
             own = [reader for reader in readers if reader.training == training]
-            run = self._runner(model, own, with_patches, with_shortcuts)
+            run = self._runner(model, own, with_patches, with_shortcuts, take_patches)
             for number, batch in enumerate(self.calibration):
                 if self.after_batch:
                     self.after_batch()
@@ -90,7 +97,12 @@ class RowSampler:
                 yield batch, found
 
     def _runner(
-        self, model: nn.Module, readers: Sequence[Consumer], with_patches: Collection[str], with_shortcuts: bool
+        self,
+        model: nn.Module,
+        readers: Sequence[Consumer],
+        with_patches: Collection[str],
+        with_shortcuts: bool,
+        take_patches: Callable[[str, Tensor], None] | None,
     ) -> Callable[[Batch, Executor | None], RowsByLayer]:
         found: RowsByLayer = defaultdict(list)
         running: list[Batch] = []
@@ -99,6 +111,9 @@ class RowSampler:
             axis, positions = self.graph.layers[seen.name].batch_axis, self.positions(seen.name)
             spots = SampledPositions(seen.window, seen.output, axis, running[0], positions, seen.number)
             patches = spots.patches(seen.call) if seen.name in with_patches else None
+            if take_patches and patches is not None:
+                take_patches(seen.name, patches)
+                patches = None
             found[seen.name].append(Rows(spots, patches, spots.outputs(seen.output)))
             self.last_seen[seen.name] = seen.call.weight, seen.call.bias
 

@@ -29,6 +29,8 @@ class Moments:
         self.rows = self.left_out = 0
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._waiting_rows = 0
+        # Rows wait until a product is worth making, but take no more room than X'X.
+        self._chunk = _CHUNK_ROWS if self.dtype == torch.float32 else min(max(2 * columns, 64), _CHUNK_ROWS)
         self._origin: tuple[Tensor, Tensor] | None = None
 
     def add(self, x: Tensor, y: Tensor) -> None:
@@ -36,7 +38,7 @@ class Moments:
         for rows in zip(x.split(_CHUNK_ROWS), y.split(_CHUNK_ROWS), strict=True):
             self._waiting.append((rows[0].to(self.device), rows[1].to(self.device)))
             self._waiting_rows += len(rows[0])
-            if self._waiting_rows >= _CHUNK_ROWS:
+            if self._waiting_rows >= self._chunk:
                 self._multiply()
 
     def _multiply(self) -> None:

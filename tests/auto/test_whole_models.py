@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import prunekit
+from benchmarks.speed import memory
+from benchmarks.zoo import models as zoo
+from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback
+from tests.modules import Classifier, fit, trainer
+from tests.oracles import flat
+
+pytestmark = pytest.mark.slow
+
+
+class AnyModel(Classifier):
+    def __init__(self, name):
+        super().__init__(zoo.build(name), lr=1e-5)
+        self.name, self.losses = name, []
+
+    def training_step(self, batch, batch_idx):
+        outputs = flat(self.net(*zoo.training_arguments(self.name, batch)))
+        return sum(output.square().mean() for output in outputs)
+
+    def on_before_backward(self, loss):
+        self.losses.append(loss.detach())
+
+
+@pytest.mark.parametrize("name", zoo.ONE_OF_EACH_FAMILY)
+def test_the_pair_fits_one_model_of_each_family(name):
+    module = AnyModel(name)
+    example = zoo.images(name, module.net, 1)
+    dense = prunekit.count(module.net, example).flops
+    callback = AutoPruningCallback(keep=0.8, samples=8)
+    fit(module, callback, DistillationCallback(), data=[zoo.images(name, module.net, 2) for _ in range(4)], max_steps=3)
+    assert 0.7 < prunekit.count(module.net, example).flops / dense <= 0.801
+    assert torch.stack(module.losses).isfinite().all()
+
+
+PRUNERS = {
+    "auto": lambda: AutoPruningCallback(0.7, start_step=1, round_to=1, samples=24),
+    "lasso": lambda: LassoPruningCallback(keep=0.7, start_step=1, round_to=1, samples=24),
+    "repair": lambda: GroupFisherPruningCallback(keep=0.7, start_step=1, end_step=2, round_to=1, repair=True),
+}
+
+
+@pytest.mark.parametrize("name", PRUNERS)
+@pytest.mark.parametrize(("batch", "size", "precision"), [(1, 256, "32-true"), (4, 128, "bf16-true")])
+def test_calibration_takes_the_memory_of_a_training_step(name, batch, size, precision):
+    """The layers are narrow, so that X'X, which is counted apart, is next to nothing."""
+
+    def network(_):
+        blocks = [(nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True)) for inputs in (3, *[8] * 7)]
+        return nn.Sequential(*sum(blocks, ()), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+
+    data = TensorDataset(torch.randn(24, 3, size, size), torch.randint(4, (24,)))
+    setting = SimpleNamespace(
+        device="cpu",
+        network=network,
+        loader=lambda _: DataLoader(data, batch),
+        trainer=lambda *callbacks: trainer(*callbacks, max_steps=5, precision=precision),
+    )
+    callback = PRUNERS[name]()
+    plain, (_, calibrating) = max(memory._peaks(setting, "")), memory._peaks(setting, "", callback)
+    assert callback.done
+    print(calibrating / plain, plain)
+    assert calibrating <= 1.2 * plain
