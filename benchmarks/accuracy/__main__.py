@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.accuracy import plot, protocol, rows, tables
+from benchmarks.accuracy.pretrained import Flowers, FlowersDinov2, ImageNetSample, ImageNetSampleViT
 from benchmarks.accuracy.problems import Classifier, Detector
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.workers import mapping_over, prepare_process
@@ -15,31 +16,56 @@ from prunekit.utils.files import write_text
 _REPOSITORY = Path(__file__).parents[2]
 
 
-def main(arguments: list[str] | None = None) -> int:
+_FOLDERS = {
+    "fashion_mnist": (Classifier.root, "the folder of IDX files"),
+    "bccd": (Detector.root, "BCCD in Pascal VOC layout"),
+    "flowers": (Flowers.root, "train, val and test image folders"),
+    "imagenet_sample": (ImageNetSample.root, "calibration and test images, and labels.csv"),
+}
+_CASES = [  # the problem, its folder, its rows and how many seeds it has
+    (Classifier, "fashion_mnist", rows.CLASSIFIER, 3),
+    (Detector, "bccd", rows.DETECTOR, 4),
+    (ImageNetSample, "imagenet_sample", rows.IMAGENET_RESNET18, 1),
+    (ImageNetSampleViT, "imagenet_sample", rows.IMAGENET_VIT, 1),
+    (Flowers, "flowers", rows.FLOWERS_RESNET18, 3),
+    (FlowersDinov2, "flowers", rows.FLOWERS_DINOV2, 2),
+]
+
+
+def _flag(folder: str) -> str:
+    return f"--{folder.replace('_', '-')}"
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--only", choices=[*tables.METRICS, "docs"], help="one problem, or only redraw from the JSON")
+    parser.add_argument("--only", nargs="+", choices=[*tables.METRICS, "docs"], help="these cases; docs only redraws")
+    parser.add_argument("--rows", nargs="+", default=[""], help="beside dense, only rows whose names hold one of these")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
-    parser.add_argument("--fashion-mnist", type=Path, default=Classifier.root, help="the folder of IDX files")
-    parser.add_argument("--bccd", type=Path, default=Detector.root, help="BCCD in Pascal VOC layout")
+    for folder, (default, holds) in _FOLDERS.items():
+        parser.add_argument(_flag(folder), type=Path, default=default, help=holds)
     parser.add_argument("--runs", type=Path, default=_REPOSITORY / "runs/accuracy", help="where finished runs stay")
     parser.add_argument("--results", type=Path, default=_REPOSITORY / "benchmarks/results", help="where the JSON goes")
     parser.add_argument("--page", type=Path, default=_REPOSITORY / "docs/accuracy.md", help="the page to fill")
-    options = parser.parse_args(arguments)
+    return parser
 
-    studies = [
-        (Classifier(options.fashion_mnist), rows.CLASSIFIER, [0, 1, 2], "--fashion-mnist"),
-        (Detector(options.bccd), rows.DETECTOR, [0, 1, 2, 3], "--bccd"),
-    ]
-    studies = [study for study in studies if options.only in (None, study[0].name)]
-    for problem, _, _, option in studies:
-        if not problem.root.is_dir():
-            parser.error(f"{problem.root} is not a folder. Give {option}, or leave the {problem.name} out with --only.")
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    options, studies = parser.parse_args(arguments), []
+    for kind, folder, table, seeds in _CASES:
+        if options.only is None or kind.name in options.only:
+            if not (root := getattr(options, folder)).is_dir():
+                parser.error(f"{root} is not a folder. Give {_flag(folder)}, or leave {kind.name} out with --only.")
+            chosen = [row for row in table[1:] if any(part in row.label for part in options.rows)]
+            if not chosen:
+                parser.error(f"--rows names no row of {kind.name}: {sorted({row.label for row in table})}.")
+            studies.append((kind(root), [table[0], *chosen], list(range(seeds))))
     if options.jobs < 1:
         parser.error("--jobs must be at least 1.")
     if not options.page.is_file():
         parser.error(f"There is no page at {options.page}.")
     try:
-        for problem, table, seeds, _ in studies:
+        for problem, table, seeds in studies:
             with mapping_over(options.jobs) as each:
                 results = protocol.measure(Store(problem, options.runs), table, seeds, each)
             write_text(options.results / f"accuracy_{problem.name}.json", json.dumps(results, indent=1) + "\n")
@@ -48,7 +74,8 @@ def main(arguments: list[str] | None = None) -> int:
             parser.error(f"{options.results} has no results yet. Run without --only docs.")
         all_results = [json.loads(file.read_text(encoding="utf-8")) for file in files]
         tables.fill(options.page, all_results)
-        plot.draw(all_results, options.page.with_suffix(".png"))
+        if fine_tuned := list(filter(tables.is_fine_tuned, all_results)):
+            plot.draw(fine_tuned, options.page.with_suffix(".png"))
     except PrunekitError as error:
         print(error, file=sys.stderr)
         return 2

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.accuracy.problems import Problem
@@ -13,7 +14,7 @@ from benchmarks.accuracy.problems import Problem
 
 @torch.no_grad()
 def flops(problem: Problem, net: nn.Module) -> int:
-    with FlopCounterMode(display=False) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses fused attention
         problem.raw_outputs(net.eval(), problem.example())
     return counter.get_total_flops()
 

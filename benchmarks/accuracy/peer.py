@@ -7,6 +7,7 @@ from typing import Any
 
 import torch_pruning as tp
 from torch import nn
+from torch.optim.swa_utils import update_bn
 
 from benchmarks.accuracy.meters import flops
 from benchmarks.accuracy.problems import Problem
@@ -34,6 +35,8 @@ def prune_with_peer(
     scope: str,
     round_to: int | None = None,
     widen_early: bool = False,
+    whole_embedding: bool = False,
+    recalibrate: bool = False,
 ) -> nn.Module:
     """A pruned copy of `dense` with as many FLOPs as `keep` allows.
 
@@ -41,6 +44,8 @@ def prune_with_peer(
         batches: Give Taylor importance its gradients.
         round_to: In place of the problem's.
         widen_early: Spend what rounding leaves of the budget on the first layers, not on the last.
+        whole_embedding: Take only a transformer's heads and hidden channels.
+        recalibrate: Measure BatchNorm's statistics again on `batches`.
     """
     scored = copy.deepcopy(dense).eval()
     if importance == "taylor":
@@ -48,6 +53,22 @@ def prune_with_peer(
             problem.loss(scored, batch).backward()
     names = {module: name for name, module in scored.named_modules()}
     budget = keep * flops(problem, scored)
+
+    ignored = [scored.get_submodule(name) for name in problem.output_layers]
+    if whole_embedding:
+        ignored.append(next(module for module in scored.modules() if isinstance(module, nn.Conv2d)))
+    heads = {
+        layer: module.num_attention_heads
+        for module in scored.modules()
+        if hasattr(module, "q_proj")  # as transformers names it; its forward infers the number of heads
+        for layer in (module.q_proj, module.k_proj, module.v_proj)
+    }
+
+    def finished(removed: Removed) -> nn.Module:
+        net = _cut(problem, dense, removed)
+        if recalibrate:
+            update_bn(batches, net)
+        return net
 
     @cache
     def choice(ratio: int) -> Removed:
@@ -57,7 +78,11 @@ def prune_with_peer(
             importance=_IMPORTANCE[importance](),
             pruning_ratio=ratio / _RATIOS,
             round_to=round_to or problem.round_to,
-            ignored_layers=[scored.get_submodule(name) for name in problem.output_layers],
+            ignored_layers=list(ignored),
+            num_heads=dict(heads),
+            prune_num_heads=bool(heads),
+            prune_head_dims=not heads,
+            head_pruning_ratio=ratio / _RATIOS * bool(heads),
             forward_fn=problem.raw_outputs,
             **_SCOPES[scope],
         )
@@ -81,11 +106,11 @@ def prune_with_peer(
     for milder in range(ratio - 1, ratio // 2, -1):
         for name, _ in removed if widen_early else reversed(removed):
             if cost(removed) >= _CLOSE_ENOUGH * budget:
-                return _cut(problem, dense, removed)
+                return finished(removed)
             wider = tuple({**dict(removed), name: dict(choice(milder)).get(name, ())}.items())
             if cost(removed) < cost(wider) <= budget:
                 removed = wider
-    return _cut(problem, dense, removed)
+    return finished(removed)
 
 
 def _cut(problem: Problem, dense: nn.Module, removed: Removed) -> nn.Module:

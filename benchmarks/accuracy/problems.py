@@ -46,6 +46,7 @@ class Problem:
     name: ClassVar[str]
     output_layers: ClassVar[tuple[str, ...]]
     timing_batch: ClassVar[int]
+    rates: ClassVar[tuple[float, ...]] = ()  # the learning rates that each row tries; without, it searches
 
     def task(self, lr: float, steps: int, net: nn.Module | None = None) -> LightningModule:
         """The module to train, around `net` or else a new network."""
@@ -60,6 +61,11 @@ class Problem:
         order = torch.cat([torch.randperm(size, generator=generator) for _ in range(wanted // size + 1)])[:wanted]
         draws = torch.cat([order[:, None], torch.randint(2, (wanted, 2), generator=generator)], dim=1)
         return DataLoader(_Steps(draws.view(steps, self.batch_size, 3), self._batch), batch_size=None)
+
+    def calibration_batches(self, seed: int) -> DataLoader:
+        """Labelled batches for the peer: a tenth as many as the fit has, or one epoch where there is no fit."""
+        epoch = len(self.splits["train"][0]) // self.batch_size
+        return self.loader(max(self.extra_steps // 10 if self.extra_steps else epoch, 1), seed)
 
     @property
     def splits(self) -> dict[str, tuple[Tensor, Any]]:
@@ -80,6 +86,13 @@ class Problem:
         """The metric, in percent."""
         raise NotImplementedError
 
+    def validation_score(self, net: nn.Module) -> float:
+        """What settings are chosen by. Higher is better."""
+        return self.score(net, "val")
+
+    def test_figures(self, net: nn.Module) -> dict[str, float]:
+        return {"test": self.score(net, "test")}
+
     def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
         raise NotImplementedError
 
@@ -88,7 +101,27 @@ class Problem:
 
 
 @dataclass
-class Classifier(Problem):
+class ImageClassifier(Problem):
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        return nn.functional.cross_entropy(net(batch[0]), batch[1])
+
+    @torch.no_grad()
+    def logits(self, net: nn.Module, split: str) -> Tensor:
+        return torch.cat([net.eval()(part) for part in self.splits[split][0].split(self.batch_size)])
+
+    def accuracy(self, logits: Tensor, split: str) -> float:
+        return 100 * (logits.argmax(1) == self.splits[split][1]).sum().item() / len(logits)
+
+    def score(self, net: nn.Module, split: str) -> float:
+        return self.accuracy(self.logits(net, split), split)
+
+    def _batch(self, draws: Tensor) -> Any:
+        images, labels = self.splits["train"]
+        return images[draws[:, 0]], labels[draws[:, 0]]
+
+
+@dataclass
+class Classifier(ImageClassifier):
     """ResNet-8 on Fashion-MNIST, without augmentation."""
 
     root: Path = Path("/usr/share/datasets/fashion-mnist")
@@ -109,22 +142,8 @@ class Classifier(Problem):
         cut = len(images) - self.val_images
         return {"train": (images[:cut], labels[:cut]), "val": (images[cut:], labels[cut:]), "test": self._read("t10k")}
 
-    def loss(self, net: nn.Module, batch: Any) -> Tensor:
-        return nn.functional.cross_entropy(net(batch[0]), batch[1])
-
-    @torch.no_grad()
-    def score(self, net: nn.Module, split: str) -> float:
-        images, labels = self.splits[split]
-        net.eval()
-        predicted = torch.cat([net(part).argmax(1) for part in images.split(64)])
-        return 100 * (predicted == labels).sum().item() / len(labels)
-
     def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
         return ClassificationTask("small_resnet", 10, weight_decay=0.02, **options)
-
-    def _batch(self, draws: Tensor) -> Any:
-        images, labels = self.splits["train"]
-        return images[draws[:, 0]], labels[draws[:, 0]]
 
     def _read(self, part: str) -> tuple[Tensor, Tensor]:
         images = torch.from_numpy(read_array(self.root / f"{part}-images-idx3-ubyte.gz", 3))

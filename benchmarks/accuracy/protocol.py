@@ -30,7 +30,7 @@ def search(store: Store, row: Row, seed: int) -> tuple[Run, list[Record]]:
     """The run with the best validation score, and the records of all that were tried.
 
     The methods are compared at the dense model's learning rate. The best one then tries the next rates, downward first,
-    for as long as its score rises. A network that starts from random weights keeps the dense model's rate.
+    for as long as its score rises, or else the problem's own rates. A network that starts afresh keeps the dense rate.
     """
     tried = {}
 
@@ -39,7 +39,9 @@ def search(store: Store, row: Row, seed: int) -> tuple[Run, list[Record]]:
         return record["val"]
 
     best = max((Run(method, row.keep, store.problem.dense_lr, seed) for method in row.methods), key=score)
-    if not best.method.starts_afresh:
+    if store.problem.rates and not best.method.starts_afresh:
+        best = max((replace(best, lr=rate) for rate in store.problem.rates), key=score)
+    elif not best.method.starts_afresh:
         for direction in (-1, 1):
             for rate in RATES[RATES.index(best.lr) :: direction][1:]:
                 if score(other := replace(best, lr=rate)) <= score(best):

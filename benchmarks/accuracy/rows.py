@@ -1,4 +1,4 @@
-"""The rows of both tables, and the methods that each may try on the validation split."""
+"""The rows of every table, and the methods that each may try on the validation split."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,36 +28,28 @@ def _rows(side: str, keep: float, methods: Mapping[str, list[Method]]) -> list[R
     return [Row(f"{side} {label}", side, keep, candidates) for label, candidates in methods.items()]
 
 
+_PAIR = {"Auto + distillation": [Method("auto")]}
+_SCOPES = ("uniform", "global", "isomorphic")
+
+
 def _classifier_rows(keep: float) -> list[Row]:
     logits, logits_and_features = {"kl": 1.0}, {"kl": 1.0, "layer3_mse": 5.0}
     # At 25% the peer's rounding leaves nothing to hand back, so `widen_early` would repeat the run.
-    uniform = [{"widen_early": True}] * (keep == 0.5) + [{}]
+    early = {"widen_early": True} if keep == 0.5 else {}
+    peers = [_peer("magnitude", **early), _peer("taylor", **early), _peer("taylor", "isomorphic")]
     # With round_to=8 the peer reaches 25% at no ratio: it leaves whole each layer that it would empty.
-    coarse = [_peer("magnitude", round_to=8, widen_early=True)] * (keep == 0.5)
-
-    def scopes(importance: str) -> list[Method]:
-        return [*(_peer(importance, **options) for options in uniform), _peer(importance, "isomorphic")]
-
-    theirs = {
-        "magnitude": scopes("magnitude"),
-        "Taylor": scopes("taylor"),
-        "with distillation": _distilled(
-            logits, _peer("magnitude", **uniform[0]), _peer("taylor", **uniform[0]), *coarse
-        ),
-    }
-    repaired, lasso = _fisher(repair=True, end_step=40), Method("lasso", {"samples": 1280})
+    peers += [_peer("magnitude", round_to=8, widen_early=True)] * (keep == 0.5)
+    lasso = Method("lasso", {"samples": 1280})
     ours = {
-        "Fisher": [Method("fisher"), _fisher()],
-        "Fisher + repair": [repaired],
-        "Fisher + distillation": _distilled(logits_and_features, _fisher(), repaired),
-        "LASSO": [lasso],
+        **_PAIR,
+        "Fisher + distillation": _distilled(logits_and_features, _fisher(), _fisher(repair=True, end_step=40)),
         "LASSO + distillation": _distilled(
             logits_and_features, lasso, Method("lasso", lasso.options | {"round_to": 8})
         ),
     }
     return [
         _reference("narrow from scratch", "scratch", keep),
-        *_rows("Torch-Pruning", keep, theirs),
+        *_rows("Torch-Pruning", keep, {"with distillation": _distilled(logits, *peers)}),
         *_rows("prunekit", keep, ours),
     ]
 
@@ -69,13 +61,40 @@ def _detector_rows(keep: float) -> list[Row]:
     taylor, magnitude = (_peer(importance, "global", round_to=1) for importance in ("taylor", "magnitude"))
     theirs = {"alone": [taylor, magnitude], "with distillation": _distilled(logits, taylor)}
     ours = {
+        **_PAIR,
         "Fisher": [_fisher(interval=5)],
-        "Fisher + distillation": _distilled(logits, _fisher(interval=5)),
         "LASSO + distillation": _distilled(logits_and_features, Method("lasso", {"samples": 40, "positions": 100})),
     }
+    return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+
+
+def _peers(*, is_transformer: bool) -> list[Method]:
+    """Every scope. A transformer may also keep its embedding; BatchNorm's statistics are measured again."""
+    if is_transformer:
+        return [*(_peer("taylor", scope) for scope in ("uniform", "isomorphic")), _peer("taylor", whole_embedding=True)]
+    return [_peer("taylor", scope, recalibrate=True) for scope in _SCOPES]
+
+
+def _flowers_rows(keep: float, *, is_transformer: bool = False) -> list[Row]:
+    logits = {"kl": 1.0}
+    peers = _peers(is_transformer=False)
+    if is_transformer:  # the peer breaks DINOv2's classifier, which reads the embedding twice, when it narrows that
+        peers = [_peer("taylor", scope, whole_embedding=True) for scope in _SCOPES]
+    theirs = {"with distillation": _distilled(logits, *peers)}
+    ours = {**_PAIR, "LASSO + distillation": _distilled(logits, Method("lasso", {"samples": 512, "positions": 25}))}
+    return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+
+
+def _untrained_rows(keep: float, *, is_transformer: bool = False) -> list[Row]:
+    ours = {"Auto": [Method("auto")], **({} if is_transformer else {"LASSO": [Method("lasso", {"positions": 25})]})}
+    theirs = {"Taylor": _peers(is_transformer=is_transformer)}
     return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
 
 
 _DENSE = [_reference("dense", "dense", 1.0), _reference("dense + extra steps", "continued", 1.0)]
 CLASSIFIER = [*_DENSE, *_classifier_rows(0.5), *_classifier_rows(0.25)]
 DETECTOR = [*_DENSE, *_detector_rows(0.5), *_detector_rows(0.25)]
+FLOWERS_RESNET18 = [*_DENSE, *_flowers_rows(0.5), *_flowers_rows(0.25)]
+FLOWERS_DINOV2 = [*_DENSE, *_flowers_rows(0.5, is_transformer=True)]
+IMAGENET_RESNET18 = [_DENSE[0], *_untrained_rows(0.7), *_untrained_rows(0.5)]
+IMAGENET_VIT = [_DENSE[0], *_untrained_rows(0.7, is_transformer=True)]

@@ -46,8 +46,9 @@ class Store:
         record = self.trained(run)
         if "test" not in record:
             networks = self.networks(run)
-            for key, net in (("test", networks["net"]), ("test_after_cut", networks["after_cut"])):
-                record[key] = None if net is None else round(self.problem.score(net, "test"), 3)
+            record |= {key: round(value, 3) for key, value in self.problem.test_figures(networks["net"]).items()}
+            cut = networks["after_cut"]
+            record["test_after_cut"] = None if cut is None else round(self.problem.score(cut, "test"), 3)
             write_text(self._path(run, ".json"), json.dumps(record))
         return record
 

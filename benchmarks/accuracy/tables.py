@@ -1,7 +1,7 @@
 """The generated parts of docs/accuracy.md, from the results' JSON."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,25 @@ from benchmarks.pages import markdown_table, put
 Results = Mapping[str, Any]
 Row = Mapping[str, Any]
 
-METRICS = {"classifier": "accuracy", "detector": "mAP"}
-_TOLERANCE = {"classifier": 0.1, "detector": 0.5}  # how far below the dense model half the FLOPs may fall
+METRICS = {
+    "imagenet_resnet18": "top-1",
+    "imagenet_vit": "top-1",
+    "flowers_resnet18": "accuracy",
+    "flowers_dinov2": "accuracy",
+    "classifier": "accuracy",
+    "detector": "mAP",
+}
+_TOLERANCE = {  # how far below the dense model each budget may fall
+    ("imagenet_vit", 0.7): 4,
+    ("flowers_resnet18", 0.5): 0.5,
+    ("flowers_resnet18", 0.25): 2,
+    ("flowers_dinov2", 0.5): 1.5,
+    ("classifier", 0.5): 0.1,
+    ("detector", 0.5): 0.5,
+    ("detector", 0.25): 1.5,
+}
+_SIDES = ("prunekit", "Torch-Pruning")
+_LEAST = {("imagenet_resnet18", 0.7): 66, ("imagenet_resnet18", 0.5): 45}
 
 
 def mean(row: Row, key: str) -> float:
@@ -20,7 +37,11 @@ def mean(row: Row, key: str) -> float:
 
 def spread(row: Row, key: str) -> float:
     """The sample standard deviation over seeds."""
-    return statistics.stdev(run[key] for run in row["runs"])
+    return statistics.stdev(run[key] for run in row["runs"]) if len(row["runs"]) > 1 else 0.0
+
+
+def is_fine_tuned(results: Results) -> bool:
+    return "test_kl" not in _dense(results)["runs"][0]
 
 
 def scores(results: Results) -> str:
@@ -42,30 +63,50 @@ def scores(results: Results) -> str:
             ]
         )
     head = ["budget", "row", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
-    machine = results["machine"]
+    head += ["CPU s (wall s)", "latency, ms"]
+    if not is_fine_tuned(results):
+        head[4:7] = [metric, "KL from dense"]
+        for line, row in zip(lines, results["rows"], strict=True):
+            line[4:7] = [f"{mean(row, 'test'):.1f}", f"{mean(row, 'test_kl'):.2f}"]
+    machine, seeds = results["machine"], len(dense["runs"])
     return (
-        f"{markdown_table([*head, 'CPU s (wall s)', 'latency, ms'], lines)}\n\n"
-        f"{len(dense['runs'])} seeds. {machine['cpu']} ({machine['vectors']}), threads a run: {machine['threads']}; "
+        f"{markdown_table(head, lines)}\n\n"
+        f"{seeds} seed{'s' * (seeds > 1)}. {machine['cpu']} ({machine['vectors']}), "
+        f"threads a run: {machine['threads']}; "
         f"torch {machine['torch']}, Torch-Pruning {machine['torch-pruning']}."
     )
 
 
 def targets(all_results: Iterable[Results]) -> str:
-    """Each side's best row has the best mean on the validation split."""
     lines = []
     for results in all_results:
-        problem = results["problem"]
         for keep in sorted({row["keep"] for row in results["rows"]} - {1.0}, reverse=True):
-            ours, peer = (_best(results, side, keep) for side in ("prunekit", "Torch-Pruning"))
-            case = f"{problem}, {keep:.0%}"
-            if keep == 0.5:
-                gap, allowed = mean(ours, "test") - mean(_dense(results), "test"), _TOLERANCE[problem]
-                wanted, met = f"at least -{allowed}", round(gap, 6) >= -allowed
-                lines.append([case, ours["label"], "dense", f"{gap:+.2f}", wanted, "yes" if met else "no"])
-            lead, noise = mean(ours, "test") - mean(peer, "test"), max(spread(ours, "test"), spread(peer, "test"))
-            wanted, met = f"over the spread, {noise:.2f}", lead > noise
-            lines.append([case, ours["label"], peer["label"], f"{lead:+.2f}", wanted, "yes" if met else "no"])
-    return markdown_table(["case", "prunekit's best row", "against", "difference, points", "target", "met"], lines)
+            case = f"{results['problem']}, {keep:.0%}"
+            lines += [[case, *cells, "yes" if met else "no"] for *cells, met in _comparisons(results, keep)]
+    return markdown_table(["case", "prunekit's row", "against", "difference, points", "target", "met"], lines)
+
+
+def _comparisons(results: Results, keep: float) -> Iterator[tuple[str, str, str, str, bool]]:
+    """prunekit's row is its default, where that was run. Other rows are picked by their mean on validation."""
+    rows = [row for row in results["rows"] if row["keep"] == keep]
+    own, peers = (sorted((r for r in rows if r["side"] == side), key=_preference) for side in _SIDES)
+    if not own:
+        return
+    ours, case = own.pop(), (results["problem"], keep)
+    label, score, dense = ours["label"], mean(ours, "test"), mean(_dense(results), "test")
+    if case in _TOLERANCE or case in _LEAST:
+        allowed = _TOLERANCE.get(case) or round(dense - _LEAST[case], 3)
+        yield label, "dense", f"{score - dense:+.2f}", f"at least -{allowed}", round(score - dense, 6) >= -allowed
+    for other in [*peers[-1:], *own[-1:] * (ours["method"]["kind"] == "auto")]:
+        lead, noise = score - mean(other, "test"), max(spread(ours, "test"), spread(other, "test"))
+        if other in peers:
+            yield label, other["label"], f"{lead:+.2f}", f"over the spread, {noise:.2f}", lead > noise
+        else:
+            yield label, other["label"], f"{lead:+.2f}", f"at least -{noise:.2f}, the spread", lead >= -noise
+
+
+def _preference(row: Row) -> tuple[bool, float]:
+    return row["method"]["kind"] == "auto", mean(row, "val")
 
 
 def choices(all_results: Iterable[Results]) -> str:
@@ -77,7 +118,15 @@ def choices(all_results: Iterable[Results]) -> str:
                 settings = [f"{name}={value}" for name, value in method["options"].items()]
                 settings += [f"{weight:g} x {name}" for name, weight in method["distill"].items()]
                 case = f"{results['problem']}, {row['keep']:.0%}"
-                lines.append([case, row["label"], str(len(row["tried"])), f"{row['lr']:g}", ", ".join(settings)])
+                lines.append(
+                    [
+                        case,
+                        row["label"],
+                        str(len(row["tried"])),
+                        f"{row['lr']:g}" * is_fine_tuned(results),
+                        ", ".join(settings),
+                    ]
+                )
     return markdown_table(["case", "row", "runs tried", "learning rate", "settings"], lines)
 
 
@@ -91,10 +140,5 @@ def _dense(results: Results) -> Row:
     return next(row for row in results["rows"] if row["method"]["kind"] == "dense")
 
 
-def _best(results: Results, side: str, keep: float) -> Row:
-    rows = [row for row in results["rows"] if (row["side"], row["keep"]) == (side, keep)]
-    return max(rows, key=lambda row: mean(row, "val"))
-
-
 def _figure(row: Row, key: str) -> str:
-    return f"{mean(row, key):.2f} ± {spread(row, key):.2f}"
+    return f"{mean(row, key):.2f}" + f" ± {spread(row, key):.2f}" * (len(row["runs"]) > 1)

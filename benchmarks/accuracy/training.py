@@ -15,12 +15,15 @@ from benchmarks.accuracy.peer import prune_with_peer
 from benchmarks.accuracy.problems import Problem
 from benchmarks.accuracy.terms import make_terms
 
-_TAYLOR_SHARE = 10  # Taylor importance sums gradients over one batch for every so many fine-tuning steps
+_ONE_SHOT = {"auto": prunekit.AutoPruner, "lasso": prunekit.LassoPruner}
 
 
 @dataclass(frozen=True)
 class Method:
-    """`kind` is dense, continued, scratch, peer, fisher or lasso. `distill` gives the weight of each named term."""
+    """`kind` is dense, continued, scratch, peer, auto, fisher or lasso. `distill` gives each named term's weight.
+
+    With fine-tuning, auto is `AutoPruningCallback` and `DistillationCallback` with no argument but the budget.
+    """
 
     kind: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -82,11 +85,10 @@ class _FastLayout(pl.Callback):
 
 def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
     """Train `run` from the `dense` network of its seed, and score it on the validation split."""
-    kind = run.method.kind
     steps = {"dense": problem.dense_steps, "scratch": problem.dense_steps + problem.extra_steps}
-    steps = steps.get(kind, problem.extra_steps)
+    steps = steps.get(run.method.kind, problem.extra_steps)
     # Fine-tuning must not replay the batches on which the dense network started.
-    loader = problem.loader(steps, 2 * run.seed + (not run.method.starts_afresh))
+    loader = problem.loader(max(steps, 1), 2 * run.seed + (not run.method.starts_afresh))
     pl.seed_everything(run.seed, verbose=False)
 
     wall, cpu = time.perf_counter(), time.process_time()
@@ -102,7 +104,11 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(task, loader)
+    if steps:
+        trainer.fit(task, loader)
+    elif run.method.kind in _ONE_SHOT:
+        pruner = _ONE_SHOT[run.method.kind](task.net.eval(), problem.example(), keep=run.keep, **run.method.options)
+        pruner.prune(problem.splits["train"][0].split(problem.batch_size), progress=False)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
 
     net, after_cut = task.net, None
@@ -111,7 +117,7 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
         after_cut = copy.deepcopy(net)
         after_cut.load_state_dict(last_cut.weights)
     figures = {
-        "val": round(problem.score(net, "val"), 3),
+        "val": round(problem.validation_score(net), 3),
         "flops": flops(problem, net),
         "params": _size(net),
         "steps": trainer.global_step,
@@ -127,8 +133,7 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
 
 def _first_network(problem: Problem, run: Run, dense: nn.Module) -> nn.Module:
     if run.method.kind == "peer":
-        batches = problem.loader(max(problem.extra_steps // _TAYLOR_SHARE, 1), run.seed)
-        return prune_with_peer(problem, dense, run.keep, batches, **run.method.options)
+        return prune_with_peer(problem, dense, run.keep, problem.calibration_batches(run.seed), **run.method.options)
     if run.method.kind == "scratch":
         net = prune_with_peer(problem, dense, run.keep, (), importance="magnitude", scope="uniform")
         for layer in net.modules():
@@ -142,6 +147,8 @@ def _callbacks(problem: Problem, run: Run, dense: nn.Module | None) -> list[pl.C
     method = run.method
     callbacks: list[pl.Callback] = []
     options = {"keep": run.keep, "round_to": problem.round_to, **method.options}
+    if method.kind == "auto":
+        callbacks += [prunekit.AutoPruningCallback(keep=run.keep), prunekit.DistillationCallback()]
     if method.kind == "fisher":
         callbacks.append(prunekit.GroupFisherPruningCallback(**options))
     if method.kind == "lasso":
@@ -149,7 +156,7 @@ def _callbacks(problem: Problem, run: Run, dense: nn.Module | None) -> list[pl.C
     if method.distill:
         # The peer has cut the student before the fit, so the callback's own copy of it would not be dense.
         teacher = problem.task(run.lr, 1, copy.deepcopy(dense)) if method.kind == "peer" else None
-        callbacks.append(prunekit.DistillationCallback(terms=make_terms(method.distill), teacher=teacher))
+        callbacks.append(prunekit.DistillationCallback(terms=make_terms(problem, method.distill), teacher=teacher))
     return callbacks
 
 

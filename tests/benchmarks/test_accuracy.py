@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torchvision.io import write_jpeg
 
 pytest.importorskip("torch_pruning")
 pytest.importorskip("matplotlib")
 
-from benchmarks.accuracy import protocol, tables
+from benchmarks.accuracy import pretrained, protocol, rows, tables
 from benchmarks.accuracy import store as store_module
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.peer import prune_with_peer
@@ -146,3 +147,51 @@ def test_missing_data_is_refused_before_any_run(tmp_path, capsys):
         main(["--fashion-mnist", str(tmp_path), "--bccd", str(tmp_path / "absent"), "--runs", str(tmp_path / "runs")])
     assert "--bccd" in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+def tiny_resnet(problem):
+    torch.manual_seed(0)
+    options = {"channels": (32, 32, 32, 32), "layers": (1, 1, 1, 1)}
+    return pytest.importorskip("timm").create_model("resnet18", num_classes=problem.classes, **options)
+
+
+def tiny_transformer(problem):
+    library = pytest.importorskip("transformers")
+    family = "Dinov2" if "dinov2" in problem.name else "ViT"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "num_hidden_layers": 2}
+    config = getattr(library, f"{family}Config")(**sizes, image_size=32, patch_size=8, num_labels=problem.classes)
+    torch.manual_seed(0)
+    return pretrained._Logits(getattr(library, f"{family}ForImageClassification")(config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "network", "table"),
+    [
+        (pretrained.ImageNetSample, tiny_resnet, rows.IMAGENET_RESNET18[:4]),
+        (pretrained.ImageNetSampleViT, tiny_transformer, rows.IMAGENET_VIT),
+        (pretrained.Flowers, tiny_resnet, rows.FLOWERS_RESNET18[:5]),
+        (pretrained.FlowersDinov2, tiny_transformer, rows.FLOWERS_DINOV2),
+    ],
+)
+def test_each_pretrained_case_runs_at_a_tiny_size(kind, network, table, tmp_path, monkeypatch):
+    is_flowers = issubclass(kind, pretrained.Flowers)
+    folders = [f"{split}/{name}" for split in ("train", "val", "test") for name in "ab"]
+    files = [
+        f"{folder}/{index}.jpg" for folder in (folders if is_flowers else ["calibration", "test"]) for index in range(8)
+    ]
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        write_jpeg(torch.randint(256, (3, 20, 20), dtype=torch.uint8), str(tmp_path / file))
+    (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"{file},3\n" for file in files))
+    monkeypatch.setattr(kind, "network", network)
+    problem = kind(
+        tmp_path, batch_size=4, size=32, **({"dense_steps": 2, "extra_steps": 3} if is_flowers else {"val_images": 4})
+    )
+
+    results = protocol.measure(Store(problem, tmp_path / "runs"), table, [0])
+    dense = results["rows"][0]["runs"][0]
+    for row in results["rows"]:
+        assert row["keep"] - 0.15 < row["runs"][0]["flops"] / dense["flops"] <= row["keep"]
+    assert ("KL from dense" in tables.scores(results)) != is_flowers
+    assert "| prunekit Auto" in tables.targets([results])
