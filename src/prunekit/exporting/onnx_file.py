@@ -1,8 +1,9 @@
 """ONNX, as one file, checked in onnxruntime."""
 
 import io
+import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -82,12 +83,23 @@ def _from_program(prepared: PreparedModel, free: Free) -> Any:
     opset = _DEFORM_CONV_OPSET if is_deformable else OPSET
     converted = torch.onnx.export(program, dynamo=True, opset_version=opset, verbose=False, **names)
     assert converted is not None
-    for value, axes in zip(converted.model.graph.inputs, prepared.free_axes(free), strict=False):
-        converted.rename_axes({str(value.shape[axis]): name for axis, name in axes.items() if value.shape})
     graph = converted.model_proto
+    _name_axes(graph.graph, prepared.free_axes(free))
     for node in graph.graph.node:
         del node.metadata_props[:]  # stack traces, with the paths of this machine
     return graph
+
+
+def _name_axes(graph: Any, free_axes: Sequence[Mapping[int, str]]) -> None:
+    """Put our names for the exporter's symbols, also inside expressions. torch 2.9 has no `rename_axes`."""
+    names: dict[str, str] = {}
+    for value, axes in zip(graph.input, free_axes, strict=False):
+        for axis, name in axes.items():
+            names.setdefault(value.type.tensor_type.shape.dim[axis].dim_param, name)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if symbol := dim.dim_param:
+                dim.dim_param = names.get(symbol) or re.sub(r"\w+", lambda word: names.get(word[0], word[0]), symbol)
 
 
 def _from_trace(prepared: PreparedModel, free: Free, fixed_branches: set[str]) -> Any:
