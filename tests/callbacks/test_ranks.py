@@ -5,6 +5,7 @@ import datetime
 import threading
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -17,7 +18,7 @@ from prunekit.errors import DataError, TrainingError, UnsupportedError
 from prunekit.utils.ranks import Ranks
 from tests.callbacks.ddp_runs import module
 from tests.callbacks.test_wiring import Scheduled, assert_twin_on, fisher
-from tests.modules import dataset, fit
+from tests.modules import Residual, dataset, fit
 
 X, Y = dataset(8).tensors
 
@@ -106,3 +107,35 @@ def test_wiring_that_only_rank_one_takes_before_the_first_cut_is_merged():
     fit(module, fisher(keep=0.7), max_steps=10, strategy="ddp_fork", devices=2)
     assert prunekit.count(module.net, X).flops <= 0.7 * prunekit.count(dense, X).flops
     assert_twin_on(["skip", "plain"], module, dense)
+
+
+class AveragesOnRankZero(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        net = Residual()
+        self.ema, self.net = copy.deepcopy(net).requires_grad_(False), net
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), lr=0.05)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        if self.global_rank == 0:
+            for average, parameter in zip(self.ema.parameters(), self.net.parameters(), strict=True):
+                average.lerp_(parameter, 0.5)
+
+    def on_train_end(self):
+        torch.save([list(net.parameters()) for net in (self.net, self.ema)], f"rank-{self.global_rank}.pt")
+
+
+@pytest.mark.parametrize("start_step", [0, 2])
+def test_average_that_only_rank_zero_updates_shrinks_on_both_ranks(start_step):
+    pruner = prunekit.LassoPruningCallback(keep=0.5, samples=16, round_to=1, start_step=start_step)
+    fit(module := AveragesOnRankZero(), pruner, max_steps=6, strategy="ddp_fork", devices=2)
+    (first, first_average), (second, second_average) = (torch.load(f"rank-{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert [x.shape for x in first_average] == [x.shape for x in second_average] == [x.shape for x in first]
+    assert prunekit.count(module.ema, X).flops <= 0.5 * prunekit.count(Residual(), X).flops

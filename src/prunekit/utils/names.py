@@ -5,7 +5,9 @@ from collections.abc import Collection
 
 def plain(key: str) -> str:
     """A key or module path without the level that `torch.compile` adds."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+    from prunekit.utils.torch_compat import COMPILED_CHILD  # here, so that `prunekit data` starts without torch
+
+    return ".".join(part for part in key.split(".") if part != COMPILED_CHILD)
 
 
 def listing(keys: Collection[str], most: int = 6) -> str:
