@@ -68,7 +68,10 @@ def main(arguments: list[str] | None = None) -> int:
         for problem, table, seeds in studies:
             with mapping_over(options.jobs) as each:
                 results = protocol.measure(Store(problem, options.runs), table, seeds, each)
-            write_text(options.results / f"accuracy_{problem.name}.json", json.dumps(results, indent=1) + "\n")
+            file = options.results / f"accuracy_{problem.name}.json"
+            if options.rows != [""] and file.is_file():
+                results = protocol.merged(json.loads(file.read_text(encoding="utf-8")), results)
+            write_text(file, json.dumps(results, indent=1) + "\n")
         files = sorted(options.results.glob("accuracy_*.json"))
         if not files:
             parser.error(f"{options.results} has no results yet. Run without --only docs.")

@@ -47,6 +47,8 @@ class Problem:
     output_layers: ClassVar[tuple[str, ...]]
     timing_batch: ClassVar[int]
     rates: ClassVar[tuple[float, ...]] = ()  # the learning rates that each row tries; without, it searches
+    precision: ClassVar[Any] = "32-true"  # of the Trainer
+    has_one_dense_model: ClassVar[bool] = False  # from which every seed starts
 
     def task(self, lr: float, steps: int, net: nn.Module | None = None) -> LightningModule:
         """The module to train, around `net` or else a new network."""

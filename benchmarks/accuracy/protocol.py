@@ -1,5 +1,6 @@
 """From rows to results: search on the validation split with the first seed, then train and test every seed."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from benchmarks.accuracy.training import Method, Run
 from benchmarks.machine import cpu_name
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+_SIDES = ("reference", "Torch-Pruning", "prunekit")
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,11 @@ def measure(
 
     `each` is `map`, or that of a pool of processes.
     """
-    list(each(store.trained, map(store.dense_run, seeds)))  # ahead of the rows, or two processes would train them
+    dense = {run.seed: run for run in map(store.dense_run, seeds)}
+    list(each(store.trained, dense.values()))  # ahead of the rows, or two processes would train them
     searches = list(each(partial(search, store, seed=seeds[0]), rows))
-    finals = [replace(best, seed=seed) for best, _ in searches for seed in seeds]
+    seeds_by_row = [list(dense) if best.method.kind == "dense" else seeds for best, _ in searches]
+    finals = [replace(best, seed=seed) for (best, _), own in zip(searches, seeds_by_row, strict=True) for seed in own]
     records = list(each(store.tested, finals))
 
     nets = [store.networks(run)["net"] for run in finals]
@@ -67,7 +71,7 @@ def measure(
         record["latency_ms"] = round(latency, 2)
 
     choice = ("method", "keep", "lr")
-    by_row = [records[first : first + len(seeds)] for first in range(0, len(records), len(seeds))]
+    by_row = [[records.pop(0) for _ in own] for own in seeds_by_row]
     return {
         "problem": store.problem.name,
         "setup": store.setup,
@@ -83,6 +87,22 @@ def measure(
             for row, (_, tried), runs in zip(rows, searches, by_row, strict=True)
         ],
     }
+
+
+def merged(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """`new`, with the other rows of `stored` if both started from the same dense models, which then score alike."""
+    before, now = (results["rows"][0]["runs"] for results in (stored, new))
+    scores = ([(run["val"], run["test"]) for run in runs] for runs in (before, now))
+    if stored["setup"] != new["setup"] or not operator.eq(*scores):
+        return new
+    # Only networks that took turns can be compared, and the dense ones took part both times.
+    drift = sum(run["latency_ms"] for run in now) / sum(run["latency_ms"] for run in before)
+    rows = {}
+    for row in stored["rows"]:
+        runs = [{**run, "latency_ms": round(run["latency_ms"] * drift, 2)} for run in row["runs"]]
+        rows[row["keep"], row["label"]] = {**row, "runs": runs}
+    rows |= {(row["keep"], row["label"]): row for row in new["rows"]}
+    return {**new, "rows": sorted(rows.values(), key=lambda row: (-row["keep"], _SIDES.index(row["side"])))}
 
 
 def _machine() -> dict[str, Any]:

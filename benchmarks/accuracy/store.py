@@ -25,7 +25,7 @@ class Store:
         self.setup = {name: value for name, value in asdict(problem).items() if name != "root"}
 
     def dense_run(self, seed: int) -> Run:
-        return Run(Method("dense"), 1.0, self.problem.dense_lr, seed)
+        return Run(Method("dense"), 1.0, self.problem.dense_lr, 0 if self.problem.has_one_dense_model else seed)
 
     def trained(self, run: Run) -> Record:
         """The run's record, with its validation score. It is trained now unless it has been."""

@@ -68,7 +68,7 @@ def scores(results: Results) -> str:
         head[4:7] = [metric, "KL from dense"]
         for line, row in zip(lines, results["rows"], strict=True):
             line[4:7] = [f"{mean(row, 'test'):.1f}", f"{mean(row, 'test_kl'):.2f}"]
-    machine, seeds = results["machine"], len(dense["runs"])
+    machine, seeds = results["machine"], len(results["rows"][-1]["runs"])
     return (
         f"{markdown_table(head, lines)}\n\n"
         f"{seeds} seed{'s' * (seeds > 1)}. {machine['cpu']} ({machine['vectors']}), "

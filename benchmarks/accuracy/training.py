@@ -96,6 +96,7 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
     last_cut = _LastCut(task.net if dense is None or run.method.starts_afresh else dense)
     trainer = pl.Trainer(
         accelerator="cpu",
+        precision=problem.precision,
         max_steps=steps,
         callbacks=[*_callbacks(problem, run, dense), last_cut, _FastLayout()],
         limit_val_batches=0,

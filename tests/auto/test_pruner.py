@@ -52,6 +52,7 @@ def test_duplicated_channels_go_through_batch_norm_and_a_residual_add():
     for layer in dense.a:
         for tensor in (tensor.data for tensor in layer.state_dict(keep_vars=True).values() if tensor.ndim):
             tensor[12:] = tensor[:12]
+    torch.optim.swa_utils.update_bn([X], dense)  # or some channels never pass their ReLU, and cost nothing either
     analysis = prunekit.trace(dense, X[:1])
     model, _ = pruned(dense, keep=analysis.share("flops", analysis.counts() - [0, 12, 0, 0]) + 1e-9)
     assert [model.stem[0].out_channels, model.a[0].out_channels, model.top[0].out_channels] == [16, 12, 32]

@@ -40,8 +40,8 @@ def test_the_pair_fits_one_model_of_each_family(name):
 
 
 PRUNERS = {
-    "auto": lambda: AutoPruningCallback(0.7, start_step=1, round_to=1, samples=24),
-    "lasso": lambda: LassoPruningCallback(keep=0.7, start_step=1, round_to=1, samples=24),
+    "auto": lambda: AutoPruningCallback(0.7, start_step=1, round_to=1, samples=8),
+    "lasso": lambda: LassoPruningCallback(keep=0.7, start_step=1, round_to=1, samples=8),
     "repair": lambda: GroupFisherPruningCallback(keep=0.7, start_step=1, end_step=2, round_to=1, repair=True),
 }
 

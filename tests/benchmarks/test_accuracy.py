@@ -142,6 +142,20 @@ def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validati
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_new_rows_join_stored_ones_only_where_the_dense_models_are_the_same():
+    def results(dense_tests, *rows):
+        return {"setup": {}, "rows": [result_row("dense", "reference", 1.0, 92, dense_tests), *rows]}
+
+    stored = results([91], result_row("ours", "prunekit", 0.5, 1, [1]), result_row("old", "prunekit", 0.25, 2, [2]))
+    rows = result_row("ours", "prunekit", 0.5, 3, [3]), result_row("peer", "Torch-Pruning", 0.5, 4, [4])
+    new = results([91], *rows)
+    new["rows"][0]["runs"][0]["latency_ms"] *= 3
+    found = [(row["label"], *row["runs"]) for row in protocol.merged(stored, new)["rows"]]
+    expected = [("dense", 91, 24), ("peer", 4, 4), ("ours", 3, 4), ("old", 2, 6)]
+    assert [(label, run["test"], run["latency_ms"]) for label, run in found] == expected
+    assert protocol.merged(stored, other := results([90], *rows)) == other
+
+
 def test_missing_data_is_refused_before_any_run(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--fashion-mnist", str(tmp_path), "--bccd", str(tmp_path / "absent"), "--runs", str(tmp_path / "runs")])

@@ -35,7 +35,7 @@ class Tiles(Resource):
     def __init__(self, size: int = 16):
         self.size = size
 
-    def measure(self, model, analysis, *, progress):
+    def measure(self, model, analysis, *, progress, budget=None):
         return model.fc.out_features
 
     def cost_function(self, analysis, measurements):

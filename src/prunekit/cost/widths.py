@@ -41,8 +41,8 @@ def cost_models(
     flops, activations = [], []
     for call in calls:
         layer = graph.layers[call.layer]
-        if call.channel is not None:
-            sides = [layer.outputs[[call.channel]]]
+        if call.channels:
+            sides = [layer.outputs[list(call.channels)]]
         else:  # a grouped convolution loses whole groups, so its cost follows one side only
             sides = [layer.outputs] if layer.groups > 1 else [layer.outputs, layer.inputs]
         flops.append((2 * call.macs / samples, sides))

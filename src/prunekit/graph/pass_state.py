@@ -18,7 +18,7 @@ class Call(NamedTuple):
     layer: str
     macs: int
     activations: int
-    channel: int | None = None  # for a product in attention: an output of the layer, whose group alone sets its cost
+    channels: tuple[int, ...] = ()  # for a product in attention: one output of the layer a head, which set its cost
 
 
 class PassState:

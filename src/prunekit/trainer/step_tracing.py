@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.utilities.data import extract_batch_size
 from torch import Tensor
 
 from prunekit.analysis import Analysis, analyse
@@ -28,6 +27,7 @@ from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.isolation import eager
 from prunekit.utils.model_copies import analysis_copy
+from prunekit.utils.nested import tensors_in
 from prunekit.utils.options import excluded_paths
 
 MOST_TRACED_STEPS = 20  # while some layer has not run
@@ -64,11 +64,7 @@ class StepTracer:
     @contextlib.contextmanager
     def watching(self, method: str, batch: Any) -> Iterator[None]:
         """Follow the calls of `training_step` or `validation_step` that the Trainer makes inside the block."""
-        try:
-            samples = extract_batch_size(batch[0] if isinstance(batch, list | tuple) else batch)
-        except Exception:
-            samples = 1
-
+        samples = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim and not tensor.is_nested), 1)
         if self._batch is None and self._entry_routes is None:
             self._batch = batch
 

@@ -39,8 +39,8 @@ def freeze_what_copies_hand_on(tracer: Tracer, pairs: Sequence[Pair], prefixes: 
             for labels, reason in tracer.ledger.freezes:
                 is_needed[root[labels]] |= reason.kind == OUTPUT
             for key, axes in tracer.tensors.items():
-                for labels in axes if not key.startswith(tuple(prefixes)) else ():
-                    is_needed[root[labels if labels is not None else []]] = True
+                for axis in axes if not key.startswith(tuple(prefixes)) else ():
+                    is_needed[root[axis if axis is not None else []]] = True
             reason = FreezeReason(OP, f"is needed at its full width from the copy '{copy}'")
             for key, axes in list(tracer.tensors.items()):
                 counterpart = tracer.tensors.get(original + key.removeprefix(str(copy)), [])

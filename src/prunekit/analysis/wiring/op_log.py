@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,7 +31,8 @@ from prunekit.utils.user_code import current_line
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
 _WHOLE_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _OUTSIDE_THE_TRACER = 5  # among the wrappers of `forward`
-_LITERALS = (int, float, str, bool, slice, type(None), type(Ellipsis), torch.dtype, torch.device)
+# A log goes to other ranks, and keeps no memory alive, so other arguments, such as storages, are left out.
+_PLAIN_DATA = (int, float, str, range, np.ndarray, np.number, type(Ellipsis), torch.dtype, torch.device)
 
 
 class OpLog(TorchFunctionMode):
@@ -109,7 +111,7 @@ class OpLog(TorchFunctionMode):
             return {name: self._described(part, found) for name, part in item.items()}
         if isinstance(item, slice):
             return slice(*(0 if isinstance(bound, Tensor) else bound for bound in (item.start, item.stop, item.step)))
-        return item if isinstance(item, _LITERALS) or hasattr(item, "__len__") or hasattr(item, "__index__") else None
+        return item if isinstance(item, _PLAIN_DATA) else None
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

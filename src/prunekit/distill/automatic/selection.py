@@ -17,6 +17,7 @@ from prunekit.errors import ConfigError, warn
 from prunekit.utils.names import listing
 
 Pairs = dict[Output, Output]  # the student's tensors at one tap, and the teacher's counterparts
+_NEGLIGIBLE = 1e-6  # of what all outputs have at stake
 
 
 class TermSelection:
@@ -37,7 +38,8 @@ class TermSelection:
 
         for (_, outputs, pairs), loss in zip(taps, losses, strict=True):
             if pairs:
-                weight = loss.weight or stake / len(taps) / len(pairs)  # boxes have no gradient in an empty image
+                # Boxes have no gradient in an empty image, and next to none while they overlap no object.
+                weight = loss.weight if loss.stake > _NEGLIGIBLE * stake else stake / len(taps) / len(pairs)
                 weight *= min(trust, trust_in(loss.skill)) if is_copy else 1
                 self._add(pairs, loss.kind, loss.loss, loss.options, weight)
                 if (delivery := self._matching.delivery(outputs[0])) and delivery not in choice.deliveries:

@@ -44,10 +44,10 @@ def _record(op: Op, heads: Labels | None, multiplied: Axes, macs: int, *, can_na
     if heads is not None or channels:
         reason = op.reason(FEEDS_ATTENTION, ATTENTION)
         op.watch.tracer.products.append(Product(heads, features, can_narrow, reason))
-        origin = op.ledger.origin((channels[0] if heads is None else heads)[0])
+        origins = [op.ledger.origin(label) for label in np.unique(channels[0] if heads is None else heads)]
         for call in reversed(op.watch.calls):
-            if len(found := np.flatnonzero(op.watch.tracer.layers[call.layer].outputs == origin)):
-                op.watch.calls.append(Call(call.layer, macs, 0, int(found[0])))
+            if len(found := np.flatnonzero(np.isin(op.watch.tracer.layers[call.layer].outputs, origins))):
+                op.watch.calls.append(Call(call.layer, macs, 0, tuple(found.tolist())))
                 break
     if not (can_narrow and (heads is not None or channels)):
         op.freeze(*features, because=FEEDS_ATTENTION, kind=ATTENTION)

@@ -145,21 +145,7 @@ class _Executor(Executor):
         self._position += 1
 
     def _stand_in(self, inputs: list[Tensor]) -> Any:
-        def tensor(layout: _Layout) -> Tensor:
-            if layout.argument is None:
-                memory = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu").untyped_storage()
-            elif layout.is_argument:
-                return inputs[layout.argument]
-            else:
-                memory = inputs[layout.argument].untyped_storage()
-            return torch.empty(0, dtype=layout.dtype, device="cpu").set_(memory, *layout.view)
-
-        def rebuilt(value: Any) -> Any:
-            if isinstance(value, _Sequence):
-                return value.kind([rebuilt(item) for item in value.items])
-            return tensor(value) if isinstance(value, _Layout) else value.value if value else None
-
-        return rebuilt(self._ops[self._position].result)
+        return _rebuilt(self._ops[self._position].result, inputs)
 
     def load(self, tensor: Tensor) -> None:
         if (place := self._place(tensor)) and place in self._empty:
@@ -211,6 +197,21 @@ def _described(value: Any, inputs: list[Tensor]) -> Any:
     argument = _sharing(value, inputs)
     is_argument = argument is not None and inputs[argument] is value
     return _Layout(argument, is_argument, value.untyped_storage().nbytes(), value.dtype, _view(value))
+
+
+def _rebuilt(value: Any, inputs: list[Tensor]) -> Any:
+    """The reverse of `_described`, with nothing in the new tensors."""
+    if isinstance(value, _Sequence):
+        return value.kind([_rebuilt(item, inputs) for item in value.items])
+    if not isinstance(value, _Layout):
+        return None if value is None else value.value
+    if value.argument is None:
+        memory = torch.empty(value.bytes, dtype=torch.uint8, device="cpu").untyped_storage()
+    elif value.is_argument:
+        return inputs[value.argument]
+    else:
+        memory = inputs[value.argument].untyped_storage()
+    return torch.empty(0, dtype=value.dtype, device="cpu").set_(memory, *value.view)
 
 
 def _sharing(tensor: Tensor, inputs: list[Tensor]) -> int | None:
