@@ -1,4 +1,4 @@
-# Start here: halves the FLOPs of the dense BCCD RetinaNet, and recovers by distillation.
+# Start here: makes the dense BCCD RetinaNet over twice as fast on this machine, and recovers by distillation.
 #   prunekit fit -c bccd_retinanet_auto.yaml --data.root path/to/bccd
 # It starts from the checkpoint that bccd_retinanet.yaml writes.
 seed_everything: 0
@@ -25,7 +25,7 @@ trainer:
   default_root_dir: runs/bccd_retinanet_auto
   callbacks:
     - class_path: prunekit.AutoPruningCallback
-      init_args: {keep: 0.5}
+      init_args: {keep: 0.45, resource: latency}  # the machine must be idle while it measures
     - class_path: prunekit.DistillationCallback
     - class_path: prunekit.FLOPsReportCallback
       init_args: {dirpath: runs/bccd_retinanet_auto, latency: true}

@@ -42,8 +42,9 @@ def sooner(recipe):
 
 
 def untimed(recipe):
-    """The recipe's own callbacks, without the report's timing."""
-    callbacks = yaml.safe_load(recipe_text(recipe).replace("latency: true", "latency: false"))["trainer"]["callbacks"]
+    """The recipe's own callbacks, with a budget in FLOPs, and without the report's timing."""
+    text = recipe_text(recipe).replace("latency: true", "latency: false").replace(": latency", ": flops")
+    callbacks = yaml.safe_load(text)["trainer"]["callbacks"]
     return f"--trainer.callbacks={json.dumps(callbacks)}"
 
 
@@ -85,8 +86,8 @@ def test_bccd_ssd_recipe_trains():
 def test_bccd_retinanet_recipes_train_then_prune():
     voc_with_trainval()
     fit("bccd_retinanet.yaml", "--model.backbone_weights=null", "--model.model_args={min_size: 64, max_size: 64}")
-    fit("bccd_retinanet_auto.yaml")
-    assert 0.4 < kept_flops("runs/bccd_retinanet_auto/pruned.ckpt") <= 0.5
+    fit("bccd_retinanet_auto.yaml", untimed("bccd_retinanet_auto.yaml"))
+    assert 0.4 < kept_flops("runs/bccd_retinanet_auto/pruned.ckpt") <= 0.45
     for name in ("bccd_retinanet_fisher", "bccd_retinanet_fisher_cwd"):
         fit(f"{name}.yaml", sooner(f"{name}.yaml"))
         assert 0.4 < kept_flops(f"runs/{name}/pruned.ckpt") <= 0.5
