@@ -220,3 +220,35 @@ def test_autocast_and_inference_mode_around_the_call_change_nothing():
     with torch.inference_mode(), torch.autocast("cpu"):
         pruner.prune([X[:32].clone()], progress=False)
     assert_same_weights(model, expected)
+
+
+def test_a_loader_with_labels_gives_the_model_that_its_inputs_do():
+    dense, labels = randomized(Residual()).eval(), torch.arange(len(X))
+    expected, _ = pruned(dense)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, labels), batch_size=32)
+    prunekit.prune(dense, X[:1], round_to=1, data=loader)
+    assert_same_weights(dense, expected)
+
+
+def test_calibration_data_may_be_bare_inputs_and_another_form_is_refused():
+    def run(data):
+        torch.manual_seed(0)
+        fit(module := Classifier(), AutoPruningCallback(calibration_data=data), max_steps=1)
+        return module
+
+    batches = list(X[:32].split(16))
+    assert_same_weights(run(batches), run([(x, torch.zeros(16).long()) for x in batches]))
+    with pytest.raises(ConfigError, match=r"calibration_data.*batch\[0\] is a tensor with 4 axes"):
+        run([{"image": x} for x in batches])
+
+
+def test_no_figure_is_given_for_how_far_the_outputs_moved_if_no_sample_is_held_out():
+    assert pruned(Residual().eval(), X[:7])[1].moved is None
+
+
+def test_copies_go_first_from_a_layer_with_very_many_outputs():
+    dense = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 1100))
+    with_copies(dense[0])
+    model, pruner = pruned(dense, x := torch.randn(256, 12), keep=0.5)
+    assert sorted(channel % 8 for channel in pruner.plan.kept["0.weight"][0]) == list(range(8))
+    assert error(model, dense, x) < 1e-3

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
+from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 
 import prunekit
 from prunekit.errors import ConfigError
+from prunekit.trainer.run import validations_left
 from tests.callbacks.test_copies import AveragingCallback
 from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
 from tests.oracles import leftovers, torch_macs
@@ -62,6 +63,7 @@ def test_run_goes_back_to_the_smallest_model_within_the_drop_and_everything_agre
     for path in (saver.best_model_path, saver.last_model_path, "after.ckpt"):
         torch.testing.assert_close(prunekit.load_pruned(Cliff(), path).state_dict(), weights, atol=0, rtol=0)
     assert len(list((tmp_path / "best").iterdir())) == 2
+    assert float(module.trainer.callback_metrics["accuracy"]) == pytest.approx(0.9)
     assert not leftovers(module)
 
 
@@ -72,6 +74,46 @@ def test_stopped_run_keeps_its_own_checkpoint_and_an_outside_average_goes_back_t
     assert sorted(path.stem for path in (tmp_path / "run").iterdir()) == ["step=4", "within-max-drop"]
     for tensors in (average.average.parameters(), average.shadows):
         torch.testing.assert_close(list(tensors), list(module.parameters()))
+
+
+def test_a_fixed_file_name_holds_the_final_model_and_an_earlier_runs_result_stays(tmp_path):
+    run(module := Cliff(), pruner(), ModelCheckpoint(tmp_path / "fixed", "pruned"))
+    assert [path.name for path in (tmp_path / "fixed").iterdir()] == ["pruned.ckpt"]
+    assert share(prunekit.load_pruned(Cliff(), tmp_path / "fixed/pruned.ckpt")) == share(module) >= 0.3
+    for _ in range(2):
+        run(Cliff(), pruner(), ModelCheckpoint(tmp_path / "twice"), max_epochs=1)
+    assert sorted(path.stem for path in (tmp_path / "twice").iterdir()) == ["within-max-drop", "within-max-drop-v1"]
+
+
+class TwoLoaders(Cliff):
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("psnr_lr", 0 if self.trainer.sanity_checking else 0.9 - dataloader_idx / 10)
+
+
+def test_dense_score_is_that_of_a_real_validation_on_each_loader():
+    callback, report = pruner(monitor="psnr_lr/dataloader_idx_1"), prunekit.FLOPsReportCallback()
+    run(TwoLoaders(), callback, report, val=[loader(samples=8)] * 2, max_epochs=1)
+    assert callback.pruner.dense_score == pytest.approx(0.8) == report.report.dense.metrics[callback.monitor]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"val_check_interval": 0.6},
+        {"val_check_interval": 2, "accumulate_grad_batches": 2},
+        {"check_val_every_n_epoch": 2},
+        {"val_check_interval": 4, "check_val_every_n_epoch": None},
+    ],
+    ids=str,
+)
+def test_validations_left_are_those_that_the_trainer_then_runs(options):
+    foreseen, validated = {}, []
+    watcher = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: foreseen.update({trainer.global_step: validations_left(trainer)}),
+        on_validation_end=lambda trainer, _: validated.append(trainer.global_step),
+    )
+    run(Cliff(), watcher, data=loader(4, samples=20), max_epochs=3, num_sanity_val_steps=0, **options)
+    assert foreseen == {step: sum(at >= step for at in validated) for step in foreseen}
 
 
 def test_checkpoint_that_was_pruned_without_a_dense_score_is_refused():

@@ -263,15 +263,36 @@ def test_weight_average_is_the_average_of_the_kept_weights():
     assert len(expected) < 32
 
 
-def test_swa_ends_on_a_pruned_average():
-    module, ends = Classifier(net()), []
+@pytest.mark.parametrize("norm", [False, True])
+def test_swa_ends_on_a_pruned_average(norm):
+    module, ends, starts = Classifier(Residual(norm=norm)), [], []
     watcher = lightning_callbacks.LambdaCallback(
         on_train_epoch_start=lambda *_: ends.append(module.net.fc.bias.detach().clone())
     )
     swa = lightning_callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=1)
-    fit(module, watcher, swa, pruner(), max_epochs=4)
+    # With BatchNorm one more epoch follows, which starts from the average.
+    last = lightning_callbacks.LambdaCallback(
+        on_train_epoch_start=lambda *_: starts.append(module.net.fc.bias.detach().clone())
+    )
+    fit(module, watcher, swa, last, pruner(), max_epochs=4)
     assert share(module) <= 0.5
-    torch.testing.assert_close(module.net.fc.bias, torch.stack(ends[:4]).mean(0))
+    torch.testing.assert_close(starts[4] if norm else module.net.fc.bias, torch.stack(ends[:4]).mean(0))
+
+
+def test_a_buffer_that_is_replaced_in_each_step_is_no_new_wiring():
+    class Centred(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(32, 1, 1))
+
+        def forward(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean((0, 2, 3))[:, None, None]
+            return x - self.mean
+
+    module = Classifier(net())
+    module.net.top.append(Centred())
+    fit(module, pruner(keep=0.2), max_epochs=3)
+    assert len(module.net.top[-1].mean) == module.net.fc.in_features < 32
 
 
 def test_backbone_is_pruned_while_frozen_and_learns_once_released():

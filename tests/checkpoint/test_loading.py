@@ -1,5 +1,6 @@
 import json
 import sys
+import zipfile
 from fractions import Fraction
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from prunekit.checkpoint import store_plan
 from prunekit.checkpoint.prefixes import match_prefix
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask
-from tests.modules import Residual
+from tests.modules import Classifier, Residual, fit
 from tests.oracles import randomized
 
 X = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -197,3 +198,32 @@ def test_two_prefixes_that_fit_are_both_named():
     with pytest.raises(CheckpointError, match=r"'student\.', 'teacher\.'"):
         load_pruned(nn.Linear(2, 2), "f")
     assert torch.equal(load_pruned(nn.Linear(2, 2), "f", "teacher").weight, teacher.weight)
+
+
+class WithFrozenPart(Classifier):
+    def __init__(self, gain=1):
+        super().__init__()
+        self.frozen, self.strict_loading = nn.Linear(3, 3).requires_grad_(False), False
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["frozen.weight"]
+
+
+def test_module_that_is_not_strict_may_leave_weights_out_of_its_checkpoint():
+    fit(module := WithFrozenPart(), prunekit.LassoPruningCallback(keep=0.5), max_steps=1).save_checkpoint("a.ckpt")
+    loaded = prunekit.load_pruned(WithFrozenPart, "a.ckpt")
+    torch.testing.assert_close(loaded.net.state_dict(), module.net.state_dict(), rtol=0, atol=0)
+
+
+def test_class_that_is_built_without_its_arguments_gets_a_warning_also_from_an_archive():
+    torch.save(WithFrozenPart().state_dict(), "weights.pt")
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.write("weights.pt")
+    with pytest.warns(prunekit.PrunekitWarning, match="defaults for gain"):
+        prunekit.load_pruned(WithFrozenPart, "zip://weights.pt::all.zip")
+
+
+def test_teacher_checkpoint_with_objects_is_refused_with_a_way_that_works():
+    torch.save({"state_dict": Classifier().state_dict(), "loss": nn.MSELoss()}, "teacher.ckpt")
+    with pytest.raises(prunekit.PrunekitError, match=r"teacher=load_pruned\(model, path, weights_only=False\)"):
+        fit(Classifier(), prunekit.DistillationCallback(teacher_checkpoint="teacher.ckpt"))

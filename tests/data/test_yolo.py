@@ -258,3 +258,18 @@ def test_plots_of_a_training_run_are_not_background_images():
     catalog = read("set")
     assert objects(catalog) == CLEAN
     assert "Left out 1 image outside" in catalog.warnings[0]
+
+
+@pytest.mark.parametrize("val", ["../night/images/val", "set2/images", "[images/val, extra/images]"])
+def test_a_split_that_is_not_there_is_not_replaced_by_a_folder_of_the_same_name(val):
+    with pytest.raises(DataError, match=r"val is '.*(night|set2|extra).*not under"):
+        read(yolo(f"train: images/train\nval: {val}\n" + NAMES))
+
+
+def test_labels_under_a_second_image_folder():
+    assert_clean(yolo(images="images/{}/img", labels="labels/{}/img"))
+
+
+def test_a_url_is_refused():
+    with pytest.raises(DataError, match="memory://set is a URL"):
+        read("memory://set")

@@ -305,3 +305,59 @@ def test_yolo_gets_scores_boxes_and_its_necks_levels():
         **{f"model.22.cv3.{level}.2": SigmoidKLDivergence for level in range(3)},
         **{f"model.{index}": RelativeMSE for index in (15, 18, 21)},
     }
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z: F.cross_entropy(z, Y, label_smoothing=0.1),
+        lambda z: 0.6 * F.cross_entropy(z, Y) + 0.4 * F.cross_entropy(z, Y.roll(1)),
+        lambda z: F.binary_cross_entropy_with_logits(z - 3, 0.8 * F.one_hot(Y) + 0.1),
+        lambda z: F.cross_entropy(z[:1], Y[1:2]),
+    ],
+    ids=["smoothing", "mixup", "smoothed-sigmoid", "one-wrong-sample"],
+)
+def test_a_trained_teacher_counts_in_full_whatever_the_targets(loss, capsys):
+    choose(confident(resnet(), 6), lambda net: loss(net(X)))
+    assert "Train the model" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("margin", "weight"), [(30, 7), (300, 1)])
+def test_logits_that_saturate_the_softmax_are_still_logits(margin, weight):
+    distiller, _ = choose(confident(resnet(), margin), lambda net: 7 * classify(net))
+    assert (type(distiller.terms[0].loss), distiller.terms[0].weight) == (KLDivergence, pytest.approx(weight, rel=0.01))
+
+
+def test_a_step_whose_labels_are_all_ignored_leaves_the_choice_to_the_next():
+    labels = iter([torch.full_like(Y, -100), Y, Y])
+    distiller, _ = choose(confident(resnet(), 3), lambda net: F.cross_entropy(net(X), next(labels)), steps=3)
+    assert distiller.terms[0].weight == 1
+
+
+def test_an_offset_of_a_regressions_targets_leaves_the_features_weights_alone():
+    def weight(offset):
+        net = resnet()
+        net.fc.bias.data += offset
+        return choose(net, lambda net: F.mse_loss(net(X), F.one_hot(Y) + float(offset)))[0].terms[1].weight
+
+    assert weight(100) == pytest.approx(weight(0), rel=0.01)
+
+
+class Scaled(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.scale = inner, nn.Parameter(torch.ones(()))
+
+    def forward(self, *args):
+        return self.inner(*args) * self.scale
+
+
+def test_weights_in_the_loss_or_after_the_last_layer_leave_one_term_on_the_logits():
+    both = nn.ModuleDict({"net": resnet(), "loss": Scaled(F.cross_entropy)})
+    assert chosen(choose(both, lambda both: both.loss(both.net(X), Y))[0])["net.fc"] is KLDivergence
+    assert list(chosen(choose(Scaled(resnet()))[0]).values()).count(KLDivergence) == 1
+
+
+def test_a_classifier_with_patch_dropout_keeps_its_logits():
+    net = timm.models.VisionTransformer(16, 4, embed_dim=8, depth=1, num_heads=2, num_classes=4, patch_drop_rate=0.25)
+    assert chosen(choose(net)[0])["head"] is KLDivergence

@@ -181,3 +181,20 @@ def test_tokens_are_compared_at_the_kept_channels(keep, cuts_embedding):
     assert trainer.callback_metrics["distill_net.norm"].item() == pytest.approx(
         callback.terms[1].weight * expected[0].item()
     )
+
+
+@pytest.mark.parametrize("file", [None, "epoch=0.ckpt"])
+def test_teacher_is_the_model_as_it_is_at_the_pruners_start_step(file):
+    def callbacks():
+        return AutoPruningCallback(0.5, samples=8, round_to=1, start_step=5), DistillationCallback()
+
+    def keep_teacher(trainer, *_):
+        teachers.append(copy.deepcopy(distillation.teacher.net))
+
+    fit(alone := Plain(0, adamw), max_steps=5)
+    fit(Plain(0, adamw), *callbacks(), ModelCheckpoint(".", "{epoch}", save_top_k=-1), max_epochs=2)
+    (pruner, distillation), teachers = callbacks(), []
+    fit(Plain(0, adamw), pruner, distillation, LambdaCallback(on_train_end=keep_teacher), max_epochs=2, ckpt_path=file)
+    assert pruner.done
+    assert distillation.terms
+    assert_same(teachers[0], alone.net, 0)

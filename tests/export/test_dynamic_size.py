@@ -72,3 +72,15 @@ def test_a_size_that_cannot_be_free_is_an_error_and_never_a_fixed_file(net, exam
     with pytest.raises(ExportError, match=message):
         prunekit.export(net, example, path, dynamic_size=True)
     assert not list(Path().iterdir())
+
+
+class PoolsLargeImages(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(F.avg_pool2d(x, 2) if x.shape[-1] > 64 else x)
+
+
+@pytest.mark.parametrize(("path", "side"), [("net.onnx", 16), ("net.pt2", 16), ("net.onnx", 200)])
+def test_a_branch_far_from_the_examples_size_is_an_error(path, side):
+    with pytest.raises(ExportError, match="free height and width"):
+        prunekit.export(PoolsLargeImages(3, 4, 1), torch.rand(1, 3, side, side), path, dynamic_size=True)
+    assert not Path(path).exists()

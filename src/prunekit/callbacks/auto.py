@@ -13,9 +13,9 @@ from prunekit.errors import ConfigError, warn
 from prunekit.pruning.auto.pruner import AutoPruner
 from prunekit.pruning.auto.stages import StagedPruner
 from prunekit.pruning.resources import Resource
-from prunekit.trainer.going_back import put_back, save_as_best
 from prunekit.trainer.other_callbacks import callbacks_of
 from prunekit.trainer.run import validations_left
+from prunekit.trainer.stage_restore import restore_stage, save_as_best
 from prunekit.trainer.stage_scores import StageScores
 from prunekit.trainer.validation import validate_before_training
 from prunekit.utils.interrupts import uninterrupted
@@ -89,7 +89,8 @@ class AutoPruningCallback(PruningCallback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and (scores := self._scores):
-            self._cleanup.callback(validate_before_training(trainer, lambda: scores.pruner.dense_score is None))
+            undo = validate_before_training(trainer, lambda: scores.pruner.dense_score is None, is_required=True)
+            self._cleanup.callback(undo)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._scores:
@@ -123,15 +124,15 @@ class AutoPruningCallback(PruningCallback):
         pruner.end_run()
         if (best := pruner.best) is None:
             return
-        has_moved_on = (best.step, best.share) != (trainer.global_step, pruner.share())
+        is_earlier = (best.step, best.share) != (trainer.global_step, pruner.share())
         with uninterrupted():
-            if has_moved_on:
-                put_back(trainer, best)
-                pruner.went_back(trainer.global_step)
+            if is_earlier:
+                restore_stage(trainer, best)
+                pruner.after_restore(trainer.global_step)
                 if self._tracker:
                     self._tracker.copies.after_restore()
             self.plan = Plan.of(pl_module, self.plan.input_shapes)
-        for callback in callbacks_of(trainer, PrunekitCallback) if has_moved_on else ():
+        for callback in callbacks_of(trainer, PrunekitCallback) if is_earlier else ():
             callback.on_restore(trainer, pl_module, best.step)
         self._show_progress(trainer)
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from prunekit.callbacks.base import PrunekitCallback
+from prunekit.callbacks.pruning import PruningCallback
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill import Delivery, Distiller, Term
@@ -21,6 +22,7 @@ from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.distillation_run import DistillationRun
 from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.other_callbacks import callbacks_of
 from prunekit.trainer.teacher_step import TeacherStep
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import scratch_copy
@@ -199,6 +201,9 @@ class DistillationCallback(PrunekitCallback):
             run.stop()
             self._free_teacher()
         else:
+            for pruning in callbacks_of(trainer, PruningCallback):
+                if not pruning.history:
+                    run.wait_for_pruner(trainer.global_step, pruning.start_step)
             run.start_batch(detached=_has_come(trainer, self.detach_epoch, self.detach_step))
 
     def _free_teacher(self) -> None:

@@ -168,7 +168,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._finish(trainer, self._evaluated(trainer))
 
     def _evaluated(self, trainer: pl.Trainer) -> dict[str, float]:
-        return scalar_metrics(self._evaluation.logged(trainer)) if self._evaluation else {}
+        return scalar_metrics(self._evaluation.logged(trainer), _monitored(trainer)) if self._evaluation else {}
 
     def _finish(self, trainer: pl.Trainer, metrics: dict[str, float]) -> None:
         if trainer.is_global_zero:

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from prunekit.checkpoint.reading import FOLDER_CONFIG, read_json_object
-from prunekit.errors import CheckpointError, PrunekitError
+from prunekit.errors import CheckpointError, PrunekitError, warn
 from prunekit.utils.files import PathLike, is_file, is_folder, join
 from prunekit.utils.libraries import library_function
+from prunekit.utils.names import listing
 from prunekit.utils.nested import addressed
 from prunekit.utils.torch_compat import CLI_CLASS_PATH, CLI_INSTANTIATOR
 
@@ -30,6 +31,11 @@ def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathL
     if (single := checkpoint.get("hparams_name")) in _named_parameters(model_class):
         arguments = {single: arguments}
     model = _construct(model_class, arguments, path)
+    if not saved and "pytorch-lightning_version" not in checkpoint and (names := _named_parameters(model_class)):
+        warn(
+            f"{path} holds no hyperparameters, so {model_class.__name__} has its defaults for {listing(names)}. "
+            "If it was trained with others, build the model yourself and pass that to load_pruned."
+        )
     if configure := getattr(model, "configure_model", None):
         configure()
     if "pytorch-lightning_version" in checkpoint and (hook := getattr(model, "on_load_checkpoint", None)):

@@ -42,8 +42,13 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
         )
     weights = {ours: state[theirs] for ours, theirs in names.items()}
     resize_to_match(built, weights, plan, source=source, names=names)
-    built.load_state_dict({**built.state_dict(), **weights})
+    built.load_state_dict({**built.state_dict(), **weights}, **({} if _is_strict(built) else {"strict": False}))
     return built
+
+
+def _is_strict(model: nn.Module) -> bool:
+    """A LightningModule that leaves weights out of its checkpoints, such as a frozen encoder's, says so."""
+    return getattr(model, "strict_loading", True) is not False
 
 
 def _fit_keys(
@@ -59,7 +64,7 @@ def _fit_keys(
         # safetensors holds a tied tensor under one of its keys.
         stored = {name: [n for n in map(match.rename, (name, *ties.get(name, ()))) if n in theirs] for name in ours}
         missing = match.missing + [name for name in ties if not stored[name]]
-        if not missing and not match.extra:
+        if not match.extra and (not missing or (not _is_strict(model) and any(stored.values()))):
             names = {ours[name]: match.rename(name) for name in ours if stored[name]}
             return {**named, **{names[ours[name]]: named[theirs[k[0]]] for name, k in stored.items() if k}}, names
         misfits.append((missing, match.extra))

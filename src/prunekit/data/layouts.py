@@ -41,6 +41,8 @@ def read(path: PathLike, layout: str | None = None) -> Catalog:
     """Index a data set: a folder, a COCO file or a data.yaml. `layout` is a key of `LAYOUTS`; None detects it."""
     if layout is not None and layout not in LAYOUTS:
         raise ConfigError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    if "://" in str(path):
+        raise DataError(f"{path} is a URL, and a data set must be a local folder. Download or mount it first.")
     root = Path(path).expanduser()
     # A path typed on one system may spell its accents otherwise than the disk of another.
     spellings = (root, Path(normalize("NFC", str(root))), Path(normalize("NFD", str(root))))

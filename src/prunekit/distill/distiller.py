@@ -163,6 +163,8 @@ class Distiller:
             raise ConfigError("Automatic terms are chosen from the task's loss. Call distiller.losses(loss).")
         choice = search.choose(task_loss, self._ranks)
         self.close()
+        if choice is None:
+            return
         self._use_choice(choice)
         for cut in search.cuts:
             self._losses.follow(cut, ())

@@ -1,16 +1,24 @@
 """The inputs on which a file is compared with its model: other values, other batch sizes and other image sizes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from prunekit.errors import ExportError
 from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel
+from prunekit.graph.layers import op_name
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import scratch_copy
 
 # One lower and wider than the example, and one higher and narrower. The rest are for models that refuse those.
 _SCALES = ((0.7, 1.15), (1.3, 0.6), (1.3, 1.6), (1.6, 1.3), (1.5, 1.5), (2.5, 2.5))
+_FAR_FACTORS, _LONGEST_SIDE = ((0.5, 0.25), (2, 4, 8, 16, 32, 64)), 2048
 
 
 def probes(prepared: PreparedModel, free: Free) -> list[list[Tensor]]:
@@ -18,7 +26,7 @@ def probes(prepared: PreparedModel, free: Free) -> list[list[Tensor]]:
     if BATCH in free:
         found += [in_batch_of(prepared, size) for size in (1, 3)]
     if SIZE in free:
-        found += at_other_sizes(prepared)
+        found += at_other_sizes(prepared) + _on_other_branches(prepared)
     return found
 
 
@@ -29,19 +37,14 @@ def in_batch_of(prepared: PreparedModel, size: int) -> list[Tensor]:
 
 def at_other_sizes(prepared: PreparedModel) -> list[list[Tensor]]:
     """The example at two other image sizes that the model takes, as far from round numbers as it allows."""
-    is_image = [bool(axes) for axes in prepared.free_axes({SIZE})]
-    if not any(is_image):
-        raise ExportError("dynamic_size frees an image's height and width, but the example holds no image.")
-    first = prepared.example[is_image.index(True)]
-    height, width = first.shape[-2:]
+    height, width = _image_size(prepared)
     tried, found, failure = {(height, width)}, [], None
     for scales in _SCALES:
         for size in _roundings(height, width, scales):
             if size in tried:
                 continue
             tried.add(size)
-            inputs = zip(prepared.example, is_image, strict=True)
-            probe = _perturbed([_resized(t, first, size) if image else t for t, image in inputs], sum(size))
+            probe = _perturbed(_at_size(prepared, prepared.example, size), sum(size))
             try:
                 prepared.run(probe)
             except Exception as error:
@@ -57,6 +60,53 @@ def at_other_sizes(prepared: PreparedModel) -> list[list[Tensor]]:
     ) from failure
 
 
+def _image_size(prepared: PreparedModel) -> tuple[int, int]:
+    for tensor, axes in zip(prepared.example, prepared.free_axes({SIZE}), strict=True):
+        if axes:
+            return tensor.shape[-2], tensor.shape[-1]
+    raise ExportError("dynamic_size frees an image's height and width, but the example holds no image.")
+
+
+def _at_size(prepared: PreparedModel, tensors: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
+    inputs = zip(tensors, prepared.free_axes({SIZE}), strict=True)
+    return [_resized(tensor, _image_size(prepared), size) if axes else tensor for tensor, axes in inputs]
+
+
+class _OpNames(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.names.append(op_name(function))
+        return result
+
+
+def _on_other_branches(prepared: PreparedModel) -> list[list[Tensor]]:
+    """The example at the nearest smaller and larger size at which the model runs other ops, if there is one.
+
+    The search runs on the meta device, which computes nothing. It finds nothing in a model that reads values.
+    """
+    (height, width), model = _image_size(prepared), scratch_copy(prepared.model).to("meta")
+
+    def ops(size: tuple[int, int]) -> list[str] | None:
+        with suppress(Exception), isolated(), torch.device("meta"):
+            args, kwargs = prepared.arguments(_at_size(prepared, [t.to("meta") for t in prepared.example], size))
+            with _OpNames() as seen:
+                model(*args, **kwargs)
+            return seen.names
+        return None
+
+    found, usual = [], ops((height, width))
+    for factors in _FAR_FACTORS if usual else ():
+        sizes = [(int(height * factor), int(width * factor)) for factor in factors]
+        differing = (size for size in sizes if max(size) <= _LONGEST_SIDE and ops(size) not in (None, usual))
+        found += [_perturbed(_at_size(prepared, prepared.example, size)) for size in islice(differing, 1)]
+    return found
+
+
 def _roundings(height: int, width: int, scales: tuple[float, float]) -> Iterator[tuple[int, int]]:
     """A model may need multiples of its stride, and that divides the example's height and width."""
 
@@ -69,10 +119,10 @@ def _roundings(height: int, width: int, scales: tuple[float, float]) -> Iterator
         yield rounded(height, scales[0], step), rounded(width, scales[1], step)
 
 
-def _resized(tensor: Tensor, first: Tensor, size: tuple[int, int]) -> Tensor:
-    """By the factors that take `first` to `size`. The nearest neighbour also suits masks."""
+def _resized(tensor: Tensor, start: tuple[int, int], size: tuple[int, int]) -> Tensor:
+    """By the factors that take `start` to `size`. The nearest neighbour also suits masks."""
     for axis in (-2, -1):
-        length = max(1, tensor.shape[axis] * size[axis] // first.shape[axis])
+        length = max(1, tensor.shape[axis] * size[axis] // start[axis])
         tensor = tensor.index_select(axis, torch.arange(length) * tensor.shape[axis] // length)
     return tensor
 

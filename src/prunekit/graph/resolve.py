@@ -53,7 +53,7 @@ def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
     reasons, reason_of = _reasons(tracer, model, root)
     groups, unit_of_root = _form_groups(tracer, root, reasons, reason_of)
     unit_of = unit_of_root[root]
-    prunable = np.repeat([False, *(g.frozen_because is None for g in groups)], [1, *(g.size for g in groups)])
+    prunable = np.repeat([False, *(g.freeze_reason is None for g in groups)], [1, *(g.size for g in groups)])
     shared: dict[bytes, Units] = {}  # equal arrays are stored once, here and in a checkpoint
 
     def units(labels: Labels) -> Units:

@@ -67,7 +67,7 @@ class Budget:
         lines = [f"keep={self.keep:g} cannot be reached: {'nothing is prunable, so ' * (smallest == 1)}{reach}."]
         counts = analysis.counts()
         held = self.savings(analysis, np.minimum(counts, 1))
-        frozen = [place for place, group in enumerate(analysis.groups) if group.frozen_because]
+        frozen = [place for place, group in enumerate(analysis.groups) if group.freeze_reason]
         if frozen:
             place = max(frozen, key=lambda place: (not analysis.groups[place].is_frozen_by(OUTPUT), held[place]))
             group = analysis.groups[place]
@@ -79,5 +79,7 @@ class Budget:
         for option, budget in loosened.items():
             if (further := budget.smallest(analysis)) < smallest:
                 given, loosest = (f"{option}={getattr(each, option):g}" for each in (self, budget))
-                lines.append(f"{given} also sets a floor: {loosest} reaches {further:.1%}.")
+                # A measured cost is known only down to the smallest model that was timed.
+                reaches = "goes further" if self.resource == "latency" else f"reaches {further:.1%}"
+                lines.append(f"{given} also sets a floor: {loosest} {reaches}.")
         return "\n".join([*lines, "Raise keep, or run `prunekit inspect` to see every frozen group."])

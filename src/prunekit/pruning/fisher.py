@@ -88,7 +88,7 @@ class GroupFisherPruner(Pruner):
     def scores(self) -> dict[str, Tensor]:
         """The Fisher sums since the last event: for each prunable group, one for each unit that it has left."""
         sums, alive = self.selection.scores.sums, torch.from_numpy(self.analysis.alive)
-        return {g.name: sums[g.units][alive[g.units]] for g in self.analysis.groups if not g.frozen_because}
+        return {g.name: sums[g.units][alive[g.units]] for g in self.analysis.groups if not g.freeze_reason}
 
     def reset(self) -> None:
         super().reset()

@@ -65,7 +65,7 @@ class LassoOptions:
                 f"no prunable group is wider than round_to={self.round_to} and min_group_keep allow. Lower round_to."
             )
         else:
-            reasons = [f"'{group.name}' {group.frozen_because}" for group in analysis.groups if group.frozen_because]
+            reasons = [f"'{group.name}' {group.frozen_because}" for group in analysis.groups if group.freeze_reason]
             cause = f"nothing is prunable ({'; '.join(reasons[:3])}). Run `prunekit inspect` to see every frozen group."
         raise BudgetError(f"prune_ratio={self.prune_ratio:g} would leave 100% of the model: {cause}")
 

@@ -159,7 +159,8 @@ class Pruner:
         if self.calibration_data is None:
             raise ConfigError(f"{type(self).__name__} needs data here. Give calibration_data: batches of inputs.")
         with forked_rng(self.steps or None):  # a resumed loop draws the same batches
-            programs = map(Program.of, itertools.islice(self.calibration_data, batches))
+            like = self.analysis.program if self.analysis else None
+            programs = (Program.of_batch(batch, like) for batch in itertools.islice(self.calibration_data, batches))
             return Calibration(self.model, programs, samples, self.run.ranks)
 
     def confirmed(self, allocate: Callable[[], np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ from prunekit.report.record import Point, Report
 _NOT_A_SCORE = re.compile(r"^train|(^|[-_/ ])(lr|learning[-_ ]rate)($|[-_/ ])")
 
 
-def scalar_metrics(logged: Mapping[str, Any]) -> dict[str, float]:
+def scalar_metrics(logged: Mapping[str, Any], monitor: str | None = None) -> dict[str, float]:
     """The scores among what a module logged: finite numbers, but not training's, a learning rate or a duplicate."""
     numbers = {name: float(value) for name, value in logged.items() if torch.as_tensor(value).numel() == 1}
     # `log(on_step=True, on_epoch=True)` gives three keys for one metric.
@@ -22,7 +22,7 @@ def scalar_metrics(logged: Mapping[str, Any]) -> dict[str, float]:
     return {
         name: value
         for name, value in numbers.items()
-        if math.isfinite(value) and name not in repeats and not _NOT_A_SCORE.search(name)
+        if math.isfinite(value) and (name == monitor or (name not in repeats and not _NOT_A_SCORE.search(name)))
     }
 
 
@@ -100,7 +100,8 @@ class History:
             if not math.isfinite(share := float(stored["flops_kept"])):
                 raise ValueError("a share of the FLOPs is not finite")
             origin = stored.get("restored_from")
-            return Point(int(stored["step"]), share, scalar_metrics(stored["metrics"]), origin and int(origin))
+            metrics = scalar_metrics(stored["metrics"], data.get("monitor"))
+            return Point(int(stored["step"]), share, metrics, origin and int(origin))
 
         baseline, limits = data.get("baseline"), dict(data.get("limits", {}))
         return cls(list(map(point, data["timeline"])), baseline and point(baseline), limits, data.get("monitor"))

@@ -17,6 +17,11 @@ class Slot(NamedTuple):
     name: str
     tensor: Tensor
 
+    def is_current(self) -> bool:
+        """False once the module has been given another tensor in its place."""
+        module, name, tensor = self
+        return own_parameters(module).get(name) is tensor or own_buffers(module).get(name) is tensor
+
 
 def slots(model: nn.Module) -> dict[str, Slot]:
     """Every parameter and persistent buffer by `state_dict` key. A tied tensor appears under each of its keys."""

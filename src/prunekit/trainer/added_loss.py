@@ -19,15 +19,20 @@ class AddedLoss:
 
     def __init__(self, pl_module: pl.LightningModule, distiller: Distiller) -> None:
         self.module, self.distiller = pl_module, distiller
-        self.is_detached = False
+        self.is_detached = self.is_paused = False
         self._backward_calls: int | None = None  # in this step; None between steps
         self._has_used_manual_backward = False
 
     def attach(self, undo: ExitStack) -> None:
-        step = self._automatic_step if self.module.automatic_optimization else self._manual_step
-        undo.callback(wrap_method(self.module, "training_step", step, order=LOSS_ORDER))
+        undo.callback(wrap_method(self.module, "training_step", self._step, order=LOSS_ORDER))
         if not self.module.automatic_optimization:
             undo.callback(wrap_method(self.module, "manual_backward", self._manual_backward, order=LOSS_ORDER))
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_paused:
+            return step(*args, **kwargs)
+        around = self._automatic_step if self.module.automatic_optimization else self._manual_step
+        return around(step, *args, **kwargs)
 
     def _with_terms(self, loss: Tensor) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_detached):

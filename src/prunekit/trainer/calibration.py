@@ -1,6 +1,7 @@
 """Turning training batches into the network's inputs, without running the user's module an extra time."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from prunekit.errors import UnsupportedError
+from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.graph.program import Program, Step
 from prunekit.pruning.calibration import Calibration
 from prunekit.trainer.batches import check_rereadable, training_batches
@@ -47,6 +48,7 @@ class Calibrator:
         self._program: Program | None = None
         self._template: Program | None = None
         self._shapes: list[torch.Size] = []
+        self._ndims: dict[Address, int] = {}  # how many axes each tensor of a training batch has
 
     def before_step(self, batch: Any, watcher: StepTracer | None) -> None:
         """`watcher` is the one that already follows this step on this rank, if any."""
@@ -62,6 +64,7 @@ class Calibrator:
         if programs:
             self._program, self._template = programs[-1], _template(programs[-1], self._batch)
             self._shapes = [tensor.shape for tensor in tensors_in(self._batch)]
+            self._ndims = {at: tensor.ndim for at, tensor in addressed(self._batch)}
         self.close()
 
     def close(self) -> None:
@@ -77,12 +80,29 @@ class Calibrator:
     def _programs(self, batches: Iterable[Any]) -> Iterator[Program]:
         recorder = None
         for index, batch in enumerate(batches):
-            program = self._filled(batch)
+            program = self._filled(batch if self.data is None else self._like_training_batch(batch))
             if program is None:
                 recorder = recorder or StepRecorder(self.trainer, self._program)
                 program = recorder.record(_cloned(batch), index)
             if program is not None:
                 yield program
+
+    def _like_training_batch(self, batch: Any) -> Any:
+        """A bare tensor stands for the network's only input, since calibration needs no labels."""
+        inputs = [source.address for _, source in addressed(self._arguments(), _FromBatch)]
+        if isinstance(batch, Tensor) and len(inputs) == 1 and self._ndims.get(inputs[0]) == batch.ndim:
+            return functools.reduce(lambda inner, key: {key: inner}, reversed(inputs[0]), batch)
+        first = next(iter(self._ndims.items()), None)
+        if first and first not in [(at, tensor.ndim) for at, tensor in addressed(batch)]:
+            place = "batch" + "".join(f"[{key!r}]" for key in first[0])
+            raise ConfigError(
+                f"calibration_data must give batches like the training ones, in which {place} is a tensor with "
+                f"{first[1]} axes. Give it that form, or leave it out to calibrate on the training data."
+            )
+        return batch
+
+    def _arguments(self) -> list[Any]:
+        return [(step.args, step.kwargs) for step in self._template.steps] if self._template else []
 
     def _filled(self, batch: Any) -> Program | None:
         if self._template is None:

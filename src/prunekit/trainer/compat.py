@@ -86,6 +86,11 @@ def around_sanity_check(trainer: Any, around: Callable[..., None]) -> Callable[[
     return wrap_method(trainer, "_run_sanity_check", around)
 
 
+def around_loader_end(trainer: Any, around: Callable[..., Any]) -> Callable[[], None]:
+    """No hook runs as one of several loaders ends, and a sanity check drops its metrics there. Returns the undoing."""
+    return wrap_method(trainer._logger_connector, "update_eval_epoch_metrics", around)
+
+
 def discard_logged_values(trainer: Any) -> None:
     """What the sanity check does at its end, for one that has failed. Nothing public clears the running reductions."""
     trainer._logger_connector.reset_results()

@@ -55,6 +55,17 @@ class DistillationRun:
         # A checkpoint may be saved in the middle of a batch.
         self._undo.callback(wrap_method(extra.optimizer, "state_dict", lambda save: extra.while_joined(False, save)))
 
+    def wait_for_pruner(self, step: int, start_step: int) -> None:
+        """Call it before each batch until the first cut. The dense model may be learning the task until `start_step`.
+
+        Automatic terms wait for that, and their default teacher is the model as it is by then.
+        """
+        distiller = self.distiller
+        if start_step and distiller.saves_teacher and distiller.teacher is not None and not distiller.terms:
+            self._loss.is_paused = step < start_step
+            if not self._loss.is_paused:
+                load_resized(distiller.teacher, distiller.student.state_dict(), "layers")
+
     def start_batch(self, *, detached: bool) -> None:
         self._loss.is_detached, self._trains_modules = detached, not detached
         if self._extra_parameters and not detached:
@@ -72,7 +83,7 @@ class DistillationRun:
             self._extra_parameters.leave()
 
     def follow(self, trainer: pl.Trainer, cut: Cut) -> None:
-        self._teacher_is_provisional = False
+        self._teacher_is_provisional = self._loss.is_paused = False
         self._join_optimizer(trainer)
         if self._extra_parameters:
             self._extra_parameters.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))

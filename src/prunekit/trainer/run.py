@@ -1,5 +1,6 @@
 """Describing a Trainer's run to a pruner."""
 
+import bisect
 import math
 from typing import Any
 
@@ -37,6 +38,19 @@ def validations_left(trainer: pl.Trainer) -> int | None:
     total, batches = total_steps(trainer), trainer.val_check_batch
     if total is None or batches is None or not math.isfinite(batches):
         return None
-    period = math.ceil(batches / trainer.accumulate_grad_batches) * max(1, len(trainer.optimizers))
-    period *= trainer.check_val_every_n_epoch or 1
-    return max(0, total // period - (trainer.global_step - 1) // period)
+    optimizers, epoch_batches = max(1, len(trainer.optimizers)), trainer.num_training_batches
+
+    def steps(batches: float) -> int:
+        return math.ceil(batches / trainer.accumulate_grad_batches) * optimizers
+
+    def validations_by(step: int) -> int:
+        if trainer.check_val_every_n_epoch is None or not math.isfinite(epoch_batches):
+            return step // steps(batches)
+        # The interval starts again with each epoch.
+        ends = range(int(batches), int(epoch_batches) + 1, int(batches))
+        epochs, rest = divmod(step, steps(epoch_batches))
+        is_validated = (epochs + 1) % trainer.check_val_every_n_epoch == 0
+        in_this_epoch = is_validated * bisect.bisect(ends, rest, key=steps)
+        return epochs // trainer.check_val_every_n_epoch * len(ends) + in_this_epoch
+
+    return max(0, validations_by(total) - validations_by(max(0, trainer.global_step - 1)))

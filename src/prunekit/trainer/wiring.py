@@ -35,7 +35,7 @@ class WiringCheck:
         self.known = set(known or ())
         self.pending: list[StepLog] = []
         # A checkpoint of format 1 has no signatures, and the first steps after it stand for those that were traced.
-        self._taken_on_trust = {"training_step", "validation_step"} if known is None and pruner.history else set()
+        self._unchecked_methods = {"training_step", "validation_step"} if known is None and pruner.history else set()
         self._seen = set(self.known)
         self._is_compiled = is_compiled(module)
         self._log: OpLog | None = None
@@ -152,8 +152,8 @@ class WiringCheck:
             return
         logged = StepLog(list(step.entries), step.new, set(step.results))
         step.new = []  # a manual step goes on after its backward
-        if method in self._taken_on_trust:
-            self._taken_on_trust.remove(method)
+        if method in self._unchecked_methods:
+            self._unchecked_methods.remove(method)
             self.learn(logged.signatures())
         elif on_traced:
             if self.pruner.analysis and self.conflicts(logged):

@@ -55,9 +55,14 @@ def is_same_file(one: PathLike, other: PathLike) -> bool:
 
 
 def file_name(path: PathLike) -> PurePosixPath:
-    """The last part of a path or URL, without a URL's query."""
+    """The last part of a path or URL, without a URL's query, or the archive that it lies in."""
     local = local_path(path)
-    return PurePosixPath(local.name if local else PurePosixPath(os.fspath(path).partition("?")[0]).name)
+    return PurePosixPath(local.name if local else PurePosixPath(_innermost(path).partition("?")[0]).name)
+
+
+def _innermost(url: PathLike) -> str:
+    """Of a chain such as `simplecache::zip://a.pt::s3://b.zip`, the first link that has a path."""
+    return next(link for link in os.fspath(url).split("::") if "://" in link)
 
 
 def join(folder: PathLike, name: str) -> str:

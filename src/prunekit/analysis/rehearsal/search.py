@@ -73,7 +73,7 @@ class Search:
             for group in groups:
                 group.fewest = max(group.fewest, min(group.size, 2 if group.unit_width == 1 else 1))
             self._settle([group.fewest for group in groups], at_floor=True)
-        free = [group for group in groups if not group.frozen_because]
+        free = [group for group in groups if not group.freeze_reason]
         # Where small groups outnumber the widths that they can take, the first trial left some of them equal.
         alike = Counter(group.size for group in free if group.size <= _SMALL)
         for whole in _separating_sets([g.first for g in free if g.is_cropped or alike[g.size] >= g.size]):
@@ -82,7 +82,7 @@ class Search:
     def _for_prunable(self, wanted: list[int]) -> Counts:
         groups = enumerate(self.graph.groups)
         return {
-            place: wanted[place] for place, group in groups if not group.frozen_because and wanted[place] < group.size
+            place: wanted[place] for place, group in groups if not group.freeze_reason and wanted[place] < group.size
         }
 
     def _fails(self, wanted: list[int]) -> bool:

@@ -36,7 +36,7 @@ _PLAIN_DATA = (int, float, str, range, np.ndarray, np.number, type(Ellipsis), to
 
 
 class OpLog(TorchFunctionMode):
-    """Logs steps of one model, until its parameters are replaced.
+    """Logs steps of one model, until it is cut.
 
     Args:
         graph: None before the model has been analysed, when any channel may turn out to be prunable.
@@ -51,15 +51,21 @@ class OpLog(TorchFunctionMode):
         self.model, self.graph, self.known, self.on_new_op = model, graph, known, on_new_op
         self._stack = CallStack()
         self.step, self.paused = StepLog(), False
-        self._weights = {id(slot.tensor): (key, slot.tensor) for key, slot in reversed(slots(model).items())}
+        self._find_weights()
         self._whole = [(path, module) for path, module in model.named_modules() if isinstance(module, _WHOLE_MODULES)]
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._count = 0
+
+    def _find_weights(self) -> None:
+        self._slots = slots(self.model)
+        self._weights = {id(slot.tensor): (key, slot.tensor) for key, slot in reversed(self._slots.items())}
 
     @contextmanager
     def logging(self, *, with_modules: bool = False) -> Iterator[StepLog]:
         """A log that is to be merged into a trace needs the modules, whose paths name the layers."""
         self.step, self._values, self._count = StepLog(), {}, 0
+        if not all(slot.is_current() for slot in self._slots.values()):  # as after `norm.running_mean = ...`
+            self._find_weights()
         with ExitStack() as stack:
             if with_modules:
                 stack.enter_context(around_every_forward(self.model, self._stack.run))

@@ -32,15 +32,17 @@ class Matching:
         # The teacher would pick other rows: its own proposals, queries or masked patches.
         from_data = graph.after(output.node for output in ours.outputs if output.shape[0] == ours.samples)
         self._picked = graph.after(filter(selects_rows, from_data))
+        # One row a sample has pooled them again, as a classifier does after patch dropout.
+        self._picked -= {output.node for output in ours.outputs if output.shape[:-1] == (ours.samples,)}
         self._deliveries: list[tuple[set[object], Delivery]] = []
         for pooled in ours.outputs:
             if pooled.call.boxes is None:
                 continue
             later = graph.after([pooled.node])
             self._picked |= later
-            twin = self._by_path(pooled)
-            if twin and twin.call.boxes_source and ours.input_shape == theirs.input_shape:
-                self._deliveries.append((later, Delivery(twin.call.boxes_source, pooled.call.boxes, "student")))
+            match = self._by_path(pooled)
+            if match and match.call.boxes_source and ours.input_shape == theirs.input_shape:
+                self._deliveries.append((later, Delivery(match.call.boxes_source, pooled.call.boxes, "student")))
 
     def delivery(self, output: Output) -> Delivery | None:
         """What makes the teacher score the student's regions, if `output` has one row a region."""
@@ -48,17 +50,17 @@ class Matching:
 
     def by_name(self, output: Output) -> Output | None:
         """The output of the teacher's module of the same name, if it has the shape that `output` had before any cut."""
-        twin = self._by_path(output)
-        if twin is None:
+        match = self._by_path(output)
+        if match is None:
             return None
         if self.delivery(output):
-            return twin if twin.shape[1:] == output.shape[1:] else None
-        shape = list(twin.shape)
+            return match if match.shape[1:] == output.shape[1:] else None
+        shape = list(match.shape)
         for cut in self._cuts if self.is_copy else ():
             calls = kept_at(cut, self._student, output.call.module, False)[output.call.number :]
             for axis, kept in calls[0].get(output.address, {}).items() if calls else ():
                 shape[axis] = len(kept)
-        return twin if shape == list(output.shape) and output.node not in self._picked else None
+        return match if shape == list(output.shape) and output.node not in self._picked else None
 
     def by_shape(self, output: Output, *, logits: bool) -> Output | None:
         """What a separate teacher returns in this shape, if that is one tensor."""

@@ -29,6 +29,7 @@ class ModuleCall:
     first_output: int  # how many outputs the pass had when the call began
     arguments: Arguments | None  # only while it runs
     outputs: list["Output"] = field(default_factory=list)
+    read_nodes: list[Any] = field(default_factory=list)  # of a layer's inputs, while it runs
     boxes: Tap | None = None  # for a module that pools one row a box: where it takes the boxes
     boxes_source: Tap | None = None  # and where an enclosing module took the same boxes
 
@@ -107,7 +108,7 @@ class ModuleOutputs:
         self._running = ModuleCall(path, self.calls[path], module, self._running, shapes, len(self.outputs), arguments)
         self.calls[path] += 1
         if _is_layer(module) and self._counts(self._running):
-            self._mark_as_read(tensors)
+            self._running.read_nodes = [tensor.grad_fn for tensor in tensors]  # before an op in place moves them
             if self.input_shape is None and shapes:
                 self.input_shape = shapes[0]
 
@@ -117,9 +118,14 @@ class ModuleOutputs:
             return
         self._running = call.parent
         if self._counts(call):
+            returned = tensors_in(result)
+            if not returned or any(
+                tensor.ndim > 1 for tensor in returned
+            ):  # else it is a loss, with weights of its own
+                self._mark_as_read(call.read_nodes)
             self._note_boxes(call, result)
             self._note_outputs(call, result)
-        call.arguments = None
+        call.arguments, call.read_nodes = None, []
 
     def _counts(self, call: ModuleCall) -> bool:
         """Whether the call is part of the model. A wholly frozen network that the step calls is part of its loss."""
@@ -158,8 +164,8 @@ class ModuleOutputs:
             if edge:
                 self._by_node[edge.node].append(output)
 
-    def _mark_as_read(self, tensors: list[Tensor]) -> None:
-        waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    def _mark_as_read(self, nodes: list[Any]) -> None:
+        waiting = list(nodes)
         while waiting:
             node = waiting.pop()
             if node is not None and node not in self._read_nodes:

@@ -31,6 +31,10 @@ def find_heads(outputs: list[Output], graph: LossGraph) -> list[Head]:
     for last in unread:
         if not last.is_from_layer or any(last in head.forms for head in heads):
             continue
+        # A module that only rescales its last layer's output, as by a learned temperature, adds no head.
+        inner = [form for head in heads for form in head.forms if last.call in form.call.enclosing()]
+        if any(form.shape == last.shape and last.node in graph.after([form.node]) for form in inner):
+            continue
         finished = graph.after([last.node], loss_graph.finishes_head)
         enlarged = graph.after(filter(loss_graph.upsamples, finished), loss_graph.rearranges)
         # The last form has the levels joined and the classes on an axis of their own. Upsampling only costs time.

@@ -62,8 +62,8 @@ class TermSearch(StepRecording):
         super()._set_active(active)
         self._ours.active = active
 
-    def choose(self, task_loss: Tensor, ranks: Ranks) -> Choice:
-        """Rank 0's terms for the watched step."""
+    def choose(self, task_loss: Tensor, ranks: Ranks) -> Choice | None:
+        """Rank 0's terms for the watched step; None if its loss is not finite, as when every label is ignored."""
         self._set_active(False)
         graph = LossGraph(task_loss)
         heads = find_heads(self._ours.outputs, graph)
@@ -75,7 +75,9 @@ class TermSearch(StepRecording):
             repeats_step = obstacle is not None and self._repeat_step()
         self._theirs.active = False
 
-        def select() -> Choice:
+        def select() -> Choice | None:
+            if not task_loss.isfinite().all():
+                return None
             if not heads:
                 raise no_terms("the loss reads no output of a trainable layer of the student")
             matching = Matching(self._ours, self._theirs, graph, self.cuts, self._is_own_copy)

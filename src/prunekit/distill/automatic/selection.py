@@ -11,13 +11,13 @@ from prunekit.distill.automatic.loss_graph import LossGraph
 from prunekit.distill.automatic.matching import Matching
 from prunekit.distill.automatic.module_outputs import ModuleOutputs, Output
 from prunekit.distill.automatic.outputs import Head
-from prunekit.distill.automatic.weights import FEATURES_WEIGHT, output_loss, trust_in
+from prunekit.distill.automatic.weights import FEATURES_WEIGHT, output_loss, teacher_factor
 from prunekit.distill.terms import Tap
 from prunekit.errors import ConfigError, warn
 from prunekit.utils.names import listing
 
 Pairs = dict[Output, Output]  # the student's tensors at one tap, and the teacher's counterparts
-_NEGLIGIBLE = 1e-6  # of what all outputs have at stake
+_NEGLIGIBLE = 1e-6  # of all outputs' `loss_range`
 
 
 class TermSelection:
@@ -32,20 +32,22 @@ class TermSelection:
         choice, is_copy = self._choice, self._matching.is_copy
         taps = self._output_taps(heads)
         losses = [output_loss(task_loss, head, outputs, list(pairs.values())) for head, outputs, pairs in taps]
-        stake = sum(loss.stake for loss in losses) or abs(task_loss.item()) or 1.0
-        best_skill = max((loss.skill for loss in losses if loss.skill is not None), default=None)
-        trust = trust_in(best_skill) if is_copy else 1.0
+        loss_range = sum(loss.loss_range for loss in losses) or abs(task_loss.item()) or 1.0
+        best_fit = max((loss.fit for loss in losses if loss.fit is not None), default=None)
+        factor = teacher_factor(best_fit) if is_copy else 1.0
 
         for (_, outputs, pairs), loss in zip(taps, losses, strict=True):
             if pairs:
                 # Boxes have no gradient in an empty image, and next to none while they overlap no object.
-                weight = loss.weight if loss.stake > _NEGLIGIBLE * stake else stake / len(taps) / len(pairs)
-                weight *= min(trust, trust_in(loss.skill)) if is_copy else 1
+                weight = (
+                    loss.weight if loss.loss_range > _NEGLIGIBLE * loss_range else loss_range / len(taps) / len(pairs)
+                )
+                weight *= min(factor, teacher_factor(loss.fit)) if is_copy else 1
                 self._add(pairs, loss.kind, loss.loss, loss.options, weight)
                 if (delivery := self._matching.delivery(outputs[0])) and delivery not in choice.deliveries:
                     choice.deliveries.append(delivery)
         if is_copy:
-            self._add_features(FEATURES_WEIGHT * trust * stake)
+            self._add_features(FEATURES_WEIGHT * factor * loss_range)
 
         left_out = listing([f"{ours[0].call.path!r} {tuple(ours[0].shape)}" for _, ours, pairs in taps if not pairs])
         if not choice.terms:
@@ -58,10 +60,10 @@ class TermSelection:
             warn(f"Distillation leaves out {left_out}. {obstacle}")
         elif left_out:
             choice.notes.append(f"The teacher has no counterpart of {left_out}.")
-        if trust < 0.5:
+        if factor < 0.5:
             choice.notes.append(
                 "The teacher, a copy of the student, predicted the first batch little better than chance, so the "
-                f"weights are {trust:.0%} of the usual. Train the model before you prune and distil it."
+                f"weights are {factor:.0%} of the usual. Train the model before you prune and distil it."
             )
         return choice
 
@@ -72,38 +74,38 @@ class TermSelection:
             is_logits = head.has_softmax or head.has_sigmoid
             options = [(form, self._matching.by_name(form)) for form in head.forms]
             options += [(form, self._matching.by_shape(form, logits=is_logits)) for form in head.forms]
-            form, twin = next((pair for pair in options if pair[1]), options[0])
-            by_tap.setdefault(replace(self._ours.tap(form), call=None), (head, {}))[1][form] = twin
+            form, match = next((pair for pair in options if pair[1]), options[0])
+            by_tap.setdefault(replace(self._ours.tap(form), call=None), (head, {}))[1][form] = match
         taps = []
-        for tap, (head, twins) in by_tap.items():
-            pairs = {form: twin for form, twin in twins.items() if twin}
-            counts = {self._theirs.calls[twin.call.path] for twin in pairs.values()}
+        for tap, (head, matches) in by_tap.items():
+            pairs = {form: match for form, match in matches.items() if match}
+            counts = {self._theirs.calls[match.call.path] for match in pairs.values()}
             if counts == {len(pairs)} == {self._ours.calls[tap.path]}:
                 taps.append((head, list(pairs), pairs))
             else:
-                taps += [(head, [form], {form: twin} if twin else {}) for form, twin in twins.items()]
+                taps += [(head, [form], {form: match} if match else {}) for form, match in matches.items()]
         return taps
 
     def _add_features(self, weight: float) -> None:
         trainable = self._graph.trainable()
-        twins = {
-            output: twin
+        matches = {
+            output: match
             for output in self._ours.outputs
             if output.node in trainable
             and not self._matching.delivery(output)
-            and (twin := self._matching.by_name(output))
+            and (match := self._matching.by_name(output))
         }
-        ends = stage_ends(list(twins), self._ours.calls, self._ours.samples)
+        ends = stage_ends(list(matches), self._ours.calls, self._ours.samples)
         for output in ends:
             kind, options = ("maps", {}) if output.channel_axis == 1 else ("tokens", {"axis": -1})
-            self._add({output: twins[output]}, kind, "RelativeMSE", options, weight / len(ends))
+            self._add({output: matches[output]}, kind, "RelativeMSE", options, weight / len(ends))
 
     def _add(self, pairs: Pairs, kind: str, loss: str, options: dict[str, Any], weight: float) -> None:
-        output, twin = next(iter(pairs.items()))
-        student, teacher = self._ours.tap(output), self._theirs.tap(twin)
+        output, match = next(iter(pairs.items()))
+        student, teacher = self._ours.tap(output), self._theirs.tap(match)
         if len(pairs) > 1:
             student, teacher = replace(student, call=None), replace(teacher, call=None)
-        shapes = {output.place: tuple(twin.shape) for output, twin in pairs.items()}
+        shapes = {output.place: tuple(match.shape) for output, match in pairs.items()}
         # Rounded, so that the printed weight is the one in use.
         self._choice.terms.append(ChosenTerm(student, teacher, kind, loss, options, float(f"{weight:.4g}"), shapes))
 

@@ -18,10 +18,12 @@ from prunekit.distill.automatic.outputs import Head, softmax_axis
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
 
-FEATURES_WEIGHT = 4  # of all the features together, in units of what the outputs have at stake
+FEATURES_WEIGHT = 4  # of all the features together, in units of the outputs' `loss_range`
 _TEMPERATURE = 4  # for one prediction a sample. On maps and anchors it would let the background drown the objects.
-_TRAINED_SKILL = 0.2
-_LEAST_TRUST = 0.02
+_TRAINED_FIT = 0.2
+_LEAST_FACTOR = 0.02
+_FEWEST_ROWS = 4
+_SATURATED = 1e-5
 
 
 @dataclass
@@ -30,23 +32,25 @@ class OutputLoss:
     loss: str
     options: dict[str, Any]
     weight: float
-    stake: float  # about what the task's loss would rise by if this output knew nothing
-    skill: float | None = None  # how well logits predict this batch's labels: 0 by chance, 1 at best
+    loss_range: float  # about what the task's loss would rise by if this output knew nothing
+    fit: float | None = None  # how well logits predict this batch's labels: 0 by chance, 1 at best
 
 
-def trust_in(skill: float | None) -> float:
+def teacher_factor(fit: float | None) -> float:
     """What multiplies the weights for a copy of the student. An untrained one would only hold the student back."""
-    return 1.0 if skill is None else min(1.0, max(_LEAST_TRUST, max(skill / _TRAINED_SKILL, 0) ** 2))
+    return 1.0 if fit is None else min(1.0, max(_LEAST_FACTOR, max(fit / _TRAINED_FIT, 0) ** 2))
 
 
-def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], twins: list[Output]) -> OutputLoss:
-    """The loss for the `outputs` of one tap. `twins` are the teacher's, if it has any."""
+def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], matches: list[Output]) -> OutputLoss:
+    """The loss for the `outputs` of one tap. `matches` are the teacher's, if it has any."""
     values = [output.value.float() for output in outputs if output.value is not None]
     edges = [output.edge for output in outputs]
     # Keeps the gradients of float16 outputs from underflowing.
     scale = 2.0 ** (8 - math.frexp(task_loss.item())[1])
     slopes = _gradients(task_loss.float() * scale, edges, values, create_graph=True)
     gradients = [slope.detach().float() / scale for slope in slopes]
+    if head.has_softmax and (found := _saturated(values, gradients)):
+        return _softmax(found[0], values, gradients, found[1])
     axis = softmax_axis(gradients) if head.has_softmax else None
     if axis is not None or head.has_sigmoid:
         loss = SigmoidKLDivergence() if axis is None else KLDivergence(1, "positionmean", axis)
@@ -57,33 +61,64 @@ def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], twins: lis
         if 0 < weight < math.inf:
             return _sigmoid(weight, values, gradients) if axis is None else _softmax(weight, values, gradients, axis)
     # To first order, the loss rises by its slope times the size of the values. A new student's are still small.
-    size = max(float(out.value.float().square().mean().sqrt()) for out in outputs + twins if out.value is not None)
-    stake = size * sum(float(gradient.abs().sum()) for gradient in gradients)
-    stake = stake if math.isfinite(stake) else 0
-    return OutputLoss("boxes or other values", "RelativeMSE", {}, stake / len(values), stake)
+    known = [out.value.float() for out in outputs + matches if out.value is not None]
+    size = max(float(value.square().mean().sqrt()) for value in known)
+    spread = max(float(value.std(correction=0)) for value in known) or size  # an offset is learnt at no cost
+    slope = sum(float(gradient.abs().sum()) for gradient in gradients)
+    size, spread = (each * slope if math.isfinite(each * slope) else 0 for each in (size, spread))
+    return OutputLoss("boxes or other values", "RelativeMSE", {}, size / len(values), spread)
 
 
 def _softmax(weight: float, logits: list[Tensor], gradients: list[Tensor], axis: int) -> OutputLoss:
     classes = logits[0].shape[axis]
-    hits = []
-    for values, gradient in zip(logits, gradients, strict=True):
-        lowest, labels = gradient.min(axis, keepdim=True)  # the loss pushes the label's logit up
-        hits.append(values.softmax(axis).gather(axis, labels)[lowest < 0])
-    skill = (float(torch.cat(hits).mean()) - 1 / classes) / (1 - 1 / classes)
+    chances = [values.softmax(axis) for values in logits]
+    targets = [p - g * (p.numel() / classes / weight) for p, g in zip(chances, gradients, strict=True)]
+    if sum(map(torch.numel, logits)) < _FEWEST_ROWS * classes:  # one mistake says little, but confidence shows training
+        targets = [(p == p.amax(axis, keepdim=True)).float() for p in chances]
     options: dict[str, Any] = {"tau": _TEMPERATURE}
     if logits[0].numel() > len(logits[0]) * classes or axis != 1:
         options = {"reduction": "positionmean"} | ({} if axis == 1 else {"axis": axis})
-    stake = weight * len(logits) * math.log(classes)
-    return OutputLoss("softmax logits", "KLDivergence", options, weight, stake, skill)
+    loss_range = weight * len(logits) * math.log(classes)
+    return OutputLoss("softmax logits", "KLDivergence", options, weight, loss_range, _fit(chances, targets))
 
 
 def _sigmoid(weight: float, logits: list[Tensor], gradients: list[Tensor]) -> OutputLoss:
-    chances, gradient = (torch.cat([tensor.flatten() for tensor in each]) for each in (logits, gradients))
-    chances = chances.sigmoid()
-    skill = float(chances[gradient < 0].mean() - chances[gradient > 0].mean())
-    entropy = float(torch.special.entr(chances.mean()) + torch.special.entr(1 - chances.mean()))
-    stake = weight * len(logits) * entropy
-    return OutputLoss("sigmoid logits", "SigmoidKLDivergence", {}, weight, stake, None if math.isnan(skill) else skill)
+    chances = [values.sigmoid() for values in logits]
+    targets = [p - g * (p.numel() / weight) for p, g in zip(chances, gradients, strict=True)]
+    mean = _joined(chances).mean()
+    loss_range = weight * len(logits) * float(torch.special.entr(mean) + torch.special.entr(1 - mean))
+    return OutputLoss("sigmoid logits", "SigmoidKLDivergence", {}, weight, loss_range, _fit(chances, targets))
+
+
+def _fit(chances: list[Tensor], targets: list[Tensor]) -> float | None:
+    """The slope of the predictions over the targets, which are read off a cross-entropy's gradient, p - y.
+
+    So it also serves soft targets, as from mixup or label smoothing.
+    """
+    p, y = _joined(chances), _joined(targets).clamp(0, 1)
+    y = y - y.mean()
+    return float((p * y).sum() / y.square().sum()) if y.abs().max() > 1e-3 else None
+
+
+def _saturated(logits: list[Tensor], gradients: list[Tensor]) -> tuple[float, int] | None:
+    """The weight and the axis of a softmax that is so sure, and right, that float32 has lost its curvature.
+
+    The other classes' gradients are still their chances times the loss's factor.
+    """
+    for axis in dict.fromkeys((1, logits[0].ndim - 1)):
+        chances, gradient = _joined([values.softmax(axis) for values in logits]), _joined(gradients)
+        rows, is_rest = len(chances) / logits[0].shape[axis], chances < _SATURATED
+        if is_rest.any() and (is_rest | (chances > 1 - _SATURATED)).all():
+            # A wrong row pushes the logit of an unlikely class up.
+            if (gradient[is_rest] < 0).any():
+                return None
+            weight = float(gradient[is_rest].double().sum() / chances[is_rest].double().sum()) * rows / len(logits)
+            return weight if 0 < weight < math.inf else 1.0, axis
+    return None
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _gradients(total: Tensor, inputs: Sequence[Any], like: list[Tensor], *, create_graph: bool) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from prunekit.checkpoint import load_pruned
 from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.reading import refused_object
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery import resize
@@ -27,7 +28,15 @@ def make_teacher(student: nn.Module, teacher: nn.Module | None, checkpoint: Path
             "student's attributes, or leave `teacher` out to distil from a copy of the student."
         )
     if checkpoint is not None:
-        load_pruned(teacher, checkpoint)
+        try:
+            load_pruned(teacher, checkpoint)
+        except CheckpointError as error:
+            if not (found := refused_object(error.__cause__)):
+                raise
+            raise CheckpointError(
+                f"{checkpoint} holds a Python object ({found}), and loading that can run any code. If you trust the "
+                "file, pass teacher=load_pruned(model, path, weights_only=False) in place of teacher_checkpoint."
+            ) from error
     for parameter in teacher.parameters():
         parameter.requires_grad, parameter.grad = False, None
     return teacher.eval()

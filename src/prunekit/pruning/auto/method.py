@@ -28,7 +28,7 @@ class AutoMethod:
         self.analysis, self.progress, graph = analysis, progress, analysis.graph
         held_out = min(HELD_OUT, calibration.samples // 8)
         held_out = 0 if held_out < calibration.ranks.size else held_out
-        self.fitting = calibration.subset(held_out)
+        self.fitting, self._has_held_out = calibration.subset(held_out), held_out > 0
         layers = layer_inputs(
             self.fitting, [name for name, layer in graph.layers.items() if layer.kind in KINDS], follow_outputs=True
         )
@@ -86,5 +86,6 @@ class AutoMethod:
         refit_in_forward_order(work, matched, self.progress)
         align_norms(work, self.fitting.subset(0, NORM_SAMPLES))
         result = work.result()
-        result.moved = math.sqrt(self.error.squared(work.model)) if self.error.has_outputs else None
+        if self.error.has_outputs and self._has_held_out:  # on the refit's own samples it would flatter
+            result.moved = math.sqrt(self.error.squared(work.model))
         return result

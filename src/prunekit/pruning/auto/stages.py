@@ -21,7 +21,7 @@ _MILDEST, _HARDEST = 0.85, 0.5
 
 
 @dataclass
-class Stage:
+class ValidatedModel:
     """A model that was validated. All of it is plain data, on the CPU."""
 
     step: int
@@ -56,7 +56,7 @@ class StagedPruner(AutoPruner):
     def reset(self) -> None:
         super().reset()
         self.dense_score: float | None = None
-        self.best: Stage | None = None
+        self.best: ValidatedModel | None = None
         self.has_recovered = True
 
     def prepare(self) -> None:
@@ -104,9 +104,9 @@ class StagedPruner(AutoPruner):
             best is None or self.share() < best.share or self.drop(score) <= self.drop(best.metrics[self.monitor])
         ):
             alive = torch.tensor(self.analysis.alive) if self.history else None
-            self.best = Stage(step, self.share(), dict(metrics), alive, plan.to_dict(), weights)
+            self.best = ValidatedModel(step, self.share(), dict(metrics), alive, plan.to_dict(), weights)
 
-    def went_back(self, step: int) -> None:
+    def after_restore(self, step: int) -> None:
         """Call it once the model is `best` again."""
         assert self.best is not None
         if self.analysis is not None and self.best.share != self.share():
@@ -129,4 +129,4 @@ class StagedPruner(AutoPruner):
                     f"The checkpoint's run monitored {stages['monitor']!r}. Resume with the same monitor."
                 )
             self.dense_score, self.has_recovered = stages["dense_score"], stages["has_recovered"]
-            self.best = stages["best"] and Stage(**stages["best"])
+            self.best = stages["best"] and ValidatedModel(**stages["best"])

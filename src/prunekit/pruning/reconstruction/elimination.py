@@ -10,6 +10,7 @@ from prunekit.graph.groups import Units
 from prunekit.pruning.reconstruction.statistics import Regression
 
 _PENDING_RANK = 512
+_MOST_OUTPUTS, _PROJECTED_OUTPUTS = 1024, 512
 
 
 class Elimination:
@@ -28,7 +29,7 @@ class Elimination:
         table = regression.indices(regression.columns_of(units))
         columns, self._size = table.flatten(), table.shape[1]
         self._inverse = inverse[columns][:, columns]
-        self._weight = weight[table].to(inverse.dtype)
+        self._weight = _narrowed(weight[table].to(inverse.dtype))
         self._diagonal = inverse[table[:, :, None], table[:, None, :]]
         # What the ridge alone charges for a unit. With it, a dead channel with large weights would look useful.
         self._ridge_error = ridge * self._weight.square().sum((1, 2))
@@ -74,6 +75,15 @@ class Elimination:
         self._ridge_error, self._units = self._ridge_error[blocks], self._units[self._stays]
         self._stays = np.ones(len(blocks), bool)
         self._updates, self._pending = updates.new_empty(len(self._updates), len(columns)), 0
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    """Each drop passes over all of W. A random projection of many outputs keeps every error to about 6%."""
+    if weight.shape[-1] <= _MOST_OUTPUTS:
+        return weight
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(weight.shape[-1], _PROJECTED_OUTPUTS, generator=generator, device="cpu")
+    return weight @ (directions / _PROJECTED_OUTPUTS**0.5).to(weight)
 
 
 def removal_order(fits: Sequence[Elimination], fixed_errors: Tensor, steps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ import os
 import re
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from prunekit.data.formats.yolo.config import Config
 from prunekit.data.listing import IMAGE_SUFFIXES, Listing
@@ -13,6 +14,11 @@ from prunekit.data.text import read_lines
 from prunekit.errors import DataError
 
 _LABEL_FOLDERS = ("labels", "label", "annotations")
+
+
+class Found(NamedTuple):
+    path: Path | None
+    dropped: str  # the last of the written path's leading folders that are not here
 
 
 class Locator:
@@ -38,7 +44,7 @@ class Locator:
             found = found and self.child(found, part)
         return found
 
-    def find(self, starts: list[Path], written: str) -> Path | None:
+    def find(self, starts: list[Path], written: str) -> Found:
         """As `follow`, from the first start that has it. Leading folders from another machine are dropped."""
         parts = re.split(r"[/\\]", written)
         for first in range(len(parts)):
@@ -47,9 +53,11 @@ class Locator:
             dropped = parts[max(first - 2, 0) : first]
             if not tail or (any(map(split_of_file, dropped)) and not any(map(split_of_file, parts[first:]))):
                 continue
-            if found := next(filter(None, (self.follow(start, tail) for start in starts)), None):
-                return found
-        return None
+            for start in starts:
+                if found := self.follow(start, tail):
+                    parent = next((name_key(part) for part in reversed(parts[:first]) if part.strip(".")), "")
+                    return Found(found, "" if parent == name_key(start.resolve().name) else parent)
+        return Found(None, "")
 
     def label_file(self, image: Path) -> Path | None:
         for folder in self.label_folders(image.parent):
@@ -63,12 +71,12 @@ class Locator:
     def _label_folders(self, images: Path) -> list[Path]:
         """`labels/train` for `images/train`, then the images' own folder and a `labels` in it."""
         parts = images.parts
-        last = max((place for place, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS), default=None)
-        folders: list[Path | None] = []
-        if last is not None:
-            folders += [
-                self.follow(Path(*parts[:last]), "/".join([name, *parts[last + 1 :]])) for name in _LABEL_FOLDERS
-            ]
+        folders = [
+            self.follow(Path(*parts[:place]), "/".join([name, *parts[place + 1 :]]))
+            for place in reversed(range(len(parts)))
+            if parts[place].lower() in IMAGE_FOLDERS
+            for name in _LABEL_FOLDERS
+        ]
         return list(filter(None, [*folders, images, self.child(images, "labels")]))
 
 
@@ -92,12 +100,15 @@ def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict
     origins = [home, home / "datasets", home / "..", home / "../datasets", Path()]
     bases = (locator.follow(origin, config.path) for origin in (origins if config.path else []))
     starts = list(dict.fromkeys([next(filter(None, bases), home), home]))
-    if config.path and (moved := locator.find([home], config.path)):
+    if config.path and (moved := locator.find([home], config.path).path):
         starts.append(moved)
+    places = {entry: _find_entry(entry, starts, locator, warnings) for each in config.splits.values() for entry in each}
+    # A set is moved as a whole. An entry that was written for another folder than the rest lies somewhere else.
+    usual = min((dropped for found, dropped in places.values() if found), key=bool, default="")
     splits: dict[str, list[Path]] = {}
     for split, entries in config.splits.items():
         for entry in entries:
-            found = _find_entry(entry, starts, locator, warnings)
+            found = places[entry].path if places[entry].dropped == usual else None
             images = _images(found, starts, locator, warnings) if found else []
             if images:
                 splits.setdefault(split, []).extend(images)
@@ -110,13 +121,13 @@ def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict
     return {split: list(dict.fromkeys(images)) for split, images in splits.items()}
 
 
-def _find_entry(entry: str, starts: list[Path], locator: Locator, warnings: list[str]) -> Path | None:
-    found = locator.find(starts, entry)
+def _find_entry(entry: str, starts: list[Path], locator: Locator, warnings: list[str]) -> Found:
+    found, dropped = locator.find(starts, entry)
     # Roboflow writes `../train/images` for a folder beside data.yaml.
     if entry.startswith(("../", "..\\")) and (inside := locator.follow(starts[0], entry[3:])) and inside != found:
         warnings.append(f"{entry!r} is taken as {inside}, not as {found}. For the latter, write its full path.")
-        return inside
-    return found
+        return Found(inside, "")
+    return Found(found, dropped)
 
 
 def _images(source: Path, starts: list[Path], locator: Locator, warnings: list[str]) -> list[Path]:
@@ -129,7 +140,7 @@ def _images(source: Path, starts: list[Path], locator: Locator, warnings: list[s
     for number, line in read_lines(source):
         line = line.strip("\"'")
         order = [source.parent, *starts] if line.startswith(".") else [*starts, source.parent]
-        found = locator.find(order, line)
+        found = locator.find(order, line).path
         if found and found.suffix.lower() in IMAGE_SUFFIXES:
             images.append(found)
         else:

@@ -1,5 +1,6 @@
 """Putting an earlier, wider model back into a Trainer at the end of its run."""
 
+import itertools
 from typing import Any
 
 import pytorch_lightning as pl
@@ -7,7 +8,7 @@ import torch
 
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import load_tensors
-from prunekit.pruning.auto.stages import Stage
+from prunekit.pruning.auto.stages import ValidatedModel
 from prunekit.surgery.optimizers import replace_parameters
 from prunekit.trainer.compat import is_lightning
 from prunekit.trainer.distributed import outside_ddp
@@ -15,7 +16,7 @@ from prunekit.trainer.other_callbacks import averaged_copies
 from prunekit.utils.files import join
 
 
-def put_back(trainer: pl.Trainer, stage: Stage) -> None:
+def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
     """The optimizers get the new parameters, and start them without momentum. Call it on every rank."""
     module = trainer.lightning_module
     before = dict(module.named_parameters())
@@ -27,14 +28,15 @@ def put_back(trainer: pl.Trainer, stage: Stage) -> None:
         for old in replaced:
             optimizer.state.pop(old, None)
         replace_parameters(optimizer, replaced, {})
+    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in stage.metrics.items()})
 
 
-def save_as_best(trainer: Any, stage: Stage) -> None:
+def save_as_best(trainer: Any, stage: ValidatedModel) -> None:
     """Make today's module, which is that of `stage`, the best checkpoint of each ModelCheckpoint."""
     for saver in trainer.checkpoint_callbacks:
         if not is_lightning(saver, "ModelCheckpoint") or not saver.save_top_k:
             continue
-        path, outdone = join(saver.dirpath, f"within-max-drop{saver.FILE_EXTENSION}"), saver.best_model_path
+        path, replaced = _final_path(trainer, saver), saver.best_model_path
         saver.best_model_path = path
         if saver.monitor in stage.metrics:
             saver.best_model_score = saver.kth_value = torch.tensor(stage.metrics[saver.monitor])
@@ -45,5 +47,14 @@ def save_as_best(trainer: Any, stage: Stage) -> None:
         if saver.last_model_path:
             trainer.strategy.remove_checkpoint(saver.last_model_path)  # which may be a link
             trainer.save_checkpoint(saver.last_model_path, weights_only=saver.save_weights_only)
-        if saver.save_top_k == 1 and outdone not in ("", path, trainer.ckpt_path):
-            trainer.strategy.remove_checkpoint(outdone)
+        if saver.save_top_k == 1 and replaced not in ("", path, trainer.ckpt_path):
+            trainer.strategy.remove_checkpoint(replaced)
+
+
+def _final_path(trainer: Any, saver: Any) -> str:
+    """The saver's own file if the user has fixed its name, or else a new one: a name with an epoch would mislead."""
+    has_fixed_name = saver.filename and "{" not in saver.filename and saver.save_top_k == 1
+    if has_fixed_name and saver.best_model_path and not trainer.should_stop:
+        return str(saver.best_model_path)
+    names = (f"within-max-drop{f'-v{version}' * bool(version)}{saver.FILE_EXTENSION}" for version in itertools.count())
+    return next(path for name in names if not saver.file_exists(path := join(saver.dirpath, name), trainer))
