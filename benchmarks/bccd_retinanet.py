@@ -31,7 +31,7 @@ from prunekit.utils.files import write_text
 
 RESULTS = Path(__file__).parent / "results" / "bccd_retinanet.json"
 DENSE, PRUNED = "bccd_retinanet", "bccd_retinanet_auto"
-FLOPS_KEEP = 0.33  # which takes about as long as the recipe's model
+FLOPS_KEEP = 0.25  # about what the budget in time comes to
 LABELS = {
     DENSE: "Dense, 8 epochs",
     "continued": "Dense, 4 more epochs",

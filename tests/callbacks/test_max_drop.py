@@ -122,6 +122,16 @@ def test_checkpoint_that_was_pruned_without_a_dense_score_is_refused():
         run(Cliff(), pruner(), ckpt_path="half.ckpt")
 
 
+def test_a_slow_recovery_is_not_followed_by_a_harder_cut():
+    class Slow(Cliff):
+        def log_dict(self, metrics):
+            super().log_dict({"accuracy": 0.5 if 0 < self.global_step < 8 else 0.9})
+
+    run(Slow(), callback := pruner(), max_epochs=5)
+    first, second = (kept for _, kept in callback.history)
+    assert second / first == pytest.approx(first, abs=0.03)
+
+
 def test_keep_is_the_furthest_that_it_goes():
     run(module := Cliff(edge=0), pruner(keep=0.4), max_epochs=3)
     assert 0.37 <= share(module) <= 0.4

@@ -295,9 +295,8 @@ def test_transformers_model_gets_its_logits_and_not_its_loss():
 
 @pytest.mark.slow
 def test_yolo_gets_scores_boxes_and_its_necks_levels():
-    ultralytics = pytest.importorskip("ultralytics")
-    net = ultralytics.nn.tasks.DetectionModel("yolov8n.yaml", nc=3, verbose=False)
-    net.args = ultralytics.cfg.get_cfg()
+    net = pytest.importorskip("ultralytics.nn.tasks").DetectionModel("yolov8n.yaml", nc=3, verbose=False)
+    net.args = pytest.importorskip("ultralytics.cfg").get_cfg()
     boxes = {"batch_idx": torch.arange(2.0), "cls": torch.ones(2, 1), "bboxes": torch.full((2, 4), 0.5)}
     distiller, _ = choose(net, lambda net: net({"img": torch.rand(2, 3, 64, 64), **boxes})[0].sum())
     assert chosen(distiller) == {

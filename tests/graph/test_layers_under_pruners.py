@@ -18,7 +18,9 @@ def every_case(*quick):
     return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 
 
-@pytest.mark.parametrize("case", every_case("deformable", "packed gru", "cbam", "weight norm as a hook"))
+@pytest.mark.parametrize(
+    "case", every_case("deformable", "packed gru", "cbam", "weight norm as a hook", "split by unequal stored sizes")
+)
 def test_fisher_callback_trains_through_its_cuts_and_repairs(case):
     module = Classifier(nn.Sequential(built(case), nn.Flatten()))
     callback = prunekit.GroupFisherPruningCallback(keep=0.5, round_to=1, interval=1, end_step=2, repair=True)
@@ -83,6 +85,8 @@ def test_deformable_convolution_is_refitted_on_what_it_really_reads():
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
 @pytest.mark.parametrize("case", [case for case in CASES if case != "packed gru"])  # torch exports no packed input
 def test_export_agrees(case, suffix, tmp_path):
+    if (case, suffix) == ("lstm with a projection", ".onnx"):
+        pytest.skip("ONNX's LSTM has no projection")
     model, path = built(case).eval(), tmp_path / f"model{suffix}"
     prunekit.prune(model, X, keep=0.5, round_to=1)
     prunekit.export(model, X, path)

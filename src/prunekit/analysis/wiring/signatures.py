@@ -18,6 +18,8 @@ from prunekit.graph.rules.reshaping import repeat, reshape
 from prunekit.graph.rules.spatial import resample
 
 INDEXING = {"getitem", "setitem", "narrow", "select"}
+# Their sizes follow a cut, and may become as small as an axis's number.
+_SPLITS = {"split", "split_with_sizes", "tensor_split"}
 _AXES = range(-6, 6)  # a whole number among an op's arguments may name an axis if it lies here
 
 
@@ -28,6 +30,8 @@ def signature_of(name: str, arguments: tuple[Sequence[Any], dict[str, Any]], inp
             ":" if type(item) is slice and item == slice(None) else type(item).__name__ for item in _flat(args[1:2])
         ]
         details += [args[1]] * (name in ("narrow", "select") and len(args) > 1)
+    elif name in _SPLITS:
+        details = [args[2] if len(args) > 2 else kwargs.get("dim", 0)]
     elif _takes_axes(name):
         details = [item for item in _flat([*args, *kwargs.values()]) if type(item) is int and item in _AXES]
     else:

@@ -74,7 +74,10 @@ class StagedPruner(AutoPruner):
     def target(self) -> float:
         share, keep = self.share(), self.budget.keep
         even = (keep / share) ** (1 / self.validations_left) if self.validations_left else _MILDEST
-        return max(keep, share * float(np.clip(even, _HARDEST, _MILDEST)))
+        # Few validations may be left because the last stage was slow to recover, and a harder one would then fail.
+        shares = [1.0, *(kept for _, kept in self.history)]
+        last = shares[-1] / shares[-2] if self.history else 0
+        return max(keep, share * float(np.clip(max(even, last), _HARDEST, _MILDEST)))
 
     def after_event(self, step: int) -> None:
         super().after_event(step)
