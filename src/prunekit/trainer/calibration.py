@@ -1,7 +1,6 @@
 """Turning training batches into the network's inputs, without running the user's module an extra time."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator
@@ -91,7 +90,9 @@ class Calibrator:
         """A bare tensor stands for the network's only input, since calibration needs no labels."""
         inputs = [source.address for _, source in addressed(self._arguments(), _FromBatch)]
         if isinstance(batch, Tensor) and len(inputs) == 1 and self._ndims.get(inputs[0]) == batch.ndim:
-            return functools.reduce(lambda inner, key: {key: inner}, reversed(inputs[0]), batch)
+            for key in reversed(inputs[0]):
+                batch = {key: batch}
+            return batch
         first = next(iter(self._ndims.items()), None)
         if first and first not in [(at, tensor.ndim) for at, tensor in addressed(batch)]:
             place = "batch" + "".join(f"[{key!r}]" for key in first[0])
