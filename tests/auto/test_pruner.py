@@ -222,10 +222,10 @@ def test_autocast_and_inference_mode_around_the_call_change_nothing():
     assert_same_weights(model, expected)
 
 
-def test_a_loader_with_labels_gives_the_model_that_its_inputs_do():
-    dense, labels = randomized(Residual()).eval(), torch.arange(len(X))
+def test_a_loader_of_one_item_lists_gives_the_model_that_its_inputs_do():
+    dense = randomized(Residual()).eval()
     expected, _ = pruned(dense)
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, labels), batch_size=32)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X), batch_size=32)
     prunekit.prune(dense, X[:1], round_to=1, data=loader)
     assert_same_weights(dense, expected)
 
