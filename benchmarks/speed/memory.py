@@ -90,7 +90,11 @@ def calibration(setting: Setting, model: str = "resnet50") -> dict[str, Result]:
     if setting.device != "cpu":
         return {}
     columns = {weight[0].numel() for weight in setting.network(model).parameters() if weight.ndim > 1}
-    grams = {8 * count**2 for count in columns if count > _WIDE}
+    # A layer is measured once those ahead of it are cut, so its X'X may have any smaller size too.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        setting.network(model)(setting.images()).sum().backward()
+    in_training = {event.nbytes() for event in profiled.profiler.kineto_results.events()}
+    grams = {8 * count**2 for count in range(_WIDE + 1, max(columns) + 1)} - in_training
     pruners = {
         "lasso": LassoPruningCallback(keep=0.5, samples=4 * setting.batch, start_step=1),
         "repair": GroupFisherPruningCallback(keep=0.5, interval=2, end_step=2, repair=True),

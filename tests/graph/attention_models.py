@@ -155,7 +155,7 @@ class ScaledByHeads(Fused):
 class UsesMeanWeights(Stock):
     def forward(self, x):
         output, weights = self.attention(x, x, x)
-        return output + weights @ x.detach().mean(2, keepdim=True).sign()
+        return output + weights @ x.detach().mean(2, keepdim=True).tanh()
 
 
 INDEPENDENT_HEADS = [

@@ -20,7 +20,10 @@ def check(seed, with_cost=False, attention=False):
     gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
     analysis.remove(model, np.concatenate(gone))
     try:
-        assert_equals_twin(model, dense, prunekit.Plan.of(model), x, tolerance=1e-3, twin_of=kept_twin)
+        # A norm over a nearly constant map would magnify float32's rounding.
+        pair = (copy.deepcopy(net).double() for net in (model, dense)) if attention else (model, dense)
+        inputs = x.double() if attention else x
+        assert_equals_twin(*pair, prunekit.Plan.of(model), inputs, tolerance=1e-3, twin_of=kept_twin)
         if with_cost:
             assert analysis.share("flops") == pytest.approx(torch_macs(model, x) / torch_macs(dense, x))
     except Exception as error:
@@ -43,7 +46,7 @@ def share_with_fewer_heads(seeds):
 
 
 def test_random_graphs_with_attention_equal_their_twins():
-    assert share_with_fewer_heads(range(10)) > 0.4
+    assert share_with_fewer_heads([*range(10), 313, 1930]) > 0.4
 
 
 @pytest.mark.slow

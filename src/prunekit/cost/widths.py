@@ -42,7 +42,8 @@ def cost_models(
     for call in calls:
         layer = graph.layers[call.layer]
         if call.channels:
-            sides = [layer.outputs[list(call.channels)]]
+            places = graph.group_of[layer.outputs]
+            sides = [layer.outputs[np.isin(places, places[list(call.channels)])]]
         else:  # a grouped convolution loses whole groups, so its cost follows one side only
             sides = [layer.outputs] if layer.groups > 1 else [layer.outputs, layer.inputs]
         flops.append((2 * call.macs / samples, sides))

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     layer: str
     macs: int
     activations: int
-    channels: tuple[int, ...] = ()  # for a product in attention: one output of the layer a head, which set its cost
+    channels: tuple[int, ...] = ()  # for a product in attention: outputs of the layer, whose groups set its cost
 
 
 class PassState:

@@ -44,7 +44,8 @@ def _record(op: Op, heads: Labels | None, multiplied: Axes, macs: int, *, can_na
     if heads is not None or channels:
         reason = op.reason(FEEDS_ATTENTION, ATTENTION)
         op.watch.tracer.products.append(Product(heads, features, can_narrow, reason))
-        origins = [op.ledger.origin(label) for label in np.unique(channels[0] if heads is None else heads)]
+        axes = channels[:1] if heads is None else [heads, *channels[:1]]
+        origins = [op.ledger.origin(label) for label in np.unique(np.concatenate(axes))]
         for call in reversed(op.watch.calls):
             if len(found := np.flatnonzero(np.isin(op.watch.tracer.layers[call.layer].outputs, origins))):
                 op.watch.calls.append(Call(call.layer, macs, 0, tuple(found.tolist())))
