@@ -78,7 +78,7 @@ def wiring_check(setting: Setting, model: str = "resnet50", seconds: float = 6) 
     def logged() -> None:
         with log.logging() as step:
             net(images)
-        known.update(key for index in step.new if (key := step.entries[index].key) is not None)
+        known.update(step.signatures())
 
     found = times(setting, {"logged": logged, "plain": lambda: net(images)}, seconds)
     with PausedFit(setting, Training(setting.network(model)), model) as fit:

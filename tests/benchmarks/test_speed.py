@@ -83,3 +83,7 @@ def test_pooled_ratio_is_the_median_over_the_rounds_of_all_pairs():
     found = pooled(measure, "any", 30, Setting(pairs=3))["step"]
     assert (found["ratio"], found["low"], found["high"], found["rounds"]) == (3, 2, 4, 5)
     assert asked == [10, 10, 10]
+
+
+def test_the_wiring_check_is_measured_on_a_toy():
+    assert training.wiring_check(TINY)["wiring"]["rounds"] > 0
