@@ -22,6 +22,7 @@ import yaml
 import prunekit
 from benchmarks.machine import cpu_name
 from benchmarks.pages import markdown_table, put
+from benchmarks.sessions import timed_session
 from prunekit import cli
 from prunekit.commands.recipes import recipe_text
 from prunekit.commands.shared.loading import load
@@ -68,10 +69,7 @@ def fit(name: str, data: Path) -> None:
 
 
 def in_onnxruntime(file: str) -> Callable[[torch.Tensor], dict[str, torch.Tensor]]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or they spin through the next one's turn
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    session = timed_session(file)
     return lambda image: dict(
         zip(_OUTPUTS, map(torch.from_numpy, session.run(_OUTPUTS, {"image": image.numpy()})), strict=True)
     )

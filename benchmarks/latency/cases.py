@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import timm
 import torch
 import torchvision
 from torch import nn
 
 import prunekit
+from benchmarks.sessions import timed_session
 from prunekit.tasks.small_models import small_retinanet
 
 KEEP = 0.5
@@ -39,12 +39,9 @@ def _build(model: str) -> tuple[nn.Module, Any]:
 def _inference(net: nn.Module, example: Any, runtime: str) -> Callable[[], object]:
     if runtime == "torch":
         return functools.partial(net, example)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or they spin through the other's turn
     with tempfile.TemporaryDirectory() as folder:
         [name] = prunekit.export(net, example, path := Path(folder, "net.onnx")).inputs
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = timed_session(path)
     return functools.partial(session.run, None, {name: (example[0] if isinstance(example, list) else example).numpy()})
 
 

@@ -13,6 +13,7 @@ import torch_pruning as tp
 from torch import nn
 
 import prunekit
+from benchmarks.sessions import timed_session
 from benchmarks.speed.setting import Setting
 from benchmarks.speed.turns import Result, compared, times
 
@@ -41,13 +42,9 @@ def _by_peer(dense: nn.Module, example: torch.Tensor, round_to: int | None) -> n
 
 
 def _in_onnxruntime(setting: Setting, net: nn.Module, example: torch.Tensor) -> Callable[[], object]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # An idle session's threads would spin through the next one's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
         prunekit.export(net, example, path := Path(folder, "net.onnx"))
-        session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=[_PROVIDERS[setting.device]])
+        session = timed_session(path.read_bytes(), _PROVIDERS[setting.device])
     return functools.partial(session.run, None, {"input": setting.images().cpu().numpy()})
 
 
