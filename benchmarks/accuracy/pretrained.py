@@ -81,7 +81,7 @@ class Flowers(Pretrained):
 
     name = "flowers_resnet18"
     source, classes, output_layers = "timm/resnet18.a1_in1k", 5, ("fc",)
-    rates, has_one_dense_model = (1e-3, 3e-3), True
+    rates, has_one_dense_model = (1e-3, 3e-4, 3e-3), True
 
     @cached_property
     def splits(self) -> dict[str, tuple[Tensor, Any]]:

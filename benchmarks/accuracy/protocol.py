@@ -1,7 +1,6 @@
 """From rows to results: search on the validation split with the first seed, then train and test every seed."""
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -28,22 +27,25 @@ class Row:
     methods: list[Method]
 
 
-def search(store: Store, row: Row, seed: int) -> tuple[Run, list[Record]]:
+def search(store: Store, row: Row, seed: int, rates: Sequence[float] = ()) -> tuple[Run, list[Record]]:
     """The run with the best validation score, and the records of all that were tried.
 
-    The methods are compared at the dense model's learning rate. The best one then tries the next rates, downward first,
-    for as long as its score rises, or else the problem's own rates. A network that starts afresh keeps the dense rate.
+    The methods are compared at the first of `rates`, or of the problem's, and the best one tries the others. Where
+    there are none, it steps from the dense model's rate, downward first, for as long as its score rises. A network that
+    starts afresh keeps the dense rate.
     """
-    tried = {}
+    tried, problem = {}, store.problem
+    rates = (problem.dense_lr,) if row.methods[0].starts_afresh else rates or problem.rates
 
     def score(run: Run) -> float:
         tried[repr(run)] = record = store.trained(run)
         return record["val"]
 
-    best = max((Run(method, row.keep, store.problem.dense_lr, seed) for method in row.methods), key=score)
-    if store.problem.rates and not best.method.starts_afresh:
-        best = max((replace(best, lr=rate) for rate in store.problem.rates), key=score)
-    elif not best.method.starts_afresh:
+    first = rates[0] if rates else problem.dense_lr
+    best = max((Run(method, row.keep, first, seed) for method in row.methods), key=score)
+    if rates:
+        best = max((replace(best, lr=rate) for rate in rates), key=score)
+    else:
         for direction in (-1, 1):
             for rate in RATES[RATES.index(best.lr) :: direction][1:]:
                 if score(other := replace(best, lr=rate)) <= score(best):
@@ -53,7 +55,11 @@ def search(store: Store, row: Row, seed: int) -> tuple[Run, list[Record]]:
 
 
 def measure(
-    store: Store, rows: list[Row], seeds: list[int], each: Callable[..., Iterable[Any]] = map
+    store: Store,
+    rows: list[Row],
+    seeds: list[int],
+    each: Callable[..., Iterable[Any]] = map,
+    rates: Sequence[float] = (),
 ) -> dict[str, Any]:
     """Everything that the tables need. No test score exists until every choice has been made.
 
@@ -61,7 +67,7 @@ def measure(
     """
     dense = {run.seed: run for run in map(store.dense_run, seeds)}
     list(each(store.trained, dense.values()))  # ahead of the rows, or two processes would train them
-    searches = list(each(partial(search, store, seed=seeds[0]), rows))
+    searches = list(each(partial(search, store, seed=seeds[0], rates=rates), rows))
     seeds_by_row = [list(dense) if best.method.kind == "dense" else seeds for best, _ in searches]
     finals = [replace(best, seed=seed) for (best, _), own in zip(searches, seeds_by_row, strict=True) for seed in own]
     records = list(each(store.tested, finals))
@@ -91,17 +97,19 @@ def measure(
 
 def merged(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """`new`, with the other rows of `stored` if both started from the same dense models, which then score alike."""
-    before, now = (results["rows"][0]["runs"] for results in (stored, new))
-    scores = ([(run["val"], run["test"]) for run in runs] for runs in (before, now))
-    if stored["setup"] != new["setup"] or not operator.eq(*scores):
+    both = list(zip(stored["rows"][0]["runs"], new["rows"][0]["runs"], strict=False))  # seeds count from 0
+    if stored["setup"] != new["setup"] or any(old[key] != now[key] for old, now in both for key in ("val", "test")):
         return new
     # Only networks that took turns can be compared, and the dense ones took part both times.
-    drift = sum(run["latency_ms"] for run in now) / sum(run["latency_ms"] for run in before)
+    drift = sum(now["latency_ms"] for _, now in both) / sum(old["latency_ms"] for old, _ in both)
     rows = {}
     for row in stored["rows"]:
         runs = [{**run, "latency_ms": round(run["latency_ms"] * drift, 2)} for run in row["runs"]]
         rows[row["keep"], row["label"]] = {**row, "runs": runs}
-    rows |= {(row["keep"], row["label"]): row for row in new["rows"]}
+    for row in new["rows"]:
+        key = row["keep"], row["label"]
+        is_stored_with_more_seeds = row is new["rows"][0] and len(row["runs"]) < len(rows[key]["runs"])
+        rows[key] = rows[key] if is_stored_with_more_seeds else row
     return {**new, "rows": sorted(rows.values(), key=lambda row: (-row["keep"], _SIDES.index(row["side"])))}
 
 

@@ -23,12 +23,10 @@ _TOLERANCE = {  # how far below the dense model each budget may fall
     ("flowers_resnet18", 0.5): 0.5,
     ("flowers_resnet18", 0.25): 2,
     ("flowers_dinov2", 0.5): 1.5,
-    ("classifier", 0.5): 0.1,
     ("detector", 0.5): 0.5,
     ("detector", 0.25): 1.5,
 }
-_SIDES = ("prunekit", "Torch-Pruning")
-_LEAST = {("imagenet_resnet18", 0.7): 66, ("imagenet_resnet18", 0.5): 45}
+_LEAST = {("imagenet_resnet18", 0.7): 66, ("imagenet_resnet18", 0.5): 45, ("classifier", 0.5): 90.92}
 
 
 def mean(row: Row, key: str) -> float:
@@ -53,6 +51,7 @@ def scores(results: Results) -> str:
             [
                 f"{row['keep']:.0%}",
                 row["label"],
+                str(len(row["runs"])),
                 f"{mean(row, 'flops') / mean(dense, 'flops'):.1%}",
                 f"{mean(row, 'params') / 1000:,.0f}k",
                 f"{_figure(row, 'test_after_cut')} ({mean(row, 'cut_step'):.0f})" if was_cut else "",
@@ -62,17 +61,16 @@ def scores(results: Results) -> str:
                 f"{mean(row, 'latency_ms'):.1f}",
             ]
         )
-    head = ["budget", "row", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
+    head = ["budget", "row", "seeds", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
     head += ["CPU s (wall s)", "latency, ms"]
     if not is_fine_tuned(results):
-        head[4:7] = [metric, "KL from dense"]
+        head[5:8] = [metric, "KL from dense"]
         for line, row in zip(lines, results["rows"], strict=True):
-            line[4:7] = [f"{mean(row, 'test'):.1f}", f"{mean(row, 'test_kl'):.2f}"]
-    machine, seeds = results["machine"], len(results["rows"][-1]["runs"])
+            line[5:8] = [f"{mean(row, 'test'):.1f}", f"{mean(row, 'test_kl'):.2f}"]
+    machine = results["machine"]
     return (
         f"{markdown_table(head, lines)}\n\n"
-        f"{seeds} seed{'s' * (seeds > 1)}. {machine['cpu']} ({machine['vectors']}), "
-        f"threads a run: {machine['threads']}; "
+        f"{machine['cpu']} ({machine['vectors']}), threads a run: {machine['threads']}; "
         f"torch {machine['torch']}, Torch-Pruning {machine['torch-pruning']}."
     )
 
@@ -89,20 +87,32 @@ def targets(all_results: Iterable[Results]) -> str:
 def _comparisons(results: Results, keep: float) -> Iterator[tuple[str, str, str, str, bool]]:
     """prunekit's row is its default, where that was run. Other rows are picked by their mean on validation."""
     rows = [row for row in results["rows"] if row["keep"] == keep]
-    own, peers = (sorted((r for r in rows if r["side"] == side), key=_preference) for side in _SIDES)
+    own, peers = (
+        sorted((row for row in rows if row["side"] == side), key=_preference) for side in ("prunekit", "Torch-Pruning")
+    )
     if not own:
         return
     ours, case = own.pop(), (results["problem"], keep)
-    label, score, dense = ours["label"], mean(ours, "test"), mean(_dense(results), "test")
-    if case in _TOLERANCE or case in _LEAST:
-        allowed = _TOLERANCE.get(case) or round(dense - _LEAST[case], 3)
-        yield label, "dense", f"{score - dense:+.2f}", f"at least -{allowed}", round(score - dense, 6) >= -allowed
+    label = ours["label"]
+    if case in _LEAST:
+        lead = round(mean(ours, "test") - _LEAST[case], 6)
+        yield label, f"a score of {_LEAST[case]}", f"{lead:+.2f}", "at least 0", lead >= 0
+    if case in _TOLERANCE:
+        lead = _lead(ours, _dense(results))
+        yield label, "dense", f"{lead:+.2f}", f"at least -{_TOLERANCE[case]}", lead >= -_TOLERANCE[case]
     for other in [*peers[-1:], *own[-1:] * (ours["method"]["kind"] == "auto")]:
-        lead, noise = score - mean(other, "test"), max(spread(ours, "test"), spread(other, "test"))
+        lead, noise = _lead(ours, other), max(spread(ours, "test"), spread(other, "test"))
         if other in peers:
             yield label, other["label"], f"{lead:+.2f}", f"over the spread, {noise:.2f}", lead > noise
         else:
             yield label, other["label"], f"{lead:+.2f}", f"at least -{noise:.2f}, the spread", lead >= -noise
+
+
+def _lead(row: Row, other: Row) -> float:
+    """The difference of the test means, over the seeds that both have. A single dense model stands for every seed."""
+    seeds = len(row["runs"]) if other["method"]["kind"] == "dense" else min(len(row["runs"]), len(other["runs"]))
+    ours, theirs = (mean({"runs": each["runs"][:seeds]}, "test") for each in (row, other))
+    return round(ours - theirs, 6)
 
 
 def _preference(row: Row) -> tuple[bool, float]:

@@ -133,8 +133,8 @@ def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validati
 
     assert main(["--only", "docs", "--results", str(tmp_path), "--page", str(page)]) == 0
     text = page.read_text()
-    assert "| 50% | chosen | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
-    assert "| chosen | dense | -2.00 | at least -0.1 | no |" in text
+    assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
+    assert "| chosen | a score of 90.92 | -0.92 | at least 0 | no |" in text
     assert "| chosen | peer | +1.50 | over the spread, 2.00 | no |" in text
     assert (text.count("kept"), text.count("old")) == (3, 0)
     tables.fill(page, [results])
@@ -154,6 +154,31 @@ def test_new_rows_join_stored_ones_only_where_the_dense_models_are_the_same():
     expected = [("dense", 91, 24), ("peer", 4, 4), ("ours", 3, 4), ("old", 2, 6)]
     assert [(label, run["test"], run["latency_ms"]) for label, run in found] == expected
     assert protocol.merged(stored, other := results([90], *rows)) == other
+
+
+def test_a_row_with_fewer_seeds_is_compared_on_those_seeds():
+    def results(dense_tests, row):
+        return {
+            "problem": "detector",
+            "setup": {},
+            "rows": [result_row("dense", "reference", 1.0, 9, dense_tests), row],
+        }
+
+    stored = results([30, 32, 40], result_row("peer", "Torch-Pruning", 0.5, 1, [20, 21, 22]))
+    text = tables.targets(
+        [protocol.merged(stored, results([30, 32], result_row("ours", "prunekit", 0.5, 1, [30, 31])))]
+    )
+    assert "| ours | dense | -0.50 | at least -0.5 | yes |" in text
+    assert "| ours | peer | +10.00 | over the spread, 1.00 | yes |" in text
+    fewer = protocol.merged(stored, results([30], result_row("ours", "prunekit", 0.5, 1, [30])))
+    assert [run["test"] for run in fewer["rows"][0]["runs"]] == [30, 32, 40]
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("peer", [0.5, 0.7]), ("dense", [1e-2])])
+def test_given_rates_replace_the_search_but_not_the_dense_rate(kind, expected):
+    store = SimpleNamespace(problem=Classifier(), trained=lambda run: {"val": run.lr})
+    best, tried = protocol.search(store, Row("row", "side", 0.5, [Method(kind)]), seed=0, rates=[0.5, 0.7])
+    assert ([record["val"] for record in tried], best.lr) == (expected, expected[-1])
 
 
 def test_missing_data_is_refused_before_any_run(tmp_path, capsys):
