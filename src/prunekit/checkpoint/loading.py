@@ -15,6 +15,7 @@ from prunekit.errors import CheckpointError, ConfigError
 from prunekit.utils.files import PathLike
 from prunekit.utils.libraries import library_function
 from prunekit.utils.names import listing, plain
+from prunekit.utils.torch_compat import with_versions
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,7 +43,8 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
         )
     weights = {ours: state[theirs] for ours, theirs in names.items()}
     resize_to_match(built, weights, plan, source=source, names=names)
-    built.load_state_dict({**built.state_dict(), **weights}, **({} if _is_strict(built) else {"strict": False}))
+    whole = with_versions({**built.state_dict(), **weights}, built)
+    built.load_state_dict(whole, **({} if _is_strict(built) else {"strict": False}))
     return built
 
 

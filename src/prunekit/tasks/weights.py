@@ -13,6 +13,7 @@ from prunekit.checkpoint.prefixes import match_prefix
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
 from prunekit.utils.names import listing, plain
+from prunekit.utils.torch_compat import with_versions
 
 State = Mapping[str, Any]
 _BACKBONE_ADVICE = "To load a backbone alone from a classifier's weights, pass them as backbone_weights instead."
@@ -91,7 +92,7 @@ def _load(
             f"{source} has other sizes than this network: '{wrong[0]}' is {list(state[wrong[0]].shape)}, not "
             f"{list(ours[wrong[0]].shape)}. Name the model that it belongs to; if it is pruned, pass it as checkpoint."
         )
-    missing, extra = net.load_state_dict(state, strict=False, assign=assign)
+    missing, extra = net.load_state_dict(with_versions(state, net), strict=False, assign=assign)
     if missing := [key for key in missing if key not in optional and not may_be_absent(key)]:
         raise CheckpointError(
             f"{source} lacks these layers: {_layers(missing)}. {advice or 'Give weights of this architecture.'}"

@@ -1,6 +1,8 @@
 """Every private name of torch and torchvision that prunekit uses, each with the reason that no public one serves."""
 
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -61,6 +63,17 @@ def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The public way to tell is `state_dict`, which runs the user's hooks."""
     return module._non_persistent_buffers_set
+
+
+def with_versions(weights: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
+    """`weights` with the modules' versions, which a `state_dict` hides in an attribute. MNASNet loads none without.
+
+    Where a key is not the module's, its parts get no version, and so rename the keys of their older releases.
+    """
+    own, versioned = module.state_dict(keep_vars=True), OrderedDict(weights)
+    versions, is_current = getattr(own, "_metadata", {}), weights.keys() <= own.keys()
+    vars(versioned)["_metadata"] = {path: entry for path, entry in versions.items() if is_current or not path}
+    return versioned
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -16,6 +16,7 @@ from prunekit.surgery.tensors import slots
 from prunekit.utils.files import PathLike
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.names import listing, plain
+from prunekit.utils.torch_compat import with_versions
 
 
 def make_teacher(student: nn.Module, teacher: nn.Module | None, checkpoint: PathLike | None) -> nn.Module:
@@ -76,4 +77,4 @@ def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> No
         and slot.tensor.shape != renamed[key].shape
     }
     resize(module, shapes)
-    module.load_state_dict(renamed)
+    module.load_state_dict(with_versions(renamed, module))
