@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*tables.METRICS, "docs"], help="these cases; docs only redraws")
     parser.add_argument("--rows", nargs="+", default=[""], help="beside dense, only rows whose names hold one of these")
-    parser.add_argument("--seeds", type=int, default=4, help="at most so many of each case's seeds")
+    parser.add_argument("--seeds", type=int, help="at most so many of each case's seeds")
     parser.add_argument("--rates", type=float, nargs="+", default=[], help="learning rates, in place of each case's")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     for folder, (default, holds) in _FOLDERS.items():
@@ -61,8 +61,8 @@ def main(arguments: list[str] | None = None) -> int:
             chosen = [row for row in table[1:] if any(part in row.label for part in options.rows)]
             if not chosen:
                 parser.error(f"--rows names no row of {kind.name}: {sorted({row.label for row in table})}.")
-            studies.append((kind(root), [table[0], *chosen], list(range(min(seeds, options.seeds)))))
-    if min(options.jobs, options.seeds) < 1 or any(rate <= 0 for rate in options.rates):
+            studies.append((kind(root), [table[0], *chosen], list(range(seeds))[: options.seeds]))
+    if any(value is not None and value <= 0 for value in (options.jobs, options.seeds, *options.rates)):
         parser.error("--jobs and --seeds must be at least 1, and --rates positive.")
     if not options.page.is_file():
         parser.error(f"There is no page at {options.page}.")

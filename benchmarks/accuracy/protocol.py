@@ -97,9 +97,9 @@ def measure(
 
 def merged(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """`new`, with the other rows of `stored` if both started from the same dense models, which then score alike."""
-    both = list(zip(stored["rows"][0]["runs"], new["rows"][0]["runs"], strict=False))  # seeds count from 0
-    if stored["setup"] != new["setup"] or any(old[key] != now[key] for old, now in both for key in ("val", "test")):
+    if stored["setup"] != new["setup"] or not _score_alike(stored["rows"][0], new["rows"][0]):
         return new
+    both = list(zip(stored["rows"][0]["runs"], new["rows"][0]["runs"], strict=False))
     # Only networks that took turns can be compared, and the dense ones took part both times.
     drift = sum(now["latency_ms"] for _, now in both) / sum(old["latency_ms"] for old, _ in both)
     rows = {}
@@ -108,9 +108,15 @@ def merged(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         rows[row["keep"], row["label"]] = {**row, "runs": runs}
     for row in new["rows"]:
         key = row["keep"], row["label"]
-        is_stored_with_more_seeds = row is new["rows"][0] and len(row["runs"]) < len(rows[key]["runs"])
-        rows[key] = rows[key] if is_stored_with_more_seeds else row
+        old = rows.get(key, row)
+        rows[key] = old if len(old["runs"]) > len(row["runs"]) and _score_alike(old, row) else row
     return {**new, "rows": sorted(rows.values(), key=lambda row: (-row["keep"], _SIDES.index(row["side"])))}
+
+
+def _score_alike(row: dict[str, Any], other: dict[str, Any]) -> bool:
+    """On the seeds that both have, which count from 0."""
+    both = zip(row["runs"], other["runs"], strict=False)
+    return all(one[key] == two[key] for one, two in both for key in ("val", "test"))
 
 
 def _machine() -> dict[str, Any]:

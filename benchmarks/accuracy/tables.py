@@ -101,17 +101,21 @@ def _comparisons(results: Results, keep: float) -> Iterator[tuple[str, str, str,
         lead = _lead(ours, _dense(results))
         yield label, "dense", f"{lead:+.2f}", f"at least -{_TOLERANCE[case]}", lead >= -_TOLERANCE[case]
     for other in [*peers[-1:], *own[-1:] * (ours["method"]["kind"] == "auto")]:
-        lead, noise = _lead(ours, other), max(spread(ours, "test"), spread(other, "test"))
+        lead, noise = _lead(ours, other), max(spread(row, "test") for row in _on_shared_seeds(ours, other))
         if other in peers:
             yield label, other["label"], f"{lead:+.2f}", f"over the spread, {noise:.2f}", lead > noise
         else:
             yield label, other["label"], f"{lead:+.2f}", f"at least -{noise:.2f}, the spread", lead >= -noise
 
 
-def _lead(row: Row, other: Row) -> float:
-    """The difference of the test means, over the seeds that both have. A single dense model stands for every seed."""
+def _on_shared_seeds(row: Row, other: Row) -> list[Row]:
+    """Both rows, with the seeds that both have. A single dense model stands for every seed."""
     seeds = len(row["runs"]) if other["method"]["kind"] == "dense" else min(len(row["runs"]), len(other["runs"]))
-    ours, theirs = (mean({"runs": each["runs"][:seeds]}, "test") for each in (row, other))
+    return [{"runs": each["runs"][:seeds]} for each in (row, other)]
+
+
+def _lead(row: Row, other: Row) -> float:
+    ours, theirs = (mean(each, "test") for each in _on_shared_seeds(row, other))
     return round(ours - theirs, 6)
 
 

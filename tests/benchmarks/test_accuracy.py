@@ -169,9 +169,12 @@ def test_a_row_with_fewer_seeds_is_compared_on_those_seeds():
         [protocol.merged(stored, results([30, 32], result_row("ours", "prunekit", 0.5, 1, [30, 31])))]
     )
     assert "| ours | dense | -0.50 | at least -0.5 | yes |" in text
-    assert "| ours | peer | +10.00 | over the spread, 1.00 | yes |" in text
+    assert "| ours | peer | +10.00 | over the spread, 0.71 | yes |" in text
     fewer = protocol.merged(stored, results([30], result_row("ours", "prunekit", 0.5, 1, [30])))
     assert [run["test"] for run in fewer["rows"][0]["runs"]] == [30, 32, 40]
+    for score, expected in ((20, [20, 21, 22]), (25, [25])):  # a changed score makes the stored seeds stale
+        again = protocol.merged(stored, results([30], result_row("peer", "Torch-Pruning", 0.5, 1, [score])))
+        assert [run["test"] for run in again["rows"][1]["runs"]] == expected
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("peer", [0.5, 0.7]), ("dense", [1e-2])])
