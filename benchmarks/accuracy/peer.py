@@ -13,7 +13,8 @@ from benchmarks.accuracy.meters import flops
 from benchmarks.accuracy.problems import Problem
 from prunekit.errors import BudgetError
 
-Removed = tuple[tuple[str, tuple[int, ...]], ...]  # (a group's first layer, the output channels that go)
+Root = tuple[str, bool]  # a group's first layer, and whether its outputs are meant: for heads, it is a reader's inputs
+Removed = tuple[tuple[Root, tuple[int, ...]], ...]  # the channels that go
 
 _IMPORTANCE = {"magnitude": tp.importance.GroupMagnitudeImportance, "taylor": tp.importance.GroupTaylorImportance}
 _SCOPES = {
@@ -86,8 +87,10 @@ def prune_with_peer(
             forward_fn=problem.raw_outputs,
             **_SCOPES[scope],
         )
-        roots = [group[0] for group in pruner.step(interactive=True)]
-        return tuple((names[root.dep.target.module], tuple(sorted(root.idxs))) for root in roots)
+        return tuple(
+            ((names[dep.target.module], pruner.DG.is_out_channel_pruning_fn(dep.handler)), tuple(sorted(channels)))
+            for dep, channels in (group[0] for group in pruner.step(interactive=True))
+        )
 
     @cache
     def cost(removed: Removed) -> int:
@@ -104,10 +107,10 @@ def prune_with_peer(
     # milder ratio wherever that still fits.
     removed = choice(ratio)
     for milder in range(ratio - 1, ratio // 2, -1):
-        for name, _ in removed if widen_early else reversed(removed):
+        for root, _ in removed if widen_early else reversed(removed):
             if cost(removed) >= _CLOSE_ENOUGH * budget:
                 return finished(removed)
-            wider = tuple({**dict(removed), name: dict(choice(milder)).get(name, ())}.items())
+            wider = tuple({**dict(removed), root: dict(choice(milder)).get(root, ())}.items())
             if cost(removed) < cost(wider) <= budget:
                 removed = wider
     return finished(removed)
@@ -116,5 +119,5 @@ def prune_with_peer(
 def _cut(problem: Problem, dense: nn.Module, removed: Removed) -> nn.Module:
     net = copy.deepcopy(dense).eval()
     graph = tp.DependencyGraph().build_dependency(net, problem.example(), forward_fn=problem.raw_outputs)
-    graph.load_pruning_history([(name, True, list(channels)) for name, channels in removed if channels])
+    graph.load_pruning_history([(*root, list(channels)) for root, channels in removed if channels])
     return net

@@ -206,6 +206,16 @@ def tiny_transformer(problem):
     return pretrained._Logits(getattr(library, f"{family}ForImageClassification")(config))
 
 
+def test_the_peer_takes_heads_and_leaves_the_embedding_whole():
+    problem = pretrained.FlowersDinov2(size=32)
+    problem.example = lambda: torch.zeros(1, 3, 32, 32)
+    options = {"importance": "magnitude", "scope": "uniform", "whole_embedding": True}
+    pruned = prune_with_peer(problem, tiny_transformer(problem), 0.75, (), **options)
+    shapes = [layer.weight.shape for name, layer in pruned.named_modules() if name.endswith("o_proj")]
+    assert [outputs for outputs, _ in shapes] == [64, 64]
+    assert all(inputs < 64 and inputs % 8 == 0 for _, inputs in shapes)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "network", "table"),
