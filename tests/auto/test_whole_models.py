@@ -34,7 +34,9 @@ def test_the_pair_fits_one_model_of_each_family(name):
     example = zoo.images(name, module.net, 1)
     dense = prunekit.count(module.net, example).flops
     callback = AutoPruningCallback(keep=0.8, samples=8, round_to=1)
-    fit(module, callback, DistillationCallback(), data=[zoo.images(name, module.net, 2) for _ in range(4)], max_steps=3)
+    batches = [zoo.images(name, module.net, 2) for _ in range(4)]
+    # Unclipped, an untrained SSD300 diverges in three steps, with or without the callbacks.
+    fit(module, callback, DistillationCallback(), data=batches, max_steps=3, gradient_clip_val=1.0)
     assert 0.7 < prunekit.count(module.net, example).flops / dense <= 0.801
     assert torch.stack(module.losses).isfinite().all()
 
