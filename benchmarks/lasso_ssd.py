@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset
 import prunekit
 from benchmarks.pages import markdown_table, put
 from prunekit.data import VOCDataModule
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.repair import repair

@@ -15,14 +15,14 @@ from benchmarks.accuracy.pretrained import ImageNetSample
 from benchmarks.accuracy.workers import prepare_process
 from benchmarks.pages import markdown_table, put
 from prunekit import trace
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.auto.method import AutoMethod
-from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.auto.widths import choose_widths
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.reconstruction import Reconstruction
+from prunekit.utils.progress import Progress
 
 
 def models(problem: ImageNetSample, keep: float) -> Iterator[tuple[str, nn.Module]]:

@@ -1,9 +1,7 @@
 """PyTorch Lightning callbacks that make a trained vision model smaller and faster."""
 
-import sys
 from typing import TYPE_CHECKING
 
-from prunekit.moved import MovedModules
 from prunekit.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -33,6 +31,8 @@ if TYPE_CHECKING:
     from prunekit.pruning.pruner import Pruner as Pruner
     from prunekit.pruning.resources import Resource as Resource
     from prunekit.utils.gpus import least_busy_gpus as least_busy_gpus
+
+__version__ = "0.2.0"
 
 # Imported on first use, so that the algorithms load without Lightning and the command line starts quickly.
 _HOMES = {
@@ -65,5 +65,3 @@ _HOMES = {
 }
 __all__ = list(_HOMES)
 __getattr__, __dir__ = lazy_names(__name__, {**_HOMES, "connectors": "connectors", "losses": "losses"})
-
-sys.meta_path.append(MovedModules())

@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
+from prunekit import __version__
 from prunekit.commands import COMMANDS
 from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, is_misconfiguration, nearest
 from prunekit.utils.terminal import escape_lines, show
@@ -30,7 +30,7 @@ _NOISE = (
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "--version"):
-        print(f"prunekit {version('prunekit')}" if name == "--version" else _usage())
+        print(f"prunekit {__version__}" if name == "--version" else _usage())
         return 0
     try:
         if name not in COMMANDS:

@@ -9,9 +9,9 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, Mode
 import prunekit
 from prunekit.errors import ConfigError
 from prunekit.trainer.run import validations_left
-from tests.callbacks.test_copies import AveragingCallback
 from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
 from tests.oracles import leftovers, torch_macs
+from tests.trainer.test_copies import AveragingCallback
 
 X, _ = dataset(8).tensors
 

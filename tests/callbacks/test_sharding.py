@@ -8,9 +8,9 @@ from pytorch_lightning.strategies import ModelParallelStrategy
 
 import prunekit
 from prunekit.errors import UnsupportedError
-from tests.callbacks.ddp_runs import Unshuffled
-from tests.callbacks.test_ranks import X, on_two_ranks
 from tests.modules import Classifier, Residual, fit, trainer
+from tests.trainer.ddp_runs import Unshuffled
+from tests.trainer.test_ranks import X, on_two_ranks
 
 
 class Sharded(Unshuffled):

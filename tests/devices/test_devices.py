@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import prunekit
-from prunekit.graph.program import Program, Result, Step
+from prunekit.program import Program, Result, Step
 from prunekit.utils.isolation import exact_float32
 from tests.modules import Residual, dataset
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import prunekit
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.repair import repair
 from tests.graph import attention_models as models

@@ -42,7 +42,7 @@ def assert_true_figures(report, module, sample=SAMPLE):
 def test_alone_it_prints_logs_and_writes_the_cost_of_one_sample(capsys):
     run = fit(Classifier(), FLOPsReportCallback(dirpath="out"), max_steps=2, logger=CSVLogger("logs"))
     written = json.loads(Path("out/report.json").read_text())
-    assert (written["format"], written["version"], written["input_shapes"]) == ("prunekit-report", 2, [[1, 3, 6, 6]])
+    assert (written["format"], written["version"], written["input_shapes"]) == ("prunekit-report", 3, [[1, 3, 6, 6]])
     assert written["dense"] == written["pruned"]
     assert (written["dense"]["macs"], written["dense"]["flops"]) == (DENSE_MACS, 2 * DENSE_MACS)
     assert written["dense"]["activations"] == 36 * (16 + 24 + 16 + 32) + 4

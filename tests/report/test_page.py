@@ -7,7 +7,7 @@ from torch import nn
 
 import prunekit
 from prunekit.cost.timing import time_in_turns
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.report import compare, table
 from prunekit.report.numbers import short
 from prunekit.report.page import page

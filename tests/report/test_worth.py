@@ -16,7 +16,7 @@ from pytorch_lightning.loggers import CSVLogger
 import prunekit
 from prunekit import FLOPsReportCallback
 from prunekit.errors import PrunekitWarning
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.report import Report, compare, table
 from prunekit.report.page import page
 from prunekit.report.record import Point, Stage

@@ -13,11 +13,11 @@ from prunekit.cost.widths import RESOURCES
 from prunekit.graph import Graph, Group
 from prunekit.graph.groups import Units
 from prunekit.graph.layers import weight_axes
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.origins import origin_of
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Analysis:
 
     def count_earlier_cuts(self, model: nn.Module) -> None:
         """Make shares relative to `model` as it was built, where it had been pruned before it was traced."""
-        places, counts = slots(model), self._traced_counts.astype(float)
+        places, counts = named_tensors(model), self._traced_counts.astype(float)
         # A layer that writes one group alone tells its dense width exactly, so those have the last word.
         for layer in sorted(self.graph.layers.values(), key=lambda layer: -len(np.unique(self._places(layer.outputs)))):
             slot, axis = places[layer.weight], weight_axes(layer.kind)[1] if layer.groups == 1 else 0

@@ -1,6 +1,5 @@
 """Building an analysis: tracing a model on each of its routes, rehearsing the groups, and pricing them."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,13 +11,14 @@ from prunekit.cost.counting import measure
 from prunekit.cost.widths import cost_models
 from prunekit.errors import TraceError
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program
 from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.samples import per_sample
 from prunekit.graph.tracer import Watch
+from prunekit.program import Program
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import analysis_copy, set_path
+from prunekit.utils.model_copies import analysis_copy, set_mode
 from prunekit.utils.options import as_patterns, excluded_paths
 
 _RANDOM_PASSES = 6
@@ -52,7 +52,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
 
     def add(path: Route) -> None:
         # A path may need what was not given, as a detector's training path needs targets.
-        with contextlib.suppress(Exception):
+        with suppress_model_errors():
             route = (path.training, tuple(call.layer for call in _follow(tracer, copy, path).calls))
             if route not in seen:
                 seen.add(route)
@@ -78,7 +78,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
 
 
 def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
-    set_path(copy, training=path.training)
+    set_mode(copy, training=path.training)
     with isolated(path.seed), tracer.watch(copy, samples=path.program.samples) as watch:
         result = path.program.run(copy)
         watch.freeze_outputs(None if path.ignore_outputs else result)
@@ -87,10 +87,10 @@ def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
 
 
 def _smallest_that_runs(copy: nn.Module, whole: Program, training: bool) -> Program | None:
-    set_path(copy, training=training)
+    set_mode(copy, training=training)
     with isolated():
         for program in per_sample(whole, copy):
-            with contextlib.suppress(Exception):
+            with suppress_model_errors():
                 program.run(copy)
                 return program
     return None

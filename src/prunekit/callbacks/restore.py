@@ -12,7 +12,7 @@ from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.other_callbacks import averaged_copies
 from prunekit.trainer.spawn import return_pruned_model_to_parent
 from prunekit.utils.files import PathLike, is_file
@@ -74,7 +74,7 @@ class RestorePrunedCallback(PrunekitCallback):
         users_hook(checkpoint)
         # A module may leave frozen layers out of its checkpoints, and could not rebuild those that were refitted.
         if omitted := self._refitted - checkpoint.get("state_dict", {}).keys():
-            tensors = slots(pl_module)
+            tensors = named_tensors(pl_module)
             checkpoint["state_dict"].update({key: tensors[key].tensor.detach() for key in omitted & tensors.keys()})
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:

@@ -14,7 +14,7 @@ from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.utils.files import PathLike
 from prunekit.utils.libraries import library_function
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.torch_compat import with_versions
 
 M = TypeVar("M", bound=nn.Module)
@@ -36,7 +36,7 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
     plan = stored_plan(checkpoint, source)
     built = build_model(model, checkpoint, path) if isinstance(model, type) else model
     state, names = _fit_keys(built, weights_in(checkpoint, source), prefix, source)
-    if plan and plan.kept and plan.kept.keys().isdisjoint(map(plain, state)):
+    if plan and plan.kept and plan.kept.keys().isdisjoint(map(without_compile_wrapper, state)):
         raise CheckpointError(
             f"The plan in {source} is not that of its weights, which have no {listing(plan.kept, 3)}. "
             "Save `Plan.of(model)` of the very model whose weights are saved."
@@ -58,10 +58,10 @@ def _fit_keys(
 ) -> tuple[Mapping[str, Any], dict[str, str]]:
     """The file's weights, in the naming that fits the model, and their key for each of the model's."""
     own = model.state_dict(keep_vars=True)
-    ours, ties = {plain(key): key for key in own}, _ties(own)
+    ours, ties = {without_compile_wrapper(key): key for key in own}, _ties(own)
     misfits = []
     for named in chain([state], _converted(model, state)):
-        theirs = {plain(key): key for key in named}
+        theirs = {without_compile_wrapper(key): key for key in named}
         match = match_prefix(ours, theirs, source, added=prefix, exact=True, optional=ties)
         # safetensors holds a tied tensor under one of its keys.
         stored = {name: [n for n in map(match.rename, (name, *ties.get(name, ()))) if n in theirs] for name in ours}
@@ -92,5 +92,5 @@ def _ties(state: Mapping[str, Any]) -> dict[str, list[str]]:
     keys: dict[Tensor, list[str]] = {}
     for key, value in state.items():
         if isinstance(value, Tensor):
-            keys.setdefault(value, []).append(plain(key))
+            keys.setdefault(value, []).append(without_compile_wrapper(key))
     return {key: shared for shared in keys.values() if len(shared) > 1 for key in shared}

@@ -16,7 +16,7 @@ from prunekit.surgery import shrink
 from prunekit.surgery.origins import Origin, origins
 from prunekit.surgery.parent_attributes import changed_numbers, dense_numbers_of, key_of
 from prunekit.utils.files import PathLike, read_bytes, write_text
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing, without_compile_wrapper
 
 FORMAT = "prunekit-plan"
 
@@ -50,10 +50,15 @@ class Plan:
         for key, origin in origins(model).items():
             plan.from_dense &= origin["base"] == origin["dense"]
             if origin["kept"]:
-                plan.kept[plain(key)] = {axis: list(kept) for axis, kept in sorted(origin["kept"].items())}
-                plan.shapes[plain(key)] = list(origin["base"])
+                plan.kept[without_compile_wrapper(key)] = {
+                    axis: list(kept) for axis, kept in sorted(origin["kept"].items())
+                }
+                plan.shapes[without_compile_wrapper(key)] = list(origin["base"])
         for key, (dense, today) in changed_numbers(model).items():
-            plan.dense_attributes[plain(key)], plan.attributes[plain(key)] = dense, today
+            plan.dense_attributes[without_compile_wrapper(key)], plan.attributes[without_compile_wrapper(key)] = (
+                dense,
+                today,
+            )
         return plan
 
     def pruned_shape(self, key: str) -> list[int]:
@@ -67,7 +72,7 @@ class Plan:
                 raise CheckpointError(f"No key of the plan starts with {prefix!r}; it has {listing(self.kept, 3)}.")
             return model
         known = origins(model)
-        own_keys = {plain(key): key for key in known}
+        own_keys = {without_compile_wrapper(key): key for key in known}
         match = match_prefix(keys, own_keys, "The plan", removed=prefix, added=None if prefix is None else "")
         if match.missing:
             raise CheckpointError(
@@ -81,7 +86,10 @@ class Plan:
 
     def attributes_for(self, model: nn.Module, prefix: str, rename: Callable[[str], str]) -> dict[str, int]:
         """The attributes under `prefix`, by `model`'s keys. Raises unless it was built with the same numbers."""
-        modules = {plain(path): (path, module) for path, module in model.named_modules(remove_duplicate=False)}
+        modules = {
+            without_compile_wrapper(path): (path, module)
+            for path, module in model.named_modules(remove_duplicate=False)
+        }
         found = {}
         for key, value in self.attributes.items():
             owner, _, name = rename(key).rpartition(".")

@@ -14,8 +14,8 @@ from prunekit.errors import CheckpointError
 from prunekit.surgery import resize, shrink
 from prunekit.surgery.origins import ORIGINS, back_up_origins, origin_of, origins, set_origin
 from prunekit.surgery.parent_attributes import changed_numbers
-from prunekit.surgery.tensors import Slot, slots
-from prunekit.utils.names import plain
+from prunekit.surgery.tensors import Slot, named_tensors
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.torch_compat import ConvNd
 
 _MOST_IMAGE_CHANNELS = 4
@@ -25,7 +25,7 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], plan: Plan) ->
     """Give `model` the shapes and the values of all its tensors, as it or a copy of it had them under `plan`."""
     resize_to_match(model, tensors, plan, source="An earlier state")
     with torch.no_grad():
-        for key, slot in slots(model).items():
+        for key, slot in named_tensors(model).items():
             slot.tensor.copy_(tensors[key])
 
 
@@ -37,11 +37,18 @@ def resize_to_match(
     Tensors that `weights` leave out are cut as the plan says. After an error the model is untouched.
     """
     known = origins(model)
-    places = {key: slot for key, slot in slots(model).items() if key in known and isinstance(weights.get(key), Tensor)}
+    places = {
+        key: slot for key, slot in named_tensors(model).items() if key in known and isinstance(weights.get(key), Tensor)
+    }
     shapes = {key: list(weights[key].shape) for key in places}
     dense = {key: known[key]["dense"] for key in places}
     ours, theirs = _prefixes(names)
-    planned = {key: plain(names[key]) if key in names else theirs + plain(key).removeprefix(ours) for key in known}
+    planned = {
+        key: without_compile_wrapper(names[key])
+        if key in names
+        else theirs + without_compile_wrapper(key).removeprefix(ours)
+        for key in known
+    }
     indexed = plan if plan and plan.from_dense else None  # the indices of any other refer to a model that is gone
     for key, slot in places.items():
         if indexed and planned[key] in indexed.kept:
@@ -74,7 +81,7 @@ def resize_to_match(
 
 def _prefixes(names: Mapping[str, str]) -> tuple[str, str]:
     """The model's prefix, and the one that the file has in its place."""
-    ours, theirs = (plain(key) for key in next(iter(names.items()), ("", "")))
+    ours, theirs = (without_compile_wrapper(key) for key in next(iter(names.items()), ("", "")))
     rests = (ours.removeprefix(start) for start in prefixes(ours))
     shared = next((rest for rest in rests if f".{theirs}".endswith(f".{rest}")), "")
     return ours.removesuffix(shared), theirs.removesuffix(shared)

@@ -2,7 +2,7 @@
 
 from prunekit.errors import CheckpointError
 
-VERSION = 2
+VERSION = 3
 
 
 def check_version(version: object, newest: int, source: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import ImageDraw
 from torch import Tensor
 
-from prunekit.commands.shared.trainer_cli import build_cli
+from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
 from prunekit.data.detection import DetectionDataModule
 from prunekit.data.images import load_image

@@ -16,7 +16,7 @@ from prunekit.commands.shared.example_input import add_shape_option, noise_for, 
 from prunekit.commands.shared.loading import Loaded, add_model_options, load
 from prunekit.errors import CheckpointError, ConfigError, DataError, is_misconfiguration, warn
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.report import Report, compare, save
 from prunekit.report.groups import frozen_among, layer_limits
 from prunekit.report.history import History, scalar_metrics

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prunekit.commands.shared.trainer_cli import build_cli
+from prunekit.commands.trainer_cli import build_cli
 
 
 def main(argv: Sequence[str]) -> None:

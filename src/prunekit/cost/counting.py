@@ -10,14 +10,15 @@ from torch.overrides import TorchFunctionMode
 
 from prunekit.cost.formulas import LINEAR, MACS
 from prunekit.errors import TraceError
-from prunekit.graph.layers import op_name
-from prunekit.graph.program import Program, does_not_run
 from prunekit.graph.recurrent import unrolled
 from prunekit.graph.samples import per_sample
+from prunekit.program import Program, does_not_run
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import set_path, working_copy
-from prunekit.utils.names import plain
+from prunekit.utils.model_copies import set_mode, working_copy
+from prunekit.utils.names import without_compile_wrapper
+from prunekit.utils.ops import op_name
 from prunekit.utils.torch_compat import TorchDispatchMode
 
 
@@ -56,12 +57,13 @@ def measure(copy: nn.Module, programs: Sequence[Program]) -> tuple[Cost, Program
     failures = []
     for training in (False, True):
         for whole in programs:
-            set_path(copy, training=training)
+            set_mode(copy, training=training)
             with isolated():
                 for program in per_sample(whole, copy):
                     try:
                         return _count_run(copy, program), program, training
                     except Exception as error:
+                        raise_machine_failure(error)
                         failure = error
             failures.append(failure)
     raise TraceError(does_not_run(programs[0].input_shapes(), failures[0])) from failures[0]
@@ -76,7 +78,9 @@ def _count_run(model: nn.Module, program: Program) -> Cost:
         params[key.rpartition(".")[0]] += parameter.numel()
     samples = program.samples
     layers = {
-        plain(path): Cost(counter.macs[path] // samples, params[path], counter.activations[path] // samples)
+        without_compile_wrapper(path): Cost(
+            counter.macs[path] // samples, params[path], counter.activations[path] // samples
+        )
         for path, _ in model.named_modules()
         if counter.macs[path] or params[path]
     }

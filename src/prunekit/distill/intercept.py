@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError, nearest
 from prunekit.utils.hooks import Hook, wrap_method
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.torch_compat import is_compiled, own_children
 
 
@@ -18,7 +18,7 @@ def modules_by_path(network: nn.Module) -> dict[str, nn.Module]:
     """Paths leave out the level that `torch.compile` adds, and lead to its wrapper."""
     found: dict[str, nn.Module] = {}
     for path, module in network.named_modules(remove_duplicate=False):
-        found.setdefault(plain(path), module)
+        found.setdefault(without_compile_wrapper(path), module)
     return found
 
 
@@ -33,7 +33,7 @@ def hookable_modules(network: nn.Module) -> dict[str, nn.Module]:
 
 def find_module(network: nn.Module, path: str, role: str) -> nn.Module:
     modules = modules_by_path(network)
-    module = modules.get(plain(path))
+    module = modules.get(without_compile_wrapper(path))
     if module is None:
         raise ConfigError(
             f"The {role} has no module {path!r}. Paths start at the {type(network).__name__} itself; "
@@ -41,7 +41,7 @@ def find_module(network: nn.Module, path: str, role: str) -> nn.Module:
         )
     if isinstance(module, nn.ModuleList | nn.ModuleDict) and type(module).forward is nn.Module.forward:
         raise ConfigError(f"The {role}'s {path!r} is a {type(module).__name__}, which is never called. Tap an item.")
-    if path and isinstance(modules[plain(path).rpartition(".")[0]], torch.jit.ScriptModule):
+    if path and isinstance(modules[without_compile_wrapper(path).rpartition(".")[0]], torch.jit.ScriptModule):
         raise ConfigError(f"The {role}'s {path!r} is inside TorchScript, where no hook runs. Tap the scripted module.")
     return module
 

@@ -11,8 +11,8 @@ from prunekit.checkpoint import plan_entry
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ExportError
 from prunekit.exporting.result import Shape
-from prunekit.graph.program import Program, Step, does_not_run
 from prunekit.graph.samples import per_sample
+from prunekit.program import Program, Step, does_not_run
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from prunekit.errors import ExportError
 from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel
-from prunekit.graph.layers import op_name
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.ops import op_name
 
 # One lower and wider than the example, and one higher and narrower. The rest are for models that refuse those.
 _SCALES = ((0.7, 1.15), (1.3, 0.6), (1.3, 1.6), (1.6, 1.3), (1.5, 1.5), (2.5, 2.5))

@@ -15,7 +15,7 @@ from prunekit.exporting.result import Exported
 from prunekit.surgery import regrow
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.nested import tensors_in
 
 
@@ -30,7 +30,8 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
         raise ExportError(f"{type(model).__name__} has no weights to save. Export it as .onnx or .pt2.")
     # The format refuses shared memory, so a tied tensor is stored under each of its keys.
     weights = {
-        plain(k): v.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for k, v in state.items()
+        without_compile_wrapper(k): v.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for k, v in state.items()
     }
     path.write_bytes(save(weights, {ENTRY: metadata(model, example_input, classes), "format": "pt"}))
 
@@ -38,7 +39,7 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
     with torch.inference_mode(False):
         load_pruned(reloaded, path, prefix="")
     for key, tensor in reloaded.state_dict().items():
-        saved = weights[plain(key)]
+        saved = weights[without_compile_wrapper(key)]
         if tensor.shape != saved.shape or not ((tensor.cpu() == saved) | saved.isnan()).all():
             raise ExportError(f"'{key}' does not come back from the file as it went in. Nothing was written.")
     if prepared is None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunekit.surgery.tensors import slots
-from prunekit.utils.torch_compat import ConvNd, OpOverload, OpOverloadPacket, qualified_name
+from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.torch_compat import ConvNd
 
 DEFORMABLE = "torchvision::deform_conv2d"
 KINDS = {
@@ -18,16 +18,6 @@ KINDS = {
     "linear": "linear",
     **dict.fromkeys(("matmul", "mm"), "matmul"),
 }
-
-
-def op_name(function: Callable[..., Any]) -> str:
-    """One name for every spelling of an op: `torch.add`, `x.add_` and `x + y` are all "add"."""
-    if isinstance(function, OpOverload):
-        function = function.overloadpacket
-    if isinstance(function, OpOverloadPacket):
-        return qualified_name(function).removeprefix("aten::").rstrip("_")
-    name = getattr(function, "__name__", "")
-    return function.__self__.__name__ if name == "__get__" else name.strip("_")  # type: ignore[attr-defined]
 
 
 class LayerCall(NamedTuple):
@@ -94,7 +84,7 @@ class WeightSources:
     def __init__(self, model: nn.Module) -> None:
         self.own: dict[str, Tensor] = {}
         self._sources = WeakIdKeyDictionary()
-        for key, slot in slots(model).items():
+        for key, slot in named_tensors(model).items():
             if slot.tensor not in self._sources:
                 self.own[key] = slot.tensor
                 self._sources[slot.tensor] = key

@@ -9,7 +9,7 @@ from torch import nn
 from prunekit.graph.findings import Findings, Layout, Product
 from prunekit.graph.groups import Layer
 from prunekit.graph.ledger import Labels
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 @dataclass
@@ -113,7 +113,7 @@ def tie_embeddings(findings: Findings, attentions: list[Attention], model: nn.Mo
 
 def _squared_weights(findings: Findings, model: nn.Module, root: np.ndarray) -> np.ndarray:
     """By root, the squares of the layers' weights that read or write it."""
-    totals, places = np.zeros(len(root)), slots(model)
+    totals, places = np.zeros(len(root)), named_tensors(model)
     for key in dict.fromkeys(layer.weight for layer in findings.layers.values()):
         weight = places[key].tensor.detach()
         for axis, labels in enumerate(findings.tensors.get(key, [])[:2]):

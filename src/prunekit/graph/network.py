@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from prunekit.graph.layers import op_name
-from prunekit.graph.program import Program, Result, Step, Weight
+from prunekit.program import Program, Result, Step, Weight
 from prunekit.utils.nested import addressed, map_nested
+from prunekit.utils.ops import op_name
 
 
 def network_of(program: Program) -> tuple[Program, set[str]]:

@@ -12,8 +12,8 @@ from prunekit.graph.groups import Layer
 from prunekit.graph.layers import LayerCall, layer_name
 from prunekit.graph.ledger import Axes, Birth, Labels
 from prunekit.graph.pass_state import Call, PassState
-from prunekit.graph.program import Program
 from prunekit.graph.reasons import OP, FreezeReason
+from prunekit.program import Program
 from prunekit.utils.user_code import users_line
 
 Rule = Callable[["Op"], None]

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from prunekit.graph.layers import WeightSources, op_name
-from prunekit.graph.program import Program, Result, Step, Weight
+from prunekit.graph.layers import WeightSources
+from prunekit.program import Program, Result, Step, Weight
 from prunekit.utils.nested import addressed, map_nested, tensors_in
+from prunekit.utils.ops import op_name
 
 
 class Recorder:

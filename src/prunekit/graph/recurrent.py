@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from prunekit.graph.layers import op_name
 from prunekit.utils.hooks import wrap_method
+from prunekit.utils.ops import op_name
 
 FLATTEN = "cudnn_rnn_flatten_weight"  # what `flatten_parameters` calls on a GPU
 

@@ -15,7 +15,7 @@ from prunekit.graph.op import FIXED_SIZE
 from prunekit.graph.reasons import EXCLUDED, IS_EXCLUDED, OP, OUTPUT, STRUCTURE, FreezeReason
 from prunekit.graph.tracer import Tracer
 from prunekit.surgery.parent_attributes import constant_buffers
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 @dataclass
@@ -118,7 +118,7 @@ def _mark_attention(graph: Graph, attention: Attention, unit_of: np.ndarray) -> 
 
 def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
     """The modules that never ran, and the parameters that no op touched in those that did."""
-    places = slots(model)
+    places = named_tensors(model)
     used, touched = ({id(places[key].tensor) for key in keys} for keys in (tracer.used, tracer.tensors))
     unseen = {}
     for path, module in model.named_modules():
@@ -142,7 +142,7 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[F
         reason_of[roots[reason_of[roots] < 0]] = len(reasons)
         reasons.append(reason)
 
-    places = slots(model)
+    places = named_tensors(model)
     excluded = {id(slot.tensor) for key, slot in places.items() if key.rpartition(".")[0] in tracer.excluded}
     for key, axes in tracer.tensors.items():
         for labels in axes:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.graph.program import Program, Step
+from prunekit.program import Program, Step
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import HookSet
 from prunekit.utils.nested import map_nested, tensors_in
@@ -67,8 +68,8 @@ def _batch_size(program: Program, model: nn.Module, example: Tensor) -> tuple[in
                 return 1, False
             if not layer.batch_first:
                 return example.shape[1], False
-    except Exception:
-        pass  # reported by the run that follows
+    except Exception as error:
+        raise_machine_failure(error)  # any other is reported by the run that follows
     finally:
         hooks.remove()
     return len(example), True

@@ -10,7 +10,6 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from prunekit.graph.findings import Findings
-from prunekit.graph.layers import op_name
 from prunekit.graph.ledger import Axes
 from prunekit.graph.multihead import written_out
 from prunekit.graph.op import Op
@@ -22,6 +21,7 @@ from prunekit.graph.rules import apply_rule
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
+from prunekit.utils.ops import op_name
 from prunekit.utils.torch_compat import (
     DisableTorchFunction,
     TorchDispatchMode,

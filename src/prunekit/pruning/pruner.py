@@ -16,7 +16,7 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.reconstruction import Repair

@@ -7,7 +7,7 @@ import numpy as np
 from prunekit.analysis import Analysis
 from prunekit.graph import Group
 from prunekit.report.record import AT_FLOOR, FROZEN, Frozen
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 
 def frozen_among(groups: Iterable[Group]) -> list[Frozen]:
@@ -19,7 +19,7 @@ def layer_limits(analysis: Analysis, floors: np.ndarray | None) -> dict[str, str
     counts, limits = analysis.counts(), {}
     for layer in analysis.graph.layers.values():
         if not (prunable := analysis.graph.groups_in(layer.outputs)):
-            limits[plain(layer.module)] = FROZEN
+            limits[without_compile_wrapper(layer.module)] = FROZEN
         elif floors is not None and (counts[prunable] <= floors[prunable]).all():
-            limits[plain(layer.module)] = AT_FLOOR
+            limits[without_compile_wrapper(layer.module)] = AT_FLOOR
     return limits

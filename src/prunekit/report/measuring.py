@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from prunekit.cost.counting import Cost, measure
 from prunekit.cost.timing import Spread, describe, time_in_turns
 from prunekit.errors import TraceError
-from prunekit.graph.program import Program, Step
+from prunekit.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
 from prunekit.surgery.origins import origins
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.surgery.widening import with_dense_shapes
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.nested import map_nested
 
 _LATENCY_ROUNDS = 15
@@ -90,11 +90,11 @@ def _widths(model: nn.Module) -> dict[str, int | None]:
         found = getattr(module, "out_channels", None) or getattr(module, "out_features", None)
         return found if isinstance(found, int) and getattr(module, "weight", None) is not None else None
 
-    return {plain(path): width(module) for path, module in model.named_modules()}
+    return {without_compile_wrapper(path): width(module) for path, module in model.named_modules()}
 
 
 def _weight_bytes(model: nn.Module) -> tuple[int, int]:
     """Dense and today's, with tied tensors counted once."""
-    places = slots(model)
+    places = named_tensors(model)
     tensors = {places[key].tensor: torch.Size(origin["dense"]).numel() for key, origin in origins(model).items()}
     return sum(dense * t.element_size() for t, dense in tensors.items()), sum(t.nbytes for t in tensors)

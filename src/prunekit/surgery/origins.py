@@ -11,7 +11,7 @@ from typing import TypedDict
 import torch
 from torch import nn
 
-from prunekit.surgery.tensors import AxisIndices, slots
+from prunekit.surgery.tensors import AxisIndices, named_tensors
 from prunekit.utils.torch_compat import own_buffers, own_children, own_parameters
 
 ORIGINS = "_prunekit_origins"
@@ -28,7 +28,7 @@ class Origin(TypedDict):
 def origins(model: nn.Module) -> dict[str, Origin]:
     """The origin of every tensor whose size is set, by state_dict key."""
     recover_origins(model)
-    places = slots(model).items()
+    places = named_tensors(model).items()
     return {key: origin_of(module, name) for key, (module, name, x) in places if not nn.parameter.is_lazy(x)}
 
 

@@ -13,7 +13,7 @@ from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
 from prunekit.surgery.origins import ORIGINS, back_up_origins, next_origin, origin_of, origins, recover_origins
 from prunekit.surgery.parent_attributes import changed_numbers, locate, set_number
-from prunekit.surgery.tensors import AxisIndices, in_layout_of, select, slots
+from prunekit.surgery.tensors import AxisIndices, in_layout_of, named_tensors, select
 from prunekit.utils.torch_compat import copy_gradient_hooks, put_tensor
 
 Kept = Mapping[str, AxisIndices]
@@ -32,7 +32,7 @@ def shrink(
     `attributes` are the new values of the numbers that parents keep about their children.
     Everything new is built before anything is replaced, so a failure leaves the model and the optimizers as they were.
     """
-    places = slots(model)
+    places = named_tensors(model)
     optimizers = list(optimizers)
     with torch.inference_mode(False), torch.no_grad():
         cuts = {places[key].tensor: axes for key, axes in kept.items()}
@@ -48,7 +48,7 @@ def shrink(
 
 def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]], attributes: Mapping[str, int] = {}) -> None:
     """Give tensors new shapes and no meaningful values, ahead of loading weights whose plan is not known."""
-    places = slots(model)
+    places = named_tensors(model)
     with torch.inference_mode(False), torch.no_grad():
         new = {}
         for key, shape in shapes.items():
@@ -73,7 +73,7 @@ def _install(
     recover_origins(model)
     located = locate(model, numbers)
     changed: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
-    for module, name, tensor in slots(model).values():
+    for module, name, tensor in named_tensors(model).values():
         if tensor in new:
             changed[module][name] = tensor
     attributes = {}
@@ -97,7 +97,7 @@ def _install(
 
 
 def _dense_shapes_of_shrunk(model: nn.Module) -> dict[str, list[int]]:
-    places = slots(model)
+    places = named_tensors(model)
     return {key: was["dense"] for key, was in origins(model).items() if was["dense"] != list(places[key].tensor.shape)}
 
 

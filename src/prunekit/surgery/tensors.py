@@ -23,7 +23,7 @@ class Slot(NamedTuple):
         return own_parameters(module).get(name) is tensor or own_buffers(module).get(name) is tensor
 
 
-def slots(model: nn.Module) -> dict[str, Slot]:
+def named_tensors(model: nn.Module) -> dict[str, Slot]:
     """Every parameter and persistent buffer by `state_dict` key. A tied tensor appears under each of its keys."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):

@@ -5,7 +5,7 @@ from torch import nn
 
 from prunekit.surgery.origins import origins
 from prunekit.surgery.shrink import regrow
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 def with_dense_shapes(copy: nn.Module) -> nn.Module:
@@ -13,10 +13,10 @@ def with_dense_shapes(copy: nn.Module) -> nn.Module:
 
     It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
     """
-    before = slots(copy)
+    before = named_tensors(copy)
     origin_by_key = origins(copy)
     grown = regrow(copy)
-    after = slots(copy)
+    after = named_tensors(copy)
     with torch.inference_mode(False), torch.no_grad():
         for key in grown:
             small, large, origin = before[key].tensor, after[key].tensor, origin_by_key[key]

@@ -12,7 +12,7 @@ from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.prefixes import match_prefix
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.torch_compat import with_versions
 
 State = Mapping[str, Any]
@@ -71,7 +71,7 @@ def _convolutions_and_norms(net: nn.Module) -> list[tuple[str, Any]]:
 
 def _without_prefix(state: State, ours: State, source: str) -> dict[str, Any]:
     """The entries under the prefix (`module.`, `net.`) that gives the most of our keys, without it."""
-    state = {plain(key): value for key, value in state.items() if isinstance(value, Tensor)}
+    state = {without_compile_wrapper(key): value for key, value in state.items() if isinstance(value, Tensor)}
     match = match_prefix(ours, state, source, removed="", tolerance=len(ours) / 2)
     if len(match.missing) > len(ours) / 2:
         return state

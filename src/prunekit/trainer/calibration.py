@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from prunekit.errors import ConfigError, UnsupportedError
-from prunekit.graph.program import Program, Step
+from prunekit.program import Program, Step
 from prunekit.pruning.calibration import Calibration
 from prunekit.trainer.batches import check_rereadable, training_batches
 from prunekit.trainer.distributed import ranks_of

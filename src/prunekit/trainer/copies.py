@@ -14,12 +14,12 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import load_tensors
 from prunekit.pruning.pruner import Pruner
 from prunekit.surgery.cut import Cut
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.copy_updates import Undo, UpdateDetector
 from prunekit.trainer.distributed import ranks_of
 from prunekit.trainer.module_pairs import Pair, find_pairs, held_by_user
 from prunekit.trainer.shadow_tensors import Shadow, cut_shadows, find_shadows, restart_shadows
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 
 class CopyFollower:
@@ -90,7 +90,9 @@ class CopyFollower:
         for pair in filter(self._is_updated, self.pairs):
             if pair.paths[1] is None:
                 original, copy = pair.modules
-                load_tensors(copy, {key: slot.tensor for key, slot in slots(original).items()}, Plan.of(original))
+                load_tensors(
+                    copy, {key: slot.tensor for key, slot in named_tensors(original).items()}, Plan.of(original)
+                )
 
     def _agree(self, *, is_needed: bool = False) -> None:
         """A copy may be updated on rank 0 alone, and DDP needs the module's shapes to be the same on every rank."""
@@ -136,20 +138,23 @@ class CopyFollower:
         plan, own_plan = Plan.of(original), Plan.of(copy)
         if plan.kept == own_plan.kept:
             return None
-        old = {key: slot.tensor for key, slot in slots(copy).items()}
+        old = {key: slot.tensor for key, slot in named_tensors(copy).items()}
         before = {key: tensor.detach().clone() for key, tensor in old.items()}
         addresses = {key: tensor.data_ptr() for key, tensor in old.items()}
         plan.apply(copy, prefix="")
-        ours, theirs = ({plain(key): slot.tensor for key, slot in slots(m).items()} for m in (copy, original))
-        refitted_keys = set(map(plain, refitted))
+        ours, theirs = (
+            {without_compile_wrapper(key): slot.tensor for key, slot in named_tensors(m).items()}
+            for m in (copy, original)
+        )
+        refitted_keys = set(map(without_compile_wrapper, refitted))
         with torch.no_grad():
             for key, tensor in ours.items():  # an average of the old weights is no use beside refitted neighbours
-                if plain(f"{path}.{key}".lstrip(".")) in refitted_keys:
+                if without_compile_wrapper(f"{path}.{key}".lstrip(".")) in refitted_keys:
                     tensor.copy_(theirs[key])
             # The update that is under way may already hold the old tensors.
             for key, tensor in [*held.items(), *old.items()]:
                 if tensor.data_ptr() == addresses.get(key):
-                    tensor.data = ours[plain(key)].data
+                    tensor.data = ours[without_compile_wrapper(key)].data
         self.on_change()
 
         def undo() -> None:

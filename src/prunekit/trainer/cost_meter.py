@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 from prunekit.analysis import Analysis
 from prunekit.cost.counting import measure
 from prunekit.errors import ConfigError
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.report import Report, compare
 from prunekit.report.measuring import one_sample
 from prunekit.trainer.dry_step import inert_copy

@@ -11,14 +11,14 @@ import torch
 
 from prunekit.errors import UnsupportedError
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program
 from prunekit.graph.recorder import Recorder
+from prunekit.program import Program
 from prunekit.trainer.compat import attach_trainer, attached_trainer
 from prunekit.trainer.hidden_updates import HiddenUpdates
 from prunekit.trainer.module_pairs import find_pairs
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import eager, forked_rng
-from prunekit.utils.model_copies import SharedByCopies, scratch_copy, set_path
+from prunekit.utils.model_copies import SharedByCopies, scratch_copy, set_mode
 from prunekit.utils.nested import map_nested
 
 _SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")
@@ -112,7 +112,7 @@ class StepRecorder:
     def __init__(self, trainer: pl.Trainer, known: Program | None) -> None:
         self.trainer, self.known = trainer, known
         self.module = inert_copy(trainer.lightning_module, share_parameters=False)
-        set_path(self.module, training=True)
+        set_mode(self.module, training=True)
         self._pairs = find_pairs(self.module, ())
 
         def stop(*args: Any, **kwargs: Any) -> None:

@@ -11,12 +11,12 @@ from torch import nn
 from prunekit.analysis.rehearsal import Route
 from prunekit.errors import warn
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program, Step
 from prunekit.graph.recorder import Recorder
+from prunekit.program import Program, Step
 from prunekit.trainer.compat import is_users_method
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import set_path
+from prunekit.utils.model_copies import set_mode
 from prunekit.utils.nested import items_of
 from prunekit.utils.user_code import raised_at
 
@@ -75,7 +75,7 @@ def _guesses(copy: nn.Module, method: str, batch: Any, inputs: list[Step]) -> It
 
 def _trace(copy: nn.Module, tracer: Tracer, method: str, args: Any, kwargs: dict[str, Any]) -> list[Route]:
     recorder = Recorder()
-    set_path(copy, training=False)
+    set_mode(copy, training=False)
 
     def traced(*args: Any, **kwargs: Any) -> None:
         with tracer.watch(copy, recorder=recorder) as watch:

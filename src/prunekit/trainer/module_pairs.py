@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.surgery.origins import origin_of
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.compat import is_lightning
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 OWN_PACKAGES = ("prunekit.", "lightning.", "lightning_fabric.", "lightning_utilities.", "pytorch_lightning.")
 
@@ -39,11 +39,14 @@ def find_pairs(model: nn.Module, outside: Iterable[nn.Module]) -> list[Pair]:
     candidates += [(None, module) for root in outside for module in root.modules() if module not in own]
     alike = defaultdict(list)
     for path, module in candidates:
-        tensors = slots(module)
+        tensors = named_tensors(module)
         if any(slot.tensor.ndim > 1 for slot in tensors.values()) and not any(
             map(nn.parameter.is_lazy, module.parameters())
         ):
-            shapes = tuple((plain(key), *origin_of(slot.module, slot.name)["dense"]) for key, slot in tensors.items())
+            shapes = tuple(
+                (without_compile_wrapper(key), *origin_of(slot.module, slot.name)["dense"])
+                for key, slot in tensors.items()
+            )
             alike[shapes].append((path, module))
     total, listed = (
         _size(model),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.surgery.cut import Cut
-from prunekit.surgery.tensors import select, slots
+from prunekit.surgery.tensors import named_tensors, select
 from prunekit.trainer.module_pairs import are_similar
 
 
@@ -20,7 +20,7 @@ class Shadow(NamedTuple):
 
 def find_shadows(model: nn.Module, containers: Iterable[Any]) -> list[Shadow]:
     """Call it ahead of a cut, while the shapes still agree."""
-    tensors = {key: slot.tensor for key, slot in slots(model).items()}
+    tensors = {key: slot.tensor for key, slot in named_tensors(model).items()}
     own = set(map(id, tensors.values()))
     shadows: list[Shadow] = []
     for container in containers:
@@ -48,7 +48,7 @@ def _key_orders(model: nn.Module, container: Any) -> Iterator[list[str]]:
         elif next(module.children(), None) is not None:
             yield [prefix + name for name, _ in module.named_parameters()]
             yield [prefix + name for name, parameter in module.named_parameters() if parameter.requires_grad]
-            yield [prefix + name for name in slots(module)]
+            yield [prefix + name for name in named_tensors(module)]
 
 
 @torch.no_grad()
@@ -62,7 +62,7 @@ def cut_shadows(shadows: Iterable[Shadow], cut: Cut, refitted: dict[str, Tensor]
 
 def restart_shadows(shadows: Iterable[Shadow], model: nn.Module) -> None:
     """Give the averages the model's shapes and values."""
-    tensors = slots(model)
+    tensors = named_tensors(model)
     for container, place, key, is_average in shadows:
         if is_average:
             container[place] = tensors[key].tensor.detach().to(container[place], copy=True)

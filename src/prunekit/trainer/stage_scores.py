@@ -8,7 +8,7 @@ from torch import Tensor
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ConfigError
 from prunekit.pruning.auto.stages import StagedPruner
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.distributed import ranks_of
 from prunekit.trainer.run import validations_left
 from prunekit.trainer.validation import is_whole_validation
@@ -37,7 +37,7 @@ class StageScores:
     def keep_weights(self, trainer: pl.Trainer) -> None:
         """Call it during a validation: weight averaging swaps the validated weights out again before that ends."""
         if self._weights is None and is_whole_validation(trainer):
-            tensors = slots(trainer.lightning_module)
+            tensors = named_tensors(trainer.lightning_module)
             self._weights = {key: slot.tensor.detach().to("cpu", copy=True) for key, slot in tensors.items()}
 
     def read(self, trainer: pl.Trainer) -> None:

@@ -14,9 +14,9 @@ from prunekit.analysis.rehearsal import Route
 from prunekit.errors import BudgetError, ConfigError
 from prunekit.graph import Graph, Tracer
 from prunekit.graph.network import network_of
-from prunekit.graph.program import Program, Step
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
+from prunekit.program import Program, Step
 from prunekit.trainer.dry_step import inert_copy
 from prunekit.trainer.entry_points import STEP_METHODS, trace_entry_points
 from prunekit.trainer.hidden_updates import HiddenUpdates

@@ -1,15 +1,15 @@
 """Keeping the user's copies of the network out of its analysis."""
 
-import contextlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from torch import nn
 
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program
 from prunekit.graph.reasons import OP, OUTPUT, FreezeReason
+from prunekit.program import Program
 from prunekit.trainer.module_pairs import Pair
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 
 
@@ -59,6 +59,6 @@ def runs_only(prefixes: tuple[str, ...], program: Program, copy: nn.Module) -> b
     if not prefixes:
         return False
     tracer = Tracer()
-    with contextlib.suppress(Exception), isolated(), tracer.watch(copy):
+    with suppress_model_errors(), isolated(), tracer.watch(copy):
         program.run(copy)
     return all(layer.weight.startswith(prefixes) for layer in tracer.layers.values())

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from prunekit.utils.closures import Rebinding
 from prunekit.utils.computed_weights import HALF, RUNS_IN_FLOAT32
+from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.hooks import Hook, WrappedMethod
 from prunekit.utils.torch_compat import (
     BOUND_TO_ORIGINAL,
@@ -103,7 +104,8 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return value.detach().clone()
     try:
         return copy.deepcopy(value, memo)
-    except Exception:
+    except Exception as error:
+        raise_machine_failure(error)
         if isinstance(value, nn.Module | nn.Parameter):  # sharing one would let a scratch run change it
             raise
         memo.pop(id(value), None)
@@ -122,7 +124,7 @@ def working_copy(model: M) -> M:
     with torch.inference_mode(False):
         if any(parameter.dtype in HALF for parameter in clone.parameters()):
             clone.float()
-    set_path(clone, training=False)
+    set_mode(clone, training=False)
     return clone
 
 
@@ -138,21 +140,21 @@ def analysis_copy(model: M) -> M:
                 clone.float()  # its ops do not pass through Python
             else:
                 vars(clone)[RUNS_IN_FLOAT32] = True
-    set_path(clone, training=False)
+    set_mode(clone, training=False)
     return clone
 
 
 def _shared(parameter: nn.Parameter) -> nn.Parameter | None:
     """A copy-on-write clone. None where that is not safe, as for memory that NumPy or another process also holds."""
-    try:
-        if type(parameter) is nn.Parameter and parameter.untyped_storage().resizable():
-            return nn.Parameter(lazy_clone(parameter.detach()), parameter.requires_grad)
-    except RuntimeError:
-        pass
+    # Other backends write through such a clone into the original (pytorch issues 148408 and 150569).
+    if type(parameter) is nn.Parameter and parameter.device.type in ("cpu", "cuda"):
+        with suppress_model_errors(RuntimeError):
+            if parameter.untyped_storage().resizable():
+                return nn.Parameter(lazy_clone(parameter.detach()), parameter.requires_grad)
     return None
 
 
-def set_path(model: nn.Module, *, training: bool) -> None:
+def set_mode(model: nn.Module, *, training: bool) -> None:
     """Choose the training or the eval path. Norm layers stay in eval, since BatchNorm refuses one value a channel."""
     for module in model.modules():
         module.training = training and not isinstance(module, NormBase)

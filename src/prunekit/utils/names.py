@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 
-def plain(key: str) -> str:
+def without_compile_wrapper(key: str) -> str:
     """A key or module path without the level that `torch.compile` adds."""
     from prunekit.utils.torch_compat import COMPILED_CHILD  # here, so that `prunekit data` starts without torch
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from prunekit.errors import ConfigError, nearest
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 
 def check_fraction(name: str, value: float) -> None:
@@ -52,11 +52,15 @@ def matching_modules(model: nn.Module, option: str, globs: str | Iterable[str]) 
     modules = dict(model.named_modules(remove_duplicate=False))
     matched: set[nn.Module] = set()
     for pattern in as_patterns(option, globs):
-        found = [m for path, m in modules.items() if fnmatchcase(plain(path), pattern) or fnmatchcase(path, pattern)]
+        found = [
+            m
+            for path, m in modules.items()
+            if fnmatchcase(without_compile_wrapper(path), pattern) or fnmatchcase(path, pattern)
+        ]
         if not found:
             raise ConfigError(
                 f"The {option} pattern {pattern!r} matches no module. "
-                f"The nearest paths are {nearest(pattern, dict.fromkeys(map(plain, modules)))}."
+                f"The nearest paths are {nearest(pattern, dict.fromkeys(map(without_compile_wrapper, modules)))}."
             )
         matched.update(inner for module in found for inner in module.modules())
     return matched

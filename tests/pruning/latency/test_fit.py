@@ -10,7 +10,7 @@ from torch import nn
 
 from prunekit import GroupFisherPruningCallback, LassoPruningCallback
 from prunekit.errors import BudgetError
-from prunekit.graph.program import Program, Result, Step, Weight
+from prunekit.program import Program, Result, Step, Weight
 from prunekit.pruning.latency import Latency, inputs
 from tests.modules import Classifier, fit, loader
 from tests.pruning.latency.networks import X, chain, widths

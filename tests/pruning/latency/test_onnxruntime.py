@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from prunekit.errors import ConfigError
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.latency.onnx_runtime import OnnxRunner
 from prunekit.utils.isolation import isolated
 

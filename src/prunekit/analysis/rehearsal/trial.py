@@ -19,19 +19,20 @@ from torch.overrides import TorchFunctionMode
 from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
 from prunekit.analysis.rehearsal.twin import Masks, zero_removed
 from prunekit.graph import Graph
-from prunekit.graph.layers import LayerCall, op_name
+from prunekit.graph.layers import LayerCall
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.outputs import OutputFilter
-from prunekit.graph.program import Program
 from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.recurrent import unrolled
+from prunekit.program import Program
 from prunekit.surgery import apply_cut
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import exact_float32, isolated
-from prunekit.utils.model_copies import scratch_copy, set_path
+from prunekit.utils.model_copies import scratch_copy, set_mode
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import op_name
 from prunekit.utils.user_code import line_of
 
 
@@ -88,7 +89,7 @@ def try_cut(
 
 
 def _run(model: nn.Module, route: Route, mode: TorchFunctionMode, masks: Masks) -> list[Tensor]:
-    set_path(model, training=route.training)
+    set_mode(model, training=route.training)
     with (
         isolated(route.seed),
         exact_float32(),
@@ -160,7 +161,7 @@ class _Recording(_LayerMode):
         self.statistics = TwinStatistics()
         self.after_statistic = self.statistics.record
         self.reshapes: list[tuple[torch.Size, torch.Size]] = []
-        self._keys = {id(slot.tensor): key for key, slot in reversed(slots(twin).items())}
+        self._keys = {id(slot.tensor): key for key, slot in reversed(named_tensors(twin).items())}
 
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
         peak = float(output.abs().max()) if output.numel() else 1.0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Mapping
 from torch import Tensor, nn
 
 from prunekit.surgery.cut import KeptAxes
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.torch_compat import put_tensor
 
 Masks = Mapping[Tensor, Callable[[Tensor], Tensor]]
@@ -16,7 +16,7 @@ _LARGE = 2**14  # elements
 
 def zero_removed(model: nn.Module, kept: Mapping[str, KeptAxes], layer_weights: Container[str]) -> Masks:
     """Replace the small tensors of a copy. Returns the masks of the large ones, for `computed_weights` to apply."""
-    places = slots(model)
+    places = named_tensors(model)
     zeroed, masks = {}, {}
     for key, axes in kept.items():
         tensor = places[key].tensor

@@ -15,7 +15,7 @@ from prunekit.graph.layers import KINDS
 from prunekit.graph.layouts import apply_layouts
 from prunekit.graph.ledger import Axes, Birth, Labels, Ledger
 from prunekit.graph.reasons import OP, RISK, FreezeReason
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 class Conflict(NamedTuple):
@@ -91,7 +91,9 @@ def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
         return [analysis.left(axes[axis]) if axis in axes else None for axis in range(ndim)]
 
     tracer, graph = Tracer(), analysis.graph
-    tracer.tensors = {key: labels(graph.tensors.get(key, {}), slot.tensor.ndim) for key, slot in slots(model).items()}
+    tracer.tensors = {
+        key: labels(graph.tensors.get(key, {}), slot.tensor.ndim) for key, slot in named_tensors(model).items()
+    }
     for place, calls in graph.boundaries.items():
         tracer.boundaries[place] = [{at: labels(x, max(x, default=0) + 1) for at, x in c.items()} for c in calls[:1]]
     return tracer

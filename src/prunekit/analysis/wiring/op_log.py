@@ -21,11 +21,12 @@ from prunekit.analysis.wiring.signatures import (
 )
 from prunekit.analysis.wiring.step_log import Entry, StepLog, Value
 from prunekit.graph import Graph
-from prunekit.graph.layers import KINDS, op_name, weight_axes
-from prunekit.surgery.tensors import slots
+from prunekit.graph.layers import KINDS, weight_axes
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import addressed
+from prunekit.utils.ops import op_name
 from prunekit.utils.user_code import current_line
 
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
@@ -57,7 +58,7 @@ class OpLog(TorchFunctionMode):
         self._count = 0
 
     def _find_weights(self) -> None:
-        self._slots = slots(self.model)
+        self._slots = named_tensors(self.model)
         self._weights = {id(slot.tensor): (key, slot.tensor) for key, slot in reversed(self._slots.items())}
 
     @contextmanager

@@ -11,13 +11,13 @@ from torch.overrides import handle_torch_function
 from prunekit.analysis.wiring.step_log import Entry, StepLog, Value
 from prunekit.graph import Op, Tracer
 from prunekit.graph.tracer import Watch
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.nested import map_nested
 
 
 def replay(step: StepLog, tracer: Tracer, model: nn.Module, before: Callable[[int], None] = lambda place: None) -> None:
     """`before` is told the place of each entry in turn, and -1 after the last."""
-    places, tensors = slots(model), dict[int, Tensor]()
+    places, tensors = named_tensors(model), dict[int, Tensor]()
     for entry in step.entries:
         for value in (*entry.inputs, *entry.outputs):
             if value.serial not in tensors:

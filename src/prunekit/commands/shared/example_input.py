@@ -13,7 +13,7 @@ from torch import nn
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.commands.shared.loading import Loaded
 from prunekit.errors import ConfigError
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.trainer.step_tracing import StepTracer
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, working_copy

@@ -13,7 +13,7 @@ from prunekit.pruning.budget import Budget
 from prunekit.pruning.risky_groups import release_held_groups
 from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 
 def summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
@@ -40,7 +40,12 @@ def summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
 
 
 def _described(group: Group, share: float) -> dict[str, Any]:
-    row = {"name": group.name, "width": group.width, "share": share, "members": list(map(plain, group.members))}
+    row = {
+        "name": group.name,
+        "width": group.width,
+        "share": share,
+        "members": list(map(without_compile_wrapper, group.members)),
+    }
     row["frozen_because"] = group.frozen_because
     if group.is_frozen_by(RISK):
         row |= {"frozen_because": None, "held_because": group.frozen_because}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from prunekit.checkpoint import load_pruned, read_checkpoint, stored_plan
 from prunekit.checkpoint.plan import Plan
-from prunekit.commands.shared.trainer_cli import build_cli
+from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
 from prunekit.errors import ConfigError, DataError, PrunekitError, is_misconfiguration
 from prunekit.tasks import DetectionTask

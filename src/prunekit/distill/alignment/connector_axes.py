@@ -8,7 +8,7 @@ from torch import nn
 from prunekit.distill.connectors import NormConnector, ResizeConnector
 from prunekit.distill.losses.base import DistillationLoss
 from prunekit.distill.terms import Term
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.torch_compat import ConvNd, NormBase, own_parameters
 
 _CHANNELWISE = (
@@ -37,7 +37,7 @@ def term_modules(terms: Sequence[Term]) -> nn.ModuleList:
 
 
 def stateful(modules: Sequence[nn.Module]) -> set[nn.Module]:
-    return {slot.module for module in modules for slot in slots(module).values()}
+    return {slot.module for module in modules for slot in named_tensors(module).values()}
 
 
 def route_of(term: Term) -> ChannelRoute:
@@ -46,7 +46,7 @@ def route_of(term: Term) -> ChannelRoute:
         return route
     _walk(route, list(_layers(term.student_connectors)), input_side=True)
     if route.reaches_teacher:
-        if isinstance(term.loss, nn.Module) and slots(term.loss):
+        if isinstance(term.loss, nn.Module) and named_tensors(term.loss):
             axes = term.loss.channel_axes() if isinstance(term.loss, DistillationLoss) else {}
             route.axes += [(term.loss, key, axis) for key, axis in axes.items()]
             route.is_understood &= bool(axes)
@@ -66,15 +66,15 @@ def _layers(connectors: Sequence[nn.Module]) -> Iterator[nn.Module]:
 def _walk(route: ChannelRoute, layers: list[nn.Module], *, input_side: bool) -> None:
     for layer in layers:
         if isinstance(layer, NormConnector | NormBase):
-            route.axes += [(layer, key, 0) for key, slot in slots(layer).items() if slot.tensor.ndim == 1]
+            route.axes += [(layer, key, 0) for key, slot in named_tensors(layer).items() if slot.tensor.ndim == 1]
         elif _mixes(layer):
-            keys = ["weight"] if input_side else list(slots(layer))
+            keys = ["weight"] if input_side else list(named_tensors(layer))
             route.axes += [(layer, key, int(input_side)) for key in keys]
             route.reaches_teacher = False
             return
         elif not isinstance(layer, _CHANNELWISE):
             route.is_understood = False
-            if slots(layer):
+            if named_tensors(layer):
                 route.reaches_teacher = False
                 return
 

@@ -14,8 +14,8 @@ from prunekit.distill.values import Arguments
 from prunekit.errors import ConfigError
 from prunekit.surgery import shrink
 from prunekit.surgery.cut import Cut, KeptAxes
-from prunekit.surgery.tensors import slots
-from prunekit.utils.names import plain
+from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.nested import Address
 from prunekit.utils.torch_compat import COMPILED_CHILD
 
@@ -109,10 +109,10 @@ class ChannelAlignment:
             return self._feature_shapes[index][place][axis]
         # No step has shown this tensor yet, but the layer that makes or takes it lost the same indices.
         sizes = (
-            self._weight_shapes[plain(key)][weight_axis]
+            self._weight_shapes[without_compile_wrapper(key)][weight_axis]
             for key, axes in cut.kept.items()
             for weight_axis, indices in axes.items()
-            if list(indices) == list(kept) and plain(key) in self._weight_shapes
+            if list(indices) == list(kept) and without_compile_wrapper(key) in self._weight_shapes
         )
         return next(sizes, 0)
 
@@ -126,7 +126,8 @@ class ChannelAlignment:
         held = sorted({channel for by_axis in tensors for channel in by_axis[axis][1]})
         targets = [target for index in group for target in self._routes[index].axes]
         fits = all(
-            (axis == 1 or isinstance(module, nn.Linear)) and slots(module)[key].tensor.shape[along] == len(before)
+            (axis == 1 or isinstance(module, nn.Linear))
+            and named_tensors(module)[key].tensor.shape[along] == len(before)
             for module, key, along in targets
         )
         if fits and held != before:
@@ -172,7 +173,9 @@ def kept_by_place(cut: Cut, taps: Taps, tap: Tap) -> dict[Place, KeptAxes]:
 def kept_at(cut: Cut, network: nn.Module, module: nn.Module, is_input: bool) -> list[dict[Address, KeptAxes]]:
     """`cut.kept_at` for a module, under whichever of its paths the pruner saw it: an alias, or a compiled wrapper's."""
     paths = [path for path, each in network.named_modules(remove_duplicate=False) if each is module]
-    paths += [f"{path}.{COMPILED_CHILD}".lstrip(".") for path in paths] + [plain(path) for path in paths]
+    paths += [f"{path}.{COMPILED_CHILD}".lstrip(".") for path in paths] + [
+        without_compile_wrapper(path) for path in paths
+    ]
     return next(filter(None, (cut.kept_at(path, is_input) for path in paths)), [])
 
 
@@ -200,7 +203,11 @@ def _sharing_modules(terms: Sequence[Term]) -> list[list[int]]:
 
 
 def _weight_shapes(network: nn.Module) -> dict[str, torch.Size]:
-    return {plain(key): s.tensor.shape for key, s in slots(network).items() if not nn.parameter.is_lazy(s.tensor)}
+    return {
+        without_compile_wrapper(key): s.tensor.shape
+        for key, s in named_tensors(network).items()
+        if not nn.parameter.is_lazy(s.tensor)
+    }
 
 
 def _positions(some: list[int], among: list[int]) -> list[int]:

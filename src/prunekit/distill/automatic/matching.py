@@ -11,7 +11,7 @@ from prunekit.distill.automatic.loss_graph import LossGraph, selects_rows
 from prunekit.distill.automatic.module_outputs import ModuleOutputs, Output
 from prunekit.distill.terms import Delivery
 from prunekit.surgery.cut import Cut
-from prunekit.utils.names import plain
+from prunekit.utils.names import without_compile_wrapper
 
 
 class Matching:
@@ -113,6 +113,6 @@ def _prefixes_of_copy(student: nn.Module, teacher: nn.Module) -> tuple[list[str]
     ours, theirs = (dict(network.named_parameters()) for network in (student, teacher))
     if len(ours) != len(theirs) or not all(map(torch.equal, ours.values(), theirs.values())):
         return None
-    first, second = (_parts(plain(next(iter(names)))) for names in (ours, theirs))
+    first, second = (_parts(without_compile_wrapper(next(iter(names)))) for names in (ours, theirs))
     shared = len(_shared_ending(first, second))
     return first[: len(first) - shared], second[: len(second) - shared]

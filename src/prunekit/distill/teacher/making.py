@@ -12,10 +12,10 @@ from prunekit.checkpoint.reading import refused_object
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery import resize
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.files import PathLike
 from prunekit.utils.model_copies import scratch_copy
-from prunekit.utils.names import listing, plain
+from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.torch_compat import with_versions
 
 
@@ -53,16 +53,20 @@ def placement(student: nn.Module) -> tuple[torch.device, torch.dtype]:
 def load_teacher(teacher: nn.Module, weights: Mapping[str, Any], plan: Plan | None) -> None:
     """Load a saved copy of the student. With its `plan`, the numbers that parents keep about their layers follow."""
     if plan:
-        by_plain_key = {plain(key): value for key, value in weights.items()}
-        ours = {key: by_plain_key[plain(key)] for key in teacher.state_dict() if plain(key) in by_plain_key}
+        by_plain_key = {without_compile_wrapper(key): value for key, value in weights.items()}
+        ours = {
+            key: by_plain_key[without_compile_wrapper(key)]
+            for key in teacher.state_dict()
+            if without_compile_wrapper(key) in by_plain_key
+        }
         resize_to_match(teacher, ours, plan, source="The checkpoint's teacher")
     load_resized(teacher, weights, "layers in its teacher")
 
 
 def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> None:
     """Load a `state_dict` that was saved from the same architecture at other widths."""
-    ours = {plain(key): key for key in module.state_dict()}
-    theirs = {plain(key): value for key, value in weights.items()}
+    ours = {without_compile_wrapper(key): key for key in module.state_dict()}
+    theirs = {without_compile_wrapper(key): value for key, value in weights.items()}
     if unknown := sorted(ours.keys() ^ theirs.keys()):
         raise CheckpointError(
             f"The checkpoint holds other {what} than this run has: they differ in {listing(unknown)}. "
@@ -71,7 +75,7 @@ def load_resized(module: nn.Module, weights: Mapping[str, Any], what: str) -> No
     renamed = {ours[key]: value for key, value in theirs.items()}
     shapes = {
         key: renamed[key].shape
-        for key, slot in slots(module).items()
+        for key, slot in named_tensors(module).items()
         if isinstance(renamed.get(key), Tensor)
         and not nn.parameter.is_lazy(slot.tensor)
         and slot.tensor.shape != renamed[key].shape

@@ -8,13 +8,13 @@ import numpy as np
 from prunekit.analysis import Analysis
 from prunekit.pruning.auto.norms import align_norms
 from prunekit.pruning.auto.outputs import OutputError
-from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.auto.refitting import refit_in_forward_order
 from prunekit.pruning.auto.sensitivity import Curve, Sensitivity
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
 from prunekit.pruning.reconstruction import Reconstruction, Repair
 from prunekit.pruning.reconstruction.refitting import KINDS
+from prunekit.utils.progress import Progress
 
 HELD_OUT = 16  # samples on which cuts are tried, and which no refit sees
 GRADIENT_SAMPLES, NORM_SAMPLES = 32, 64

@@ -1,6 +1,5 @@
 """How far a model's outputs are from the dense model's, and how much each layer's outputs count toward that."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -14,6 +13,7 @@ from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.calibration.passes import LayerPass, SeenCall, choose_path
 from prunekit.pruning.calibration.samples import Batch
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.nested import addressed
 
 Outputs = dict[str, list[Tensor]]
@@ -127,7 +127,7 @@ class OutputError:
         """
         watch = _Gradients(widths, samples.device)
         for batch in samples if self._spreads else ():
-            with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+            with suppress_model_errors(RuntimeError), torch.inference_mode(False), torch.enable_grad():
                 outputs, generator = self._outputs(samples.dense, batch, watch), torch.Generator()
                 generator.manual_seed(int(batch.seeds[0]))
                 terms = [

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from prunekit.pruning.auto.method import AutoMethod
-from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.auto.widths import choose_widths
 from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.reconstruction.refitting import consumers_of
 from prunekit.utils.isolation import isolated
 from prunekit.utils.options import check_whole, plain_number
+from prunekit.utils.progress import Progress
 
 
 class AutoPruner(OneShotPruner):
@@ -43,6 +43,7 @@ class AutoPruner(OneShotPruner):
         check_whole("samples", samples, least=1)
         self.samples = plain_number(samples)
         self.moved: float | None = None
+        self.agreement: float | None = None
         self._moved: float | None = None  # by the event that is under way
         super().__init__(model, example_input, keep=0.5 if keep is None else keep, **options)
 

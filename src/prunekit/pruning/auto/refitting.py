@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.calibration.branches import Activation
 from prunekit.pruning.calibration.disk_cache import TensorDiskCache
 from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.reconstruction import Reconstruction
 from prunekit.pruning.reconstruction.ridge_fit import FitRows, RidgeFit
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.progress import Progress
 
 
 def refit_in_forward_order(work: Reconstruction, readers: Sequence[Consumer], progress: Progress) -> None:
@@ -60,7 +60,7 @@ class _Activations:
     """Those of a reader's layers, side by side, for the channels that are left. A layer may have none."""
 
     def __init__(self, work: Reconstruction, reader: Consumer) -> None:
-        like, self._parts = slots(work.model)[reader.weights[0]].tensor, []
+        like, self._parts = named_tensors(work.model)[reader.weights[0]].tensor, []
         for name in reader.layers:
             stays = work.stays(work.analysis.graph.layers[name].outputs)
             activation = reader.activations.get(name) or Activation.identity(len(stays))

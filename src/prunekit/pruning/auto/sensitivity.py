@@ -9,7 +9,6 @@ from torch import Tensor
 
 from prunekit.graph.groups import Units
 from prunekit.pruning.auto.outputs import OutputError
-from prunekit.pruning.auto.progress import Progress
 from prunekit.pruning.calibration.layer_inputs import Consumer
 from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.reconstruction import Reconstruction
@@ -17,6 +16,7 @@ from prunekit.pruning.reconstruction.elimination import Elimination, removal_ord
 from prunekit.pruning.reconstruction.folding import FoldedRegression
 from prunekit.pruning.reconstruction.ridge_fit import RidgeFit
 from prunekit.pruning.reconstruction.statistics import Regression
+from prunekit.utils.progress import Progress
 
 PROBES = (0.3, 0.7)  # the shares of a group's units that are really cut, to measure the outputs
 _WORST = 1e6  # the loss of a cut whose outputs are not finite

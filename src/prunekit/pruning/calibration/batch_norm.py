@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from prunekit.pruning.calibration.passes import choose_path
 from prunekit.pruning.calibration.samples import Batch, Calibration
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import HookSet
 from prunekit.utils.isolation import isolated
@@ -63,7 +64,8 @@ def recalibrate(model: nn.Module, paths: Collection[str], calibration: Calibrati
         for batch in calibration if norms else ():
             try:
                 run(batch)
-            except Exception:
+            except Exception as error:
+                raise_machine_failure(error)
                 if batch.index:
                     raise
                 choose_path(model, training=False)  # a detector's training path needs targets

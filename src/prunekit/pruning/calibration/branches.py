@@ -1,6 +1,5 @@
 """Finding what follows each layer: a BatchNorm, a residual add, an activation."""
 
-import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from prunekit.pruning.calibration.passes import SeenCall
 from prunekit.pruning.calibration.prefix_cache import READS_NO_VALUES
 from prunekit.pruning.calibration.residuals import Branch, ResidualPass
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.nested import tensors_in
 
 # Elementwise, rising or nearly so, and with a slope of at most about 1.
@@ -94,7 +94,7 @@ class BranchRecorder(ResidualPass):
 
     def _note_add(self, branch: Branch, shortcut: Tensor) -> None:
         follows = self._follows[branch.layer]
-        with contextlib.suppress(RuntimeError):  # a step without a gradient, such as a cast to integers
+        with suppress_model_errors(RuntimeError):  # a step without a gradient, such as a cast to integers
             branch.pulled_back(shortcut)
             follows.shortcuts.append(self.ancestors.get(shortcut, frozenset()))
             self._joined.append(branch)
@@ -117,7 +117,7 @@ class BranchRecorder(ResidualPass):
             options = {name: value for name, value in kwargs.items() if name != "inplace"}
             for branch in filter(None, [self.branches.get(args[0]), *self._sums.get(args[0], ())]):
                 follows = self._follows[branch.layer]
-                with contextlib.suppress(RuntimeError):
+                with suppress_model_errors(RuntimeError):
                     scale, offset = branch.by_channel(args[0], follows.channel_axis)
                     follows.activations.append(Activation(op, tuple(args[1:]), options, scale.cpu(), offset.cpu()))
         super().before_op(op, function, args, kwargs)

@@ -14,6 +14,7 @@ from prunekit.errors import TraceError
 from prunekit.pruning.calibration.branches import Activation, BranchRecorder
 from prunekit.pruning.calibration.passes import SeenCall, choose_path
 from prunekit.pruning.calibration.samples import Calibration
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.torch_compat import version_of
 
@@ -79,6 +80,7 @@ def layer_inputs(calibration: Calibration, layers: Collection[str], *, follow_ou
                 try:
                     watch.run(batch)
                 except Exception as error:  # a step may need what only one of the two paths returns
+                    raise_machine_failure(error)
                     failure = error
                     continue
                 readers += watch.readers(missing, training)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name, op_name
+from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
 from prunekit.pruning.calibration.patches import Window
 from prunekit.pruning.calibration.samples import Batch
 from prunekit.utils.forwards import CallStack, StopForward, around_every_forward
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import set_path
+from prunekit.utils.model_copies import set_mode
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import op_name
 from prunekit.utils.torch_compat import DropoutNd
 
 
@@ -40,8 +41,8 @@ class SeenCall(NamedTuple):
 
 
 def choose_path(model: nn.Module, *, training: bool) -> None:
-    """As `set_path`, and without dropout, whose noise would differ between the dense and the pruned model."""
-    set_path(model, training=training)
+    """As `set_mode`, and without dropout, whose noise would differ between the dense and the pruned model."""
+    set_mode(model, training=training)
     for module in model.modules():
         if isinstance(module, DropoutNd):
             module.training = False

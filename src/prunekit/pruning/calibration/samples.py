@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.errors import DataError, warn
-from prunekit.graph.program import Program, Step
 from prunekit.graph.samples import per_sample
+from prunekit.program import Program, Step
 from prunekit.pruning.calibration.disk_cache import TensorDiskCache
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import scratch_copy, set_path, working_copy
+from prunekit.utils.model_copies import scratch_copy, set_mode, working_copy
 from prunekit.utils.nested import map_nested, tensors_in
 from prunekit.utils.ranks import Ranks
 
@@ -166,7 +167,7 @@ def _float_copy(model: nn.Module) -> nn.Module:
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
         return working_copy(model)
     clone = scratch_copy(model, share_parameters=True)
-    set_path(clone, training=False)
+    set_mode(clone, training=False)
     return clone
 
 
@@ -198,20 +199,22 @@ def _runs_in_slices(batch: Batch, model: nn.Module) -> bool:
                 if per_sample(alone, model)[-1].samples != 1 or _seeds(alone, 1)[0] != batch.seeds[row]:
                     return False
                 _run_on_either_path(alone, model)
-        except Exception:
+        except Exception as error:
+            raise_machine_failure(error)
             return False
     return True
 
 
 def _run_on_either_path(program: Program, model: nn.Module) -> None:
     try:
-        set_path(model, training=False)
+        set_mode(model, training=False)
         program.run(model)
-    except Exception:  # a step may need what only the training path returns
-        set_path(model, training=True)
+    except Exception as error:  # a step may need what only the training path returns
+        raise_machine_failure(error)
+        set_mode(model, training=True)
         program.run(model)
     finally:
-        set_path(model, training=False)
+        set_mode(model, training=False)
 
 
 def _seeds(program: Program, samples: int) -> np.ndarray:

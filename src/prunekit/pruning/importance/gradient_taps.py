@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name, op_name
+from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import op_name
 from prunekit.utils.torch_compat import own_parameters
 
 Receiver = Callable[[str, Tensor, Tensor], None]

@@ -13,7 +13,7 @@ from torch import nn
 from prunekit.analysis import Analysis
 from prunekit.cost import timing
 from prunekit.errors import TraceError
-from prunekit.graph.program import Program, does_not_run
+from prunekit.program import Program, does_not_run
 from prunekit.pruning.latency import cache
 from prunekit.pruning.latency.inputs import batched
 from prunekit.pruning.latency.profile import Profile
@@ -21,6 +21,7 @@ from prunekit.pruning.latency.table import Table, fit
 from prunekit.pruning.latency.torch_runtime import TorchRunner
 from prunekit.surgery import apply_cut
 from prunekit.surgery.widening import with_dense_shapes
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.model_copies import scratch_copy, working_copy
 
 PROFILES = 12
@@ -52,6 +53,7 @@ class Bench:
         try:
             sample.run(self._model)
         except Exception as error:
+            raise_machine_failure(error)
             raise TraceError(f"Latency is timed in eval mode. {does_not_run(sample.input_shapes(), error)}") from error
         self._program = batched(sample, self._model, batch_size).mapped(lambda tensor: tensor.to(home))
         network, self._postprocessing = TorchRunner(self._model, self._program, self._weights, home).signature()

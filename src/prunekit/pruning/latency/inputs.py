@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.errors import ConfigError
-from prunekit.graph.program import Program, Result, Step, Weight
 from prunekit.graph.samples import per_sample
+from prunekit.program import Program, Result, Step, Weight
+from prunekit.utils.failures import raise_machine_failure
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
 
@@ -36,6 +37,7 @@ def batched(program: Program, model: nn.Module, size: int) -> Program:
                 candidate.run(model)
                 return replace(candidate, samples=size)
         except Exception as error:
+            raise_machine_failure(error)
             failure = error
     cause = f"{type(failure).__name__}: {failure}" if failure else "its first axis is not a batch of one"
     raise ConfigError(

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from prunekit.errors import ConfigError
 from prunekit.exporting import export, onnx_file
 from prunekit.exporting.prepared import BATCH, SIZE, FlatModel, PreparedModel, has_torchscript
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
 from prunekit.pruning.latency.torch_runtime import TorchRunner
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import tensors_in
 
@@ -91,7 +92,8 @@ class OnnxRunner:
                         dynamic_axes=dict(zip(prepared.input_names, axes, strict=True)),
                     )
                 return onnx.load(path)
-            except Exception:
+            except Exception as error:
+                raise_machine_failure(error)
                 return None
 
     @functools.cached_property
@@ -118,7 +120,7 @@ class OnnxRunner:
 
     def _nodes(self) -> dict[str, _Node]:
         """By the name of each node, and of its results."""
-        places = slots(self._prepared.model.get_submodule("model"))
+        places = named_tensors(self._prepared.model.get_submodule("model"))
         keys = {id(slot.tensor): key for key, slot in places.items() if key in self.weights}
         constants = {f"model.model.{key}": keys.get(id(slot.tensor)) for key, slot in places.items()}
         nodes: dict[str, _Node] = {}

@@ -1,7 +1,7 @@
 """The `Latency` resource: a table of the layers' times, held to timings of whole models."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -13,14 +13,15 @@ from tqdm.auto import tqdm
 
 from prunekit.analysis import Analysis
 from prunekit.errors import ConfigError, TraceError, warn
-from prunekit.graph.program import Program
 from prunekit.graph.reasons import RISK
+from prunekit.program import Program
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.latency import inputs
 from prunekit.pruning.latency.bench import PROFILES, Bench
 from prunekit.pruning.latency.table import seconds_by
 from prunekit.pruning.resources import CostFunction, Resource
 from prunekit.surgery.origins import origins
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
 from prunekit.utils.options import check_choice, check_whole, plain_number
@@ -179,7 +180,7 @@ def _guess(model: nn.Module, analysis: Analysis) -> Program:
     paths = [layer.module.split(".") for layer in analysis.graph.layers.values()]
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
     for program in inputs.guesses(["", ".".join(names[0] for names in shared)], analysis.input_shapes):
-        with suppress(Exception):
+        with suppress_model_errors():
             program.run(copy)
             return program
     raise TraceError(

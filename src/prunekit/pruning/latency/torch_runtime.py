@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunekit.cost import timing
-from prunekit.graph.layers import DEFORMABLE, KINDS, op_name
-from prunekit.graph.program import Program
+from prunekit.graph.layers import DEFORMABLE, KINDS
+from prunekit.program import Program
 from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import op_name
 
 
 class TorchRunner:
@@ -35,7 +36,7 @@ class TorchRunner:
         return watch.shapes[:end], watch.shapes[end:]
 
     def _watch(self) -> "_OpTimer":
-        keys = {id(slot.tensor): key for key, slot in slots(self.model).items() if key in self.weights}
+        keys = {id(slot.tensor): key for key, slot in named_tensors(self.model).items() if key in self.weights}
         with _OpTimer(keys, self.device) as timer:
             self()
         return timer

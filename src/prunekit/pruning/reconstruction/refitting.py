@@ -20,7 +20,7 @@ from prunekit.pruning.reconstruction.result import Repair
 from prunekit.pruning.reconstruction.ridge_fit import FitRows
 from prunekit.pruning.reconstruction.sampling import RowSampler, RowsByLayer
 from prunekit.pruning.reconstruction.statistics import Moments, Regression
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.names import listing
 
@@ -239,7 +239,7 @@ class Reconstruction:
         """These tensors of the copy, no longer shared with the model, to write into. They join the result."""
         self.sampler.note_change(keys)
         self._changed.update(keys)
-        places, tensors = slots(self.model), {}
+        places, tensors = named_tensors(self.model), {}
         for key in keys:
             module, name, tensor = places[key]
             if isinstance(tensor, nn.Parameter):
@@ -275,6 +275,6 @@ class Reconstruction:
             )
 
     def result(self, also: Sequence[str] = ()) -> Repair:
-        tensors = slots(self.model)
+        tensors = named_tensors(self.model)
         values = {key: tensors[key].tensor.detach() for key in sorted({*self._changed, *also})}
         return Repair(np.flatnonzero(self._alive_at_first & ~self.analysis.alive), values)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.graph.groups import Units
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
 
 
 @dataclass
@@ -20,11 +20,12 @@ class Repair:
     units: Units
     values: dict[str, Tensor]
     moved: float | None = None
+    agreement: float | None = None
 
     @torch.no_grad()
     def write(self, model: nn.Module, averages: Sequence[nn.Module] = ()) -> None:
         """Into a model that has been cut. Averages of its weights move by as much, so they stay averages."""
-        own, others = slots(model), [slots(average) for average in averages]
+        own, others = named_tensors(model), [named_tensors(average) for average in averages]
         for key, value in self.values.items():
             tensor = own[key].tensor
             for average in (places[key].tensor for places in others):

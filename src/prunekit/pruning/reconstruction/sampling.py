@@ -15,7 +15,8 @@ from prunekit.pruning.calibration.patches import SampledPositions
 from prunekit.pruning.calibration.prefix_cache import PrefixCache
 from prunekit.pruning.calibration.residuals import Branch, ResidualPass
 from prunekit.pruning.calibration.samples import Batch
-from prunekit.surgery.tensors import slots
+from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.failures import raise_machine_failure
 
 
 @dataclass
@@ -71,7 +72,7 @@ class RowSampler:
         """
         self.last_seen.clear()
         if changing is not None and self._can_skip:
-            tensors = slots(model)
+            tensors = named_tensors(model)
             self._changing = {*changing, *(self.graph.layers[name].weight for r in readers for name in r.layers)}
             self._prefixes.start_round([tensors[key].tensor for key in self._changing & tensors.keys()])
         for training in sorted({reader.training for reader in readers}):
@@ -86,7 +87,8 @@ class RowSampler:
                     continue
                 try:
                     found = run(batch, self._prefixes.executor((batch.key, training)))
-                except Exception:  # if the model is at fault, the plain pass raises it again
+                except Exception as error:  # if the model is at fault, the plain pass raises it again
+                    raise_machine_failure(error)
                     found = None
                 # Native code that torch does not announce would read the skipped ops' empty results.
                 if found is None or number == 0:

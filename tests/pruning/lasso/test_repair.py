@@ -7,13 +7,13 @@ from torch import nn
 
 import prunekit
 from prunekit import GroupFisherPruningCallback
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.reconstruction import refitting
 from prunekit.pruning.repair import repair
-from tests.lasso.support import assert_same_weights, error
 from tests.modules import Classifier, Residual, dataset, fit, loader
 from tests.oracles import leftovers, randomized
+from tests.pruning.lasso.support import assert_same_weights, error
 
 
 def repaired(dense, batches):

@@ -17,7 +17,7 @@ from prunekit.cli import main
 from prunekit.errors import BudgetError
 from prunekit.pruning.resources import Resource
 
-HERE = "tests.cli.test_inspect"
+HERE = "tests.commands.test_inspect"
 
 
 class Features(pl.LightningModule):

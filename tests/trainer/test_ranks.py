@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 import prunekit
 from prunekit.errors import DataError, TrainingError, UnsupportedError
 from prunekit.utils.ranks import Ranks
-from tests.callbacks.ddp_runs import module
-from tests.callbacks.test_wiring import Scheduled, assert_twin_on, fisher
 from tests.modules import Residual, dataset, fit
+from tests.trainer.ddp_runs import module
+from tests.trainer.test_wiring import Scheduled, assert_twin_on, fisher
 
 X, Y = dataset(8).tensors
 

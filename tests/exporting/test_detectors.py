@@ -13,7 +13,7 @@ import prunekit
 from prunekit.errors import ExportError, PrunekitWarning
 from prunekit.exporting import onnx_file
 from prunekit.tasks.small_models import small_retinanet, small_ssd
-from tests.export.test_export import in_onnxruntime
+from tests.exporting.test_export import in_onnxruntime
 
 SIZES = {"min_size": 64, "max_size": 96}
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import prunekit
 from prunekit.errors import ExportError
-from tests.export.test_export import SAMPLE, in_onnxruntime, pruned, run_file
+from tests.exporting.test_export import SAMPLE, in_onnxruntime, pruned, run_file
 
 
 class UNet(nn.Module):

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunekit.graph.layers import op_name
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.nested import Address, addressed, map_nested, tensors_in
+from prunekit.utils.ops import op_name
 
 
 @dataclass(frozen=True)

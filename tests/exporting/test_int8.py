@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import prunekit
 from prunekit.errors import ConfigError, PrunekitWarning
 from prunekit.exporting import onnx_file
-from tests.export.test_detectors import DETECTORS
-from tests.export.test_export import SAMPLE, in_onnxruntime, pruned, run_file, stored_entry
+from tests.exporting.test_detectors import DETECTORS
+from tests.exporting.test_export import SAMPLE, in_onnxruntime, pruned, run_file, stored_entry
 
 
 @pytest.fixture

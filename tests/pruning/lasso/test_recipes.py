@@ -8,10 +8,10 @@ import torch
 import yaml
 
 from prunekit.cli import main
-from prunekit.commands.loading import load
 from prunekit.commands.recipes import recipe_text
+from prunekit.commands.shared.loading import load
 from prunekit.data import write_shapes
-from tests.cli.test_recipes import fit, kept_flops, voc_with_trainval
+from tests.commands.test_recipes import fit, kept_flops, voc_with_trainval
 
 ROWS = [(scope, percent) for scope in ("backbone", "all") for percent in (20, 30, 40, 50)]
 SMALL = ["--model.model=small_ssd", "--model.model_args={widths: [10, 20, 30], size: [32, 32]}"]

@@ -7,9 +7,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback, Term
 from prunekit.losses import KLDivergence
 from prunekit.pruning.reconstruction import Reconstruction
-from tests.lasso.support import assert_same_weights
 from tests.modules import Classifier, Residual, dataset, fit, loader, trainer
 from tests.oracles import leftovers
+from tests.pruning.lasso.support import assert_same_weights
 
 CALLBACKS = {
     "lasso": lambda: [LassoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=13)],

@@ -10,7 +10,7 @@ from torch import nn
 import prunekit
 from prunekit.analysis import analyse
 from prunekit.graph import Tracer
-from prunekit.graph.program import Program
+from prunekit.program import Program
 from prunekit.utils.model_copies import analysis_copy
 
 

@@ -12,7 +12,7 @@ from prunekit.pruning.reconstruction import elimination
 from prunekit.pruning.reconstruction.elimination import Elimination, removal_order
 from prunekit.pruning.reconstruction.ridge_fit import FitRows, RidgeFit
 from prunekit.utils.ranks import Ranks
-from tests.lasso.support import regression
+from tests.pruning.lasso.support import regression
 
 
 def refit_error(x, y, columns):

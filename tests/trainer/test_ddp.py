@@ -2,9 +2,9 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import prunekit
-from tests.callbacks import ddp_runs
-from tests.callbacks.ddp_runs import launch, module, pruner
 from tests.modules import fit
+from tests.trainer import ddp_runs
+from tests.trainer.ddp_runs import launch, module, pruner
 
 
 def one_process(**options):

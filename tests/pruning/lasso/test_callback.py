@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 import prunekit
 from prunekit import LassoPruningCallback
 from prunekit.errors import ConfigError, UnsupportedError
-from tests.lasso.support import assert_same_weights, pruned
 from tests.modules import Classifier, Residual, Steps, dataset, fit, loader
 from tests.oracles import leftovers
+from tests.pruning.lasso.support import assert_same_weights, pruned
 
 IMAGES = dataset().tensors[0]
 

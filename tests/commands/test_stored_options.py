@@ -10,7 +10,7 @@ import yaml
 
 from prunekit.cli import main
 from prunekit.commands.shared.loading import load
-from prunekit.commands.shared.trainer_cli import build_cli
+from prunekit.commands.trainer_cli import build_cli
 from prunekit.tasks import ClassificationTask, networks, sources
 from tests.release.runs import write_data
 

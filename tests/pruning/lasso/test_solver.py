@@ -8,7 +8,7 @@ from sklearn.linear_model import Lasso, lars_path
 from prunekit.pruning.reconstruction.lasso_solver import lasso_support, select
 from prunekit.pruning.reconstruction.statistics import Moments
 from prunekit.pruning.reconstruction.sweep import Sweep
-from tests.lasso.support import regression
+from tests.pruning.lasso.support import regression
 
 
 def problem(seed, channels=12, taps=3, outputs=5, rows=600):

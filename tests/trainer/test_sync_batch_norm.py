@@ -6,9 +6,9 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 import prunekit
 from prunekit.losses import FeatureMSE, KLDivergence
-from tests.callbacks.ddp_runs import Unshuffled, launch, module
-from tests.callbacks.sync_batch_norm import SyncBatchNormOnCpu
 from tests.modules import Residual, StopAt, dataset, loader, trainer
+from tests.trainer.ddp_runs import Unshuffled, launch, module
+from tests.trainer.sync_batch_norm import SyncBatchNormOnCpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(before the budget|exists and is not empty)")
 

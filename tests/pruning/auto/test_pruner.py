@@ -11,9 +11,9 @@ from prunekit.errors import ConfigError, TrainingError
 from prunekit.pruning.auto import method
 from prunekit.pruning.calibration import prefix_cache
 from tests.graph import attention_models, layer_cases
-from tests.lasso.support import assert_same_weights, error, merely_cut, with_copies
 from tests.modules import Classifier, Residual, fit, loader
 from tests.oracles import leftovers, randomized
+from tests.pruning.lasso.support import assert_same_weights, error, merely_cut, with_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some groups have lost")
 X = torch.randn(96, 3, 6, 6, generator=torch.Generator().manual_seed(1))

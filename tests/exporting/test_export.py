@@ -66,7 +66,7 @@ def test_the_file_computes_eval_mode_at_any_batch_and_the_model_is_untouched(pat
         x = torch.randn(size, 3, 6, 6)
         torch.testing.assert_close(run_file(path, x), net.eval()(x), rtol=1e-4, atol=1e-5)
     entry = stored_entry(path)
-    assert (entry["version"], entry["classes"][-1]) == (2, "Zürich")
+    assert (entry["version"], entry["classes"][-1]) == (3, "Zürich")
     assert prunekit.Plan.from_dict(entry["plan"]) == plan
 
 

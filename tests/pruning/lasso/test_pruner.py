@@ -15,9 +15,9 @@ from prunekit.errors import BudgetError, ConfigError, DataError, TraceError, Tra
 from prunekit.pruning.calibration import disk_cache
 from prunekit.pruning.lasso import LassoOptions
 from prunekit.pruning.reconstruction import refitting
-from tests.lasso.support import assert_same_weights, error, merely_cut, pruned, with_copies
 from tests.modules import Residual
 from tests.oracles import leftovers
+from tests.pruning.lasso.support import assert_same_weights, error, merely_cut, pruned, with_copies
 
 
 def pair(width=16):
