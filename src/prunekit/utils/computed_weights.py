@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.utils.nested import map_nested
+from prunekit.utils.ops import READS_NO_VALUES, OpMode
 
 HALF = (torch.float16, torch.bfloat16)
 RUNS_IN_FLOAT32 = "_prunekit_runs_in_float32"  # set on a copy whose tensors stay in half precision
 
-_READS_NO_VALUES = {"shape", "ndim", "device", "requires_grad", "size", "dim", "numel", "__len__", "is_floating_point"}
+_SAME_AFTER_REPLACING = READS_NO_VALUES - {"dtype", "stride", "is_contiguous"}
 _entered: set[int] = set()
 
 
@@ -47,13 +47,12 @@ def computed_weights(model: nn.Module, changes: Mapping[Tensor, Callable[[Tensor
         compute.cache_clear()
 
 
-class _Replacing(TorchFunctionMode):
+class _Replacing(OpMode):
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.replace = replace
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if (function.__self__.__name__ if name == "__get__" else name) not in _READS_NO_VALUES:
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name not in _SAME_AFTER_REPLACING:
             args, kwargs = map_nested(self.replace, (tuple(args), kwargs))
         return function(*args, **kwargs)

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from prunekit.graph.rules.elementwise import DROPOUTS
 from prunekit.graph.rules.reducing import STATISTICS, named_axes
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import DROPOUTS
 
 StandIn = Callable[[Tensor, Sequence[Any], dict[str, Any]], Tensor]
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
 from prunekit.analysis.rehearsal.twin import Masks, zero_removed
@@ -32,7 +31,7 @@ from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import exact_float32, isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode
 from prunekit.utils.nested import tensors_in
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import SIZED_RESHAPES, OpMode
 from prunekit.utils.user_code import line_of
 
 
@@ -88,7 +87,7 @@ def try_cut(
     return None
 
 
-def _run(model: nn.Module, route: Route, mode: TorchFunctionMode, masks: Masks) -> list[Tensor]:
+def _run(model: nn.Module, route: Route, mode: OpMode, masks: Masks) -> list[Tensor]:
     set_mode(model, training=route.training)
     with (
         isolated(route.seed),
@@ -122,7 +121,7 @@ def _same_outputs(actual: list[Tensor], expected: list[Tensor]) -> bool:
     return len(actual) == len(expected) and all(map(_close, actual, expected))
 
 
-class _LayerMode(TorchFunctionMode):
+class _LayerMode(OpMode):
     after_statistic: Callable[..., Any]
     narrows_heads = False
 
@@ -133,8 +132,7 @@ class _LayerMode(TorchFunctionMode):
         raise NotImplementedError
 
     @sees_into_attention
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name, kwargs = op_name(function), kwargs or {}
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in SKIPPED:
             return tensors_in((args, kwargs))[0]
         if name == "scaled_dot_product_attention":  # without its dropout
@@ -144,7 +142,7 @@ class _LayerMode(TorchFunctionMode):
             return self.after_statistic(name, output, args, kwargs)
         if name in STAND_INS:
             return STAND_INS[name](output, args, kwargs)
-        if name in ("view", "reshape", "unflatten") and args:
+        if name in SIZED_RESHAPES and args:
             self.after_reshape(args[0].shape, output.shape)
         call = LayerCall.of(name, args, kwargs)
         if self.narrows_heads and name == "matmul" and not call and output.numel() and output.is_floating_point():

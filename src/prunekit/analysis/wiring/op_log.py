@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.analysis.wiring.signatures import (
     INDEXING,
@@ -26,7 +25,7 @@ from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import addressed
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode
 from prunekit.utils.user_code import current_line
 
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
@@ -36,7 +35,7 @@ _OUTSIDE_THE_TRACER = 5  # among the wrappers of `forward`
 _PLAIN_DATA = (int, float, str, range, np.ndarray, np.number, type(Ellipsis), torch.dtype, torch.device)
 
 
-class OpLog(TorchFunctionMode):
+class OpLog(OpMode):
     """Logs steps of one model, until it is cut.
 
     Args:
@@ -51,7 +50,7 @@ class OpLog(TorchFunctionMode):
         super().__init__()
         self.model, self.graph, self.known, self.on_new_op = model, graph, known, on_new_op
         self._stack = CallStack()
-        self.step, self.paused = StepLog(), False
+        self.step = StepLog()
         self._find_weights()
         self._whole = [(path, module) for path, module in model.named_modules() if isinstance(module, _WHOLE_MODULES)]
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
@@ -78,14 +77,6 @@ class OpLog(TorchFunctionMode):
                 )
             stack.enter_context(self)
             yield self.step
-
-    @contextmanager
-    def pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = before
 
     def mark_results(self, result: Any) -> None:
         with self.pause():
@@ -120,20 +111,17 @@ class OpLog(TorchFunctionMode):
             return slice(*(0 if isinstance(bound, Tensor) else bound for bound in (item.start, item.stop, item.step)))
         return item if isinstance(item, _PLAIN_DATA) else None
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.paused:
-            return function(*args, **kwargs)
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             output = function(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError):
-            self._log_failure(op_name(function), args, kwargs)
+            self._log_failure(name, args, kwargs)
             raise
         if isinstance(output, Tensor) or (
             isinstance(output, tuple | list) and output and isinstance(output[0], Tensor)
         ):
-            self._log(op_name(function), args, kwargs, output)
-        elif output is None and op_name(function) == "setitem":
+            self._log(name, args, kwargs, output)
+        elif output is None and name == "setitem":
             self._log("setitem", args, kwargs, args[0])
         return output
 

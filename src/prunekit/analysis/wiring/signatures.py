@@ -16,10 +16,9 @@ from prunekit.graph.op import RULES
 from prunekit.graph.rules.elementwise import broadcast, factory, is_pointwise, same_as_input
 from prunekit.graph.rules.reshaping import repeat, reshape
 from prunekit.graph.rules.spatial import resample
+from prunekit.utils.ops import SIZED_SPLITS
 
 INDEXING = {"getitem", "setitem", "narrow", "select"}
-# Their sizes follow a cut, and may become as small as an axis's number.
-_SPLITS = {"split", "split_with_sizes", "tensor_split"}
 _AXES = range(-6, 6)  # a whole number among an op's arguments may name an axis if it lies here
 
 
@@ -30,7 +29,7 @@ def signature_of(name: str, arguments: tuple[Sequence[Any], dict[str, Any]], inp
             ":" if type(item) is slice and item == slice(None) else type(item).__name__ for item in _flat(args[1:2])
         ]
         details += [args[1]] * (name in ("narrow", "select") and len(args) > 1)
-    elif name in _SPLITS:
+    elif name in SIZED_SPLITS:  # the sizes follow a cut, and may become as small as an axis's number
         details = [args[2] if len(args) > 2 else kwargs.get("dim", 0)]
     elif _takes_axes(name):
         details = [item for item in _flat([*args, *kwargs.values()]) if type(item) is int and item in _AXES]

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode
 from prunekit.utils.torch_compat import own_parameters
 
 Receiver = Callable[[str, Tensor, Tensor], None]
@@ -59,7 +58,7 @@ def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> 
         yield taps
 
 
-class Taps(TorchFunctionMode):
+class Taps(OpMode):
     """A stock layer is tapped at its input. Other modules run under this mode, which finds their functional layers."""
 
     def __init__(self, model: nn.Module, receive: Receiver) -> None:
@@ -116,11 +115,11 @@ class Taps(TorchFunctionMode):
             return forward(*args, **kwargs)
 
     @sees_into_attention
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, (path, module) = kwargs or {}, self._running[-1]
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        path, module = self._running[-1]
         if is_stock_layer(module):
             return function(*args, **kwargs)
-        call = LayerCall.of(op_name(function), args, kwargs)
+        call = LayerCall.of(name, args, kwargs)
         if call and args and (key := self._sources.key(call.weight)):
             args = (self._tap(layer_name(path, module, key, call.kind), args[0], call.weight.requires_grad), *args[1:])
         output = function(*args, **kwargs)

@@ -1,11 +1,10 @@
 """Running and profiling a model in eager torch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.cost import timing
 from prunekit.graph.layers import DEFORMABLE, KINDS
@@ -13,7 +12,7 @@ from prunekit.program import Program
 from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.nested import tensors_in
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode
 
 
 class TorchRunner:
@@ -42,21 +41,18 @@ class TorchRunner:
         return timer
 
 
-class _OpTimer(TorchFunctionMode):
+class _OpTimer(OpMode):
     def __init__(self, keys: dict[int, str], device: torch.device) -> None:
         super().__init__()
         self.keys, self.device = keys, device
         self.ops: list[TimedOp] = []
         self.shapes: list[Any] = []
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         start = timing.clock(self.device)
-        output = function(*args, **(kwargs or {}))
+        output = function(*args, **kwargs)
         seconds = timing.clock(self.device) - start
         if results := tensors_in(output):
-            name = op_name(function)
             weight = next((self.keys[id(x)] for x in tensors_in((args, kwargs)) if id(x) in self.keys), None)
             self.ops.append(TimedOp(weight, name in KINDS or name == DEFORMABLE, seconds))
             self.shapes.append([name, *map(_shape, results)])
