@@ -1,6 +1,8 @@
-"""The runs behind the format-1 fixtures. They use the released interface only, so that release 0.1.0 can run them."""
+"""The runs behind the fixtures. They use the released interface only, so that each release can run them."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import pytorch_lightning as pl
 import torch
@@ -16,6 +18,7 @@ from prunekit.losses import FeatureMSE, KLDivergence
 
 IMAGES = torch.randn(32, 3, 6, 6, generator=torch.Generator().manual_seed(1))
 LABELS = IMAGES.mean((2, 3)).argmax(1)
+TOKENS = IMAGES.flatten()[:96].view(2, 3, 16)
 
 
 class Net(pl.LightningModule):
@@ -44,10 +47,29 @@ class Net(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
 
 
+class Cliff(Net):
+    """Scores 0.9 while it has 40% of its FLOPs, and 0.5 below that."""
+
+    def validation_step(self, batch, batch_idx):
+        self.log("accuracy", 0.9 if flops_kept(self) >= 0.4 else 0.5)
+
+
+def flops_kept(net):
+    macs = 36 * sum(layer.weight.numel() for layer in (net.stem, net.a, net.b, net.top)) + net.fc.weight.numel()
+    return macs / 17028
+
+
+def encoder(seed=0):
+    """With `TOKENS`, its heads go, which changes a layer's class and attributes."""
+    torch.manual_seed(seed)
+    return nn.TransformerEncoderLayer(16, 4, 16, dropout=0.0, batch_first=True).eval()
+
+
 def fit(module, callbacks, epochs, ckpt_path=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(callbacks=callbacks, max_epochs=epochs, accelerator="cpu", enable_checkpointing=False, **quiet)
-    trainer.fit(module, DataLoader(TensorDataset(IMAGES, LABELS), batch_size=8), ckpt_path=ckpt_path)
+    data = DataLoader(TensorDataset(IMAGES, LABELS), batch_size=8)
+    trainer.fit(module, data, data if isinstance(module, Cliff) else None, ckpt_path=ckpt_path)
     return trainer
 
 
@@ -68,21 +90,33 @@ def distillation():
     return prunekit.DistillationCallback(terms)
 
 
-PLANS = {
-    "fisher": lambda: fisher(),
-    "fisher by flops": lambda: fisher(normalize="flops", keep=0.6),
-    "lasso by ratio": lambda: lasso(prune_ratio=0.3),
-    "lasso by budget": lambda: lasso(keep=0.6),
-}
-# Each is saved after the first of two epochs.
-RESUMED = {
-    "lasso_v1.ckpt": lambda: [lasso(prune_ratio=0.3)],
-    "connector_v1.ckpt": lambda: [distillation()],
-    "fisher_distilled_v1.ckpt": lambda: [
-        fisher(),
-        prunekit.DistillationCallback([prunekit.Term("top", "top", FeatureMSE())]),
-        prunekit.FLOPsReportCallback(dirpath="report"),
-    ],
+def auto(**options):
+    return [prunekit.AutoPruningCallback(samples=32, round_to=1, **options), prunekit.DistillationCallback()]
+
+
+class Run(NamedTuple):
+    """A fit with four steps an epoch. Its checkpoint is from half-way."""
+
+    callbacks: Callable
+    module: type = Net
+    epochs: int = 2
+
+
+RUNS = {
+    "lasso": Run(lambda: [lasso(prune_ratio=0.3)]),
+    "connector": Run(lambda: [distillation()]),
+    "fisher_distilled": Run(
+        lambda: [
+            fisher(),
+            prunekit.DistillationCallback([prunekit.Term("top", "top", FeatureMSE())]),
+            prunekit.FLOPsReportCallback(dirpath="report"),
+        ]
+    ),
+    "auto_after_the_cut": Run(lambda: auto(keep=0.5)),
+    "auto_before_the_cut": Run(lambda: auto(keep=0.5, start_step=6)),
+    "lasso_before_the_cut": Run(lambda: [lasso(keep=0.5, start_step=6)]),
+    "max_drop": Run(lambda: auto(monitor="accuracy", mode="max", max_drop=0.01), Cliff, epochs=4),
+    "latency": Run(lambda: [fisher(keep=0.6, resource="latency")]),
 }
 
 

@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered still works. Additions are free."""
+"""What the latest release documented still works. Additions are free."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,12 @@ import prunekit
 from prunekit.cli import main
 from tests.release import interface, runs
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "release_1"
-NAMES = json.loads((FIXTURES / "names.json").read_text())
-FLAGS = json.loads((FIXTURES / "commands.json").read_text())
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+NAMES = json.loads((FIXTURES / "released_names.json").read_text())
+FLAGS = json.loads((FIXTURES / "released_commands.json").read_text())
 RECIPES = FLAGS.pop("recipes by name")
+# The changelog gives each of these.
+NEW_DEFAULTS = {"prunekit.AutoPruningCallback": {"start_step"}, "prunekit.AutoPruner": {"start_step"}}
 
 
 @pytest.mark.parametrize("path", NAMES)
@@ -21,7 +23,8 @@ def test_released_name_takes_the_same_calls(path):
     assert set(released) <= set(today)
     positional = [name for name in released if released[name]["positional"]]
     assert [name for name in today if today[name]["positional"]][: len(positional)] == positional
-    defaults = {name: released[name]["default"] for name in released if released[name]["default"] is not None}
+    unchanged = released.keys() - NEW_DEFAULTS.get(path, set())
+    defaults = {name: released[name]["default"] for name in unchanged if released[name]["default"] is not None}
     assert {name: today[name]["default"] for name in defaults} == defaults
     assert [name for name in today if name not in released and today[name]["default"] is None] == []
 

@@ -1,28 +1,36 @@
-"""Writes tests/fixtures/release_1. Run it in an empty folder, with release 0.1.0 (commit 4c0b49c) installed."""
+"""Writes the fixtures of one format: `python -m tests.release.write_fixtures FORMAT`.
 
+Run it with the checkout of the release that writes that format first on PYTHONPATH: commit 0194c1c for format 2.
+`--interface` also records that release's documented names, flags and recipes. Format 1 is from commit 4c0b49c, which
+had only some of these runs.
+"""
+
+import argparse
 import inspect
 import json
 import pkgutil
+import re
 import shutil
-import sys
+import tempfile
 from pathlib import Path
 
+import pytest
 import torch
+import yaml
+from jsonargparse import ArgumentParser
 from pytorch_lightning.callbacks import LambdaCallback
 
 import prunekit
+from prunekit.checkpoint.versions import VERSION
 from prunekit.commands import COMMANDS
 from prunekit.commands.recipes import bundled
 from prunekit.commands.trainer_cli import build_cli
+from tests.pruning.latency.fake_clock import FakeClock
+from tests.release import interface, runs
 
-sys.path.insert(0, str(Path(__file__).parent))
-import interface
-import runs
-
-OUT = Path(__file__).parents[1] / "fixtures" / "release_1"
-USED_IN_DOCS = """program.Program pruning.calibration.Calibration pruning.repair.repair checkpoint.read_checkpoint
-commands.trainer_cli.build_cli tasks.base.TASK_ENTRY files.write_text graph.Op graph.rule""".split()  # noqa: SIM905
-WITH_METHODS = ("Plan", "GroupFisherPruner", "LassoPruner", "Distiller")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOLDER = FIXTURES / f"release_{VERSION}"
+PUBLIC_MODULES = ("prunekit", "prunekit.losses", "prunekit.connectors", "prunekit.tasks", "prunekit.data")
 CLASSIFIER = """
 seed_everything: 0
 model:
@@ -39,8 +47,8 @@ trainer:
   enable_checkpointing: false
   enable_progress_bar: false
   callbacks:
-    - class_path: prunekit.GroupFisherPruningCallback
-      init_args: {keep: 0.7, interval: 1, end_step: 1, round_to: 1}
+    - class_path: prunekit.AutoPruningCallback
+      init_args: {keep: 0.7, round_to: 1, start_step: 0}
     - class_path: prunekit.DistillationCallback
       init_args:
         terms: [{student: net, teacher: net, loss: {class_path: prunekit.losses.KLDivergence}}]
@@ -59,58 +67,93 @@ trainer: {max_epochs: 1, accelerator: cpu, logger: false, enable_checkpointing: 
 """
 
 
-def import_paths():
-    paths = [f"prunekit.{name}" for name in USED_IN_DOCS]
-    for home in ("prunekit", "prunekit.losses", "prunekit.connectors", "prunekit.tasks", "prunekit.data"):
-        paths += [f"{home}.{name}" for name in pkgutil.resolve_name(home).__all__]
-    paths += [f"prunekit.errors.{name}" for name, value in vars(prunekit.errors).items() if inspect.isclass(value)]
-    paths.remove("prunekit.errors.Iterable")
-    for name in WITH_METHODS:
-        paths += [f"prunekit.{name}.{member}" for member in dir(getattr(prunekit, name)) if not member.startswith("_")]
-    # A checkpoint or a saved config.yaml names a class by the module that defines it.
-    classes = [found for path in paths if inspect.isclass(found := pkgutil.resolve_name(path))]
-    return sorted({*paths, *(f"{found.__module__}.{found.__name__}" for found in classes)})
+def fixture(name, suffix):
+    return FOLDER / f"{name}_v{VERSION}{suffix}"
 
 
-def plan_of(make, noise):
-    module = runs.Net()
-    with torch.no_grad():
-        for parameter in module.parameters():
-            parameter.mul_(1 + noise * torch.randn(parameter.shape, generator=NOISE))
-    runs.fit(module, [make()], 2)
-    return runs.kept(module)
-
-
-def write_json(name, content):
+def write_json(path, content):
     rows = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    (OUT / name).write_text(f"{{\n{rows}\n}}\n")
+    path.write_text(f"{{\n{rows}\n}}\n")
 
 
-NOISE = torch.Generator().manual_seed(0)
-OUT.mkdir(exist_ok=True)
-write_json("names.json", {path: interface.describe(path) for path in import_paths()})
-write_json("commands.json", {"recipes by name": list(bundled()), **{name: interface.flags(name) for name in COMMANDS}})
+def write_run(name, run):
+    path = fixture(name, ".ckpt")
+    saved = {}
 
-plans = {name: plan_of(make, 0) for name, make in runs.PLANS.items()}
-for name, make in runs.PLANS.items():
-    # A thousand times what another CPU's rounding does.
-    assert all(plan_of(make, 1e-3) == plans[name] for _ in range(3)), f"The margins of {name} are too narrow."
-write_json("plans.json", plans)
+    def save(trainer, module):
+        if trainer.current_epoch + 1 == run.epochs // 2:
+            trainer.save_checkpoint(path)
+            saved.update(saved=module(runs.IMAGES[:4]).tolist(), saved_kept=runs.kept(module))
 
-results = {}
-for name, make in runs.RESUMED.items():
-    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
-    runs.fit(half := runs.Net(), [*make(), stop], 2).save_checkpoint(OUT / name)
-    runs.fit(whole := runs.Net(1), make(), 2, OUT / name)
-    results[name] = {"saved": runs.outputs(half), "resumed": runs.outputs(whole), "kept": runs.kept(whole)}
+    runs.fit(run.module(), [*run.callbacks(), LambdaCallback(on_train_epoch_end=save)], run.epochs)
+    runs.fit(resumed := run.module(1), run.callbacks(), run.epochs, path)
+    return {**saved, "resumed": runs.outputs(resumed), "kept": runs.kept(resumed)}
 
-runs.write_data()
-for name, recipe in (("classifier", CLASSIFIER), ("detector", DETECTOR)):
+
+def write_encoder():
+    model = runs.encoder()
+    prunekit.prune(model, runs.TOKENS, keep=0.5, round_to=1).save(fixture("encoder", ".json"))
+    prunekit.export(model, runs.TOKENS, fixture("encoder", ".safetensors"))
+    return model(runs.TOKENS).tolist()
+
+
+def write_task(name, recipe):
     Path("recipe.yaml").write_text(recipe)
     cli = build_cli("fit", ["-c", "recipe.yaml"])
     cli.run()
-    cli.trainer.save_checkpoint(OUT / f"{name}_v1.ckpt", weights_only=name == "detector")
-    shutil.move("config.yaml", OUT / f"{name}_config_v1.yaml")
-    results[name] = build_cli("test", [f"--ckpt_path={OUT}/{name}_v1.ckpt"]).run()[0]
-shutil.copy("classifier_report/report.json", OUT / "report_v1.json")
-write_json("results.json", results)
+    cli.trainer.save_checkpoint(fixture(name, ".ckpt"), weights_only=name == "detector")
+    shutil.move("config.yaml", fixture(f"{name}_config", ".yaml"))
+    return build_cli("test", [f"--ckpt_path={fixture(name, '.ckpt')}"]).run()[0]
+
+
+def public_paths():
+    return [f"{module}.{name}" for module in PUBLIC_MODULES for name in pkgutil.resolve_name(module).__all__]
+
+
+def stored_class_paths():
+    """How a saved config.yaml spells each public class, and how a checkpoint or a pickle spells those that it holds."""
+    classes = [found for path in public_paths() if inspect.isclass(found := pkgutil.resolve_name(path))]
+    parser = ArgumentParser()
+    parser.add_argument("--classes", type=list[type])
+    in_configs = yaml.safe_load(parser.dump(parser.parse_object({"classes": classes})))["classes"]
+    pickled = [cls for cls in classes if issubclass(cls, torch.nn.Module) or cls.__name__.endswith("DataModule")]
+    pickled.append(type(prunekit.load_pruned(runs.encoder(), fixture("encoder", ".safetensors")).self_attn))
+    return sorted({*in_configs, *(f"{cls.__module__}.{cls.__name__}" for cls in pickled)})
+
+
+def write_interface():
+    checkout, paths = Path(prunekit.__file__).parents[2], public_paths()
+    for file in [*checkout.glob("docs/**/*.md"), *checkout.glob("recipes/*.py")]:
+        for module, names in re.findall(r"(?m)^from (prunekit\S*) import (.*)", file.read_text(encoding="utf-8")):
+            paths += [f"{module}.{name}" for name in names.split(", ")]
+    paths += [f"prunekit.errors.{name}" for name in vars(prunekit.errors) if name.endswith("Error")]
+    paths += [f"prunekit.Plan.{name}" for name in ("save", "load", "apply", "of")]
+    write_json(FIXTURES / "released_names.json", {path: interface.describe(path) for path in sorted(set(paths))})
+    flags = {name: interface.flags(name) for name in COMMANDS}
+    write_json(FIXTURES / "released_commands.json", {"recipes by name": list(bundled()), **flags})
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("format", type=int, choices=[VERSION], help="the one that the imported prunekit writes")
+    parser.add_argument("--interface", action="store_true")
+    options = parser.parse_args()
+    FOLDER.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(scratch)
+        patch.setenv("PRUNEKIT_CACHE", scratch)
+        FakeClock().install(patch)
+        runs.write_data()
+        results = {name: write_run(name, run) for name, run in runs.RUNS.items()}
+        results["encoder"] = write_encoder()
+        results["classifier"] = write_task("classifier", CLASSIFIER)
+        results["detector"] = write_task("detector", DETECTOR)
+        results["class paths"] = stored_class_paths()
+        shutil.copy("classifier_report/report.json", fixture("report", ".json"))
+        write_json(FOLDER / "results.json", results)
+    if options.interface:
+        write_interface()
+
+
+if __name__ == "__main__":
+    main()
