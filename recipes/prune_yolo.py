@@ -25,7 +25,6 @@ from prunekit.errors import ConfigError, PrunekitError
 
 # As in the last epochs of Ultralytics' own training, which fine-tuning continues.
 WHOLE_IMAGES = {"mosaic": 0.0, "mixup": 0.0, "cutmix": 0.0, "copy_paste": 0.0}
-NO_REBUILD = "This model is pruned, and train() would rebuild it dense. Use the trainer in prunekit's Ultralytics guide"
 
 
 class YOLOModule(pl.LightningModule):
@@ -82,7 +81,6 @@ def prune_yolo(
     trainer.fit(YOLOModule(net, lr), loader)
 
     net.args, net.criterion = saved_args, None
-    net.yaml["backbone"] = [[-1, 1, NO_REBUILD, []]]  # else train() starts again from random weights, with no error
     model.ckpt = {"train_args": vars(cfg)}  # without the dense model's metrics and optimizer
     model.save(output)
     return YOLO(output)

@@ -12,10 +12,11 @@ from torch import nn
 
 import prunekit
 from prunekit import Plan, load_pruned
-from prunekit.checkpoint import store_plan
-from prunekit.checkpoint.prefixes import match_prefix
+from prunekit.checkpoint import load_state, store_plan
+from prunekit.checkpoint.keys import match_prefix
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask
+from tests.graph.attention_models import Stock, Transformer
 from tests.modules import Classifier, Residual, fit
 from tests.oracles import randomized
 
@@ -227,3 +228,41 @@ def test_teacher_checkpoint_with_objects_is_refused_with_a_way_that_works():
     torch.save({"state_dict": Classifier().state_dict(), "loss": nn.MSELoss()}, "teacher.ckpt")
     with pytest.raises(prunekit.PrunekitError, match=r"teacher=load_pruned\(model, path, weights_only=False\)"):
         fit(Classifier(), prunekit.DistillationCallback(teacher_checkpoint="teacher.ckpt"))
+
+
+class Scaled(nn.Sequential):
+    def __init__(self, width):
+        super().__init__(nn.Embedding(9, width), nn.Linear(width, 2))
+        self.embed_scale = width**0.5
+
+
+@pytest.mark.parametrize(
+    ("build", "number"),
+    [
+        (lambda width: Transformer(width=width, depth=2), "blocks.0.attn.num_heads"),
+        (lambda width: Transformer(Stock, width=width, depth=1), "num_heads"),
+        (lambda width: nn.Sequential(nn.Conv2d(3, width, 1), nn.GroupNorm(4, width), nn.Conv2d(width, 2, 1)), "groups"),
+        (Scaled, "embed_scale"),
+    ],
+)
+def test_a_narrower_dense_model_does_not_pass_for_a_pruned_one(build, number):
+    torch.save(build(32).state_dict(), "narrow.pt")
+    model = build(64)
+    with pytest.raises(CheckpointError, match=f"1/2 of each of this model's widths.*{number}"):
+        load_pruned(model, "narrow.pt")
+    assert str(model) == str(build(64))
+
+
+def test_a_narrower_model_that_computes_the_same_either_way_loads():
+    torch.save((narrow := randomized(Residual(width=8)).eval()).state_dict(), "narrow.pt")
+    assert torch.equal(load_pruned(Residual(width=16), "narrow.pt").eval()(X), narrow(X))
+
+
+@pytest.mark.parametrize("has_plan", [True, False])
+def test_a_state_of_other_widths_loads_in_both_directions(has_plan):
+    dense, small, model = randomized(Residual()).eval(), pruned(Residual()), Residual().eval()
+    for other in (small, dense):
+        load_state(model, torch.compile(other).state_dict(), Plan.of(other) if has_plan else None, source="It")
+        assert torch.equal(model(X), other(X))
+    with pytest.raises(CheckpointError, match="It holds other layers"):
+        load_state(model, Residual(norm=False).state_dict(), source="It")

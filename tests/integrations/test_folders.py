@@ -98,3 +98,44 @@ try: prunekit.load_pruned(torch.nn.Linear(2, 2), "other.pt")
 except prunekit.PrunekitError: sys.exit([name for name in sys.modules if "prunekit.integrations." in name] or 0)
 sys.exit("no error")"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def vit(width=32, heads=4, **settings):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": heads, "num_hidden_layers": 1}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, **sizes | settings)
+    return transformers.ViTForImageClassification(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("other", "name"),
+    [
+        ({"width": 64}, "hidden_size=32"),
+        ({"heads": 2}, "num_attention_heads=4"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+    ],
+)
+def test_a_folder_of_another_config_is_refused(other, name):
+    vit().save_pretrained("folder")
+    with pytest.raises(CheckpointError, match=f"another architecture.*{name}"):
+        prunekit.load_pruned(vit(**other), "folder")
+
+
+def test_a_config_tells_an_evenly_halved_model_from_a_narrower_one():
+    model = vit(64)
+    analysis = prunekit.trace(model, X)
+    groups = [group for group in analysis.groups if not group.frozen_because]
+    halves = [unit for group in groups for unit in range(group.first, group.first + group.size, 2)]
+    analysis.remove(model, halves)
+    model.save_pretrained("folder")
+    loaded = prunekit.load_pruned(vit(64, hidden_dropout_prob=0.1), "folder")
+    assert torch.equal(loaded(X).logits, model(X).logits)
+    with pytest.raises(CheckpointError, match="built narrower"):
+        prunekit.load_pruned(vit(64), "folder/model.safetensors")
+
+
+def test_a_timm_folder_of_another_architecture_with_the_same_shapes_is_refused():
+    timm = pytest.importorskip("timm")
+    pytest.importorskip("timm.models._hub").save_for_hf(timm.create_model("tf_mobilenetv3_small_100"), "folder")
+    with pytest.raises(CheckpointError, match="architecture='tf_mobilenetv3_small_100'"):
+        prunekit.load_pruned(timm.create_model("mobilenetv3_small_100"), "folder")

@@ -9,6 +9,7 @@ from torch import nn
 import prunekit
 from prunekit.commands.recipes import bundled
 from prunekit.errors import ConfigError
+from prunekit.surgery import regrow
 from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.integrations
@@ -92,3 +93,16 @@ def test_the_recipe_refuses_settings_that_do_not_fit(yolo, settings, message):
     Path("two.yaml").write_text("train: images\nval: images\nnames: [cat, dog]\n")
     with pytest.raises(ConfigError, match=message):
         runpy.run_path(str(bundled()["prune_yolo.py"]))["prune_yolo"]("dense.pt", **settings)
+
+
+def test_a_model_that_prune_cut_is_never_rebuilt_dense_and_a_regrown_one_is(yolo):
+    model = yolo("yolov8n.yaml")
+    dense_yaml = copy.deepcopy(model.model.yaml)
+    prunekit.prune(model.model, torch.rand(1, 3, 64, 64), ignore_outputs=["*feats*"])
+    model.save("pruned.pt")
+    Path("images").mkdir()
+    Path("data.yaml").write_text("train: images\nval: images\nnames: [cat]\n")
+    with pytest.raises(KeyError, match="would rebuild it dense"):
+        yolo("pruned.pt").train(data="data.yaml", epochs=1, amp=False, project=str(Path("runs").resolve()))
+    regrow(model.model)
+    assert model.model.yaml == dense_yaml

@@ -1,13 +1,15 @@
-"""Building a model from its class and the arguments that were saved with its weights."""
+"""The arguments that were saved with weights: building a model from them, or checking a built one against them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from prunekit.checkpoint.reading import FOLDER_CONFIG, read_json_object
+from prunekit.checkpoint.reading import FOLDER_CONFIG, read_config
 from prunekit.errors import CheckpointError, PrunekitError, warn
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, is_file, is_folder, join
 from prunekit.utils.libraries import library_function
 from prunekit.utils.names import listing
@@ -43,10 +45,36 @@ def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathL
     return model
 
 
+def check_config(model: nn.Module, path: PathLike) -> bool:
+    """Raise if a folder's config describes another model. Returns whether it describes this one in full."""
+    parts = list(library_parts(model, "settings"))
+    config = read_config(path) if len(parts) == 1 else None
+    if config is None:
+        return False
+    part, settings = parts[0]
+    saved, own = json.loads(json.dumps(settings(part, config), default=str))  # tuples become lists on both sides
+    for name in sorted(saved.keys() & own.keys()):
+        if saved[name] is not None and saved[name] != own[name]:
+            raise CheckpointError(
+                f"{path} belongs to another architecture: its {FOLDER_CONFIG} has {name}={saved[name]!r}, and this "
+                f"model has {own[name]!r}. Build the model with the folder's settings."
+            )
+    return bool(saved) and saved.keys() == own.keys()
+
+
+def library_parts(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    """The outermost modules whose library's integration has the function `name`, each with that function."""
+    if function := library_function(type(model), name):
+        yield model, function
+    else:
+        for child in model.children():
+            yield from library_parts(child, name)
+
+
 def _from_folder(model_class: type[M], folder: PathLike) -> M:
-    if not is_file(file := join(folder, FOLDER_CONFIG)):
+    if (config := read_config(folder)) is None:
         raise CheckpointError(f"{folder} has no {FOLDER_CONFIG} to build {model_class.__name__} from. {_ADVICE}")
-    config = read_json_object(file)
+    file = join(folder, FOLDER_CONFIG)
     if build := library_function(model_class, "build"):
         return _explaining_failure(lambda: build(model_class, config), model_class, file)
     if config.keys() - _accepted(model_class, config).keys():
@@ -68,6 +96,7 @@ def _explaining_failure(build: Callable[[], M], model_class: type, source: PathL
     except PrunekitError:
         raise
     except Exception as error:
+        raise_machine_failure(error)
         raise CheckpointError(
             f"{model_class.__name__} cannot be built from the arguments saved in {source} "
             f"({type(error).__name__}: {error}). {_ADVICE}"

@@ -1,5 +1,6 @@
 """Working out `num_heads`, a split size and their like from the shapes of weights that came without their plan."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from fractions import Fraction
@@ -13,6 +14,11 @@ from prunekit.surgery import attribute_uses as uses
 from prunekit.surgery.parent_attributes import constant_buffers, dense_numbers_of, key_of
 
 Shapes = Mapping[str, list[int]]
+
+_KEEP_THE_PLAN = (
+    "Load a checkpoint or a .safetensors export, which hold the plan; or keep `Plan.of(pruned)` with `plan.save`, and "
+    "apply it before loading. In a `save_pretrained` folder, save it as prunekit_plan.json."
+)
 
 
 class _Axis(NamedTuple):
@@ -47,13 +53,52 @@ def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) 
             if len(values) != 1 or (value := values.pop()).denominator != 1:
                 raise CheckpointError(
                     f"{source} holds pruned weights without their plan, and their shapes do not say what "
-                    f"'{prefix}{name}' must become. Load a checkpoint or a .safetensors export, which hold the plan; "
-                    "or keep `Plan.of(pruned)` with `plan.save`, and apply it before loading. In a `save_pretrained` "
-                    "folder, save it as prunekit_plan.json."
+                    f"'{prefix}{name}' must become. {_KEEP_THE_PLAN}"
                 )
             if value != numbers[name]:
                 found[prefix + name] = int(value)
     return found
+
+
+def refuse_narrower_twin(
+    model: nn.Module, dense: Shapes, new: Shapes, attributes: Mapping[str, int], source: str
+) -> None:
+    """Raise if the shapes fit a dense model that was built narrower, which would compute something else with them.
+
+    Such a model has the same share of every width. It keeps its number of heads and of norm groups, where pruning
+    keeps their size, and it derives its scales from its own widths.
+    """
+    changed = {(was, now) for key in new for was, now in zip(dense[key], new[key], strict=True) if was != now}
+    shares = {Fraction(now, was) for was, now in changed}
+    if len(shares) != 1:
+        return
+    share, scales = shares.pop(), [was**power for was, _ in changed for power in (0.5, -0.5)]
+    for path, module in model.named_modules():
+        keys = [key for key in new if key.startswith(key_of(path, "")) and new[key] != dense[key]]
+        if not keys:
+            continue
+        counts = {
+            name: value
+            for name, value in dense_numbers_of(module).items()
+            if uses.names_head_count(name) and attributes.get(key_of(path, name), value) != value
+        }
+        if isinstance(module, nn.MultiheadAttention):
+            counts["num_heads"] = module.num_heads
+        elif isinstance(module, nn.GroupNorm) and 1 < module.num_groups < module.num_channels:
+            counts["num_groups"] = module.num_groups
+        width = min(was for key in keys for was, now in zip(dense[key], new[key], strict=True) if was != now)
+        in_doubt = [name for name, count in counts.items() if width * share % count == 0]
+        in_doubt += [
+            name
+            for name, value in vars(module).items()
+            if not counts and type(value) is float and "scal" in name and any(math.isclose(value, s) for s in scales)
+        ]
+        if in_doubt:
+            raise CheckpointError(
+                f"{source} has {share} of each of this model's widths, and no plan. It may be pruned, or belong to "
+                f"another architecture that was built narrower, and '{key_of(path, in_doubt[0])}' differs between the "
+                f"two. If it is dense, build the model at its widths. If it is pruned: {_KEEP_THE_PLAN}"
+            )
 
 
 def _side(key: str, axis: int, shape: list[int]) -> str:
@@ -86,7 +131,7 @@ def _possible_shares(module: nn.Module, numbers: dict[str, int], axes: list[_Axi
 
 
 def _shares_of_size(size: int, axes: list[_Axis], names: frozenset[str], is_width: bool) -> set[Fraction]:
-    """For a number that is handed to `view` or `split`. It is about the tensors whose `names` those methods use."""
+    """The shares of a number that `view` or `split` gets, by the tensors whose `names` the same methods use."""
     near = [axis for axis in axes if axis.key.partition(".")[0] in names]
     first = next((axis for axis in near if axis.side == "out"), None)
     if "split" in names and first and first.dense >= 2 * size and (first.share == 1 or first.dense / size in (2, 3)):
@@ -100,7 +145,7 @@ def _shares_of_size(size: int, axes: list[_Axis], names: frozenset[str], is_widt
 
 
 def _shares_of_head_channels(axes: list[_Axis]) -> set[Fraction]:
-    """By the layers' names; or else since more rows write queries, keys and values than read them."""
+    """The share of the heads' channels: by the layers' names, or as more rows write them than read them."""
     if named := {axis.share for axis in axes if axis.side == "out" and uses.names_queries(axis.key)}:
         return named
     surplus: Counter[Fraction] = Counter()
@@ -113,7 +158,7 @@ def _shares_of_head_channels(axes: list[_Axis]) -> set[Fraction]:
 def _shares_of_heads(
     heads: int, channels: set[Fraction], numbers: dict[str, int], axes: list[_Axis], read: frozenset[str]
 ) -> set[Fraction]:
-    """Where the embedding lost the same share as the heads' channels, each head may have become narrower instead."""
+    """The shares of a head count. Where the embedding lost as much as the heads, each may be narrower instead."""
     inputs = [axis for axis in axes if axis.side == "in"]
     embedding = [axis for axis in inputs if uses.names_queries(axis.key)] or inputs[:1]
     if channels == {1} or all(axis.share not in channels for axis in embedding):

@@ -1,19 +1,21 @@
 """Loading pruned weights into a freshly built model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from prunekit.checkpoint.building import build_model
-from prunekit.checkpoint.entry import stored_plan
-from prunekit.checkpoint.prefixes import match_prefix
+from prunekit.checkpoint.building import build_model, check_config, library_parts
+from prunekit.checkpoint.keys import PrefixMatch, match_prefix
+from prunekit.checkpoint.plan import Plan, stored_plan
 from prunekit.checkpoint.reading import read_checkpoint, weights_in
 from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
+from prunekit.surgery import resize
+from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.files import PathLike
-from prunekit.utils.libraries import library_function
 from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.torch_compat import with_versions
 
@@ -35,17 +37,48 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
     source, checkpoint = str(path), read_checkpoint(path, weights_only=weights_only)
     plan = stored_plan(checkpoint, source)
     built = build_model(model, checkpoint, path) if isinstance(model, type) else model
-    state, names = _fit_keys(built, weights_in(checkpoint, source), prefix, source)
-    if plan and plan.kept and plan.kept.keys().isdisjoint(map(without_compile_wrapper, state)):
+    state, match = _fit_keys(built, weights_in(checkpoint, source), prefix, source)
+    is_described = check_config(built, path)
+    if plan and plan.kept and plan.kept.keys().isdisjoint(state):
         raise CheckpointError(
             f"The plan in {source} is not that of its weights, which have no {listing(plan.kept, 3)}. "
             "Save `Plan.of(model)` of the very model whose weights are saved."
         )
-    weights = {ours: state[theirs] for ours, theirs in names.items()}
-    resize_to_match(built, weights, plan, source=source, names=names)
+    weights = {key: state[match.rename(key)] for key in built.state_dict() if match.rename(key) in state}
+    resize_to_match(built, weights, plan, source=source, match=match, is_same_architecture=is_described)
     whole = with_versions({**built.state_dict(), **weights}, built)
     built.load_state_dict(whole, **({} if _is_strict(built) else {"strict": False}))
     return built
+
+
+def load_state(model: nn.Module, state: Mapping[str, Any], plan: Plan | None = None, *, source: str) -> None:
+    """Load a state that prunekit itself took from `model`, or from a copy of it, at other widths.
+
+    Args:
+        state: A `state_dict`, or every tensor of `named_tensors`.
+        plan: The model's plan at that time. Without one only the layers follow, not the numbers that parents keep.
+        source: What to call the state in an error, such as "The checkpoint's teacher".
+    """
+    slots, own_keys = named_tensors(model), model.state_dict().keys()
+    renamed = {without_compile_wrapper(key): key for key in (*slots, *own_keys)}
+    state = {renamed.get(without_compile_wrapper(key), key): value for key, value in state.items()}
+    if state.keys() not in (own_keys, slots.keys()):
+        strangers = sorted(state.keys() ^ own_keys)
+        raise CheckpointError(
+            f"{source} holds other layers than this run has: they differ in {listing(strangers)}. "
+            "Resume with the model and the terms that it was saved with."
+        )
+    if plan:
+        resize_to_match(model, state, plan, source=source, is_same_architecture=True)
+    else:
+        sized = [key for key, slot in slots.items() if key in state and not nn.parameter.is_lazy(slot.tensor)]
+        resize(model, {key: state[key].shape for key in sized if state[key].shape != slots[key].tensor.shape})
+    if state.keys() == own_keys:
+        model.load_state_dict(with_versions(state, model))
+    else:
+        with torch.no_grad():
+            for key, slot in named_tensors(model).items():
+                slot.tensor.copy_(state[key])
 
 
 def _is_strict(model: nn.Module) -> bool:
@@ -55,36 +88,31 @@ def _is_strict(model: nn.Module) -> bool:
 
 def _fit_keys(
     model: nn.Module, state: Mapping[str, Any], prefix: str | None, source: str
-) -> tuple[Mapping[str, Any], dict[str, str]]:
-    """The file's weights, in the naming that fits the model, and their key for each of the model's."""
+) -> tuple[dict[str, Any], PrefixMatch]:
+    """The file's weights, in the naming that fits the model, and the match from the model's keys to theirs."""
     own = model.state_dict(keep_vars=True)
-    ours, ties = {without_compile_wrapper(key): key for key in own}, _ties(own)
+    ours, ties = [without_compile_wrapper(key) for key in own], _ties(own)
+    converted = (convert(part, state) for part, convert in library_parts(model, "convert_weights"))
     misfits = []
-    for named in chain([state], _converted(model, state)):
-        theirs = {without_compile_wrapper(key): key for key in named}
+    for named in chain([state], converted):
+        theirs = {without_compile_wrapper(key): value for key, value in named.items()}
         match = match_prefix(ours, theirs, source, added=prefix, exact=True, optional=ties)
-        # safetensors holds a tied tensor under one of its keys.
-        stored = {name: [n for n in map(match.rename, (name, *ties.get(name, ()))) if n in theirs] for name in ours}
-        missing = match.missing + [name for name in ties if not stored[name]]
-        if not match.extra and (not missing or (not _is_strict(model) and any(stored.values()))):
-            names = {ours[name]: match.rename(name) for name in ours if stored[name]}
-            return {**named, **{names[ours[name]]: named[theirs[k[0]]] for name, k in stored.items() if k}}, names
+        for key, tied in ties.items():  # safetensors holds a tied tensor under one of its keys
+            if stored := [name for name in map(match.rename, tied) if name in theirs]:
+                theirs.setdefault(match.rename(key), theirs[stored[0]])
+        missing = match.missing + [key for key in ties if match.rename(key) not in theirs]
+        may_lack = not _is_strict(model) and any(match.rename(key) in theirs for key in ours)
+        if not match.extra and (may_lack or not missing):
+            return theirs, match
         misfits.append((missing, match.extra))
     missing, extra = min(misfits, key=lambda faults: sum(map(len, faults)))
-    faults = [f"it lacks {listing(missing)}"] * bool(missing) + [f"the model has no {listing(extra)}"] * bool(extra)
+    faults = [
+        f"{words} {listing(keys)}" for words, keys in (("it lacks", missing), ("the model has no", extra)) if keys
+    ]
     raise CheckpointError(
         f"{source} belongs to another architecture: {'; '.join(faults)}. Build the model that was saved, "
         "or load a part of it (such as the backbone alone) by passing that submodule or a prefix."
     )
-
-
-def _converted(module: nn.Module, state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The weights as the library of the model, or of each network inside it, would rename them on loading."""
-    if convert := library_function(type(module), "convert_weights"):
-        yield convert(module, state)
-    else:
-        for child in module.children():
-            yield from _converted(child, state)
 
 
 def _ties(state: Mapping[str, Any]) -> dict[str, list[str]]:

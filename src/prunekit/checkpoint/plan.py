@@ -1,15 +1,14 @@
-"""The versioned record of what pruning kept."""
+"""The versioned record of what pruning kept, and the entry under which checkpoints and exports hold it."""
 
 import json
 import operator
-from collections.abc import Callable
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from prunekit.checkpoint.keys import dotted
-from prunekit.checkpoint.prefixes import match_prefix
+from prunekit.checkpoint.keys import PrefixMatch, dotted, match_prefix
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError
 from prunekit.surgery import shrink
@@ -19,6 +18,7 @@ from prunekit.utils.files import PathLike, read_bytes, write_text
 from prunekit.utils.names import listing, without_compile_wrapper
 
 FORMAT = "prunekit-plan"
+ENTRY = "prunekit"  # the key in a Lightning checkpoint, and in the metadata of an export
 
 
 @dataclass
@@ -47,18 +47,15 @@ class Plan:
     def of(cls, model: nn.Module, input_shapes: list[list[int]] | None = None) -> "Plan":
         """Everything that has been cut from `model` so far; empty for a dense one."""
         plan = cls(input_shapes=input_shapes or [])
-        for key, origin in origins(model).items():
+        for own_key, origin in origins(model).items():
             plan.from_dense &= origin["base"] == origin["dense"]
             if origin["kept"]:
-                plan.kept[without_compile_wrapper(key)] = {
-                    axis: list(kept) for axis, kept in sorted(origin["kept"].items())
-                }
-                plan.shapes[without_compile_wrapper(key)] = list(origin["base"])
-        for key, (dense, today) in changed_numbers(model).items():
-            plan.dense_attributes[without_compile_wrapper(key)], plan.attributes[without_compile_wrapper(key)] = (
-                dense,
-                today,
-            )
+                key = without_compile_wrapper(own_key)
+                plan.kept[key] = {axis: list(kept) for axis, kept in sorted(origin["kept"].items())}
+                plan.shapes[key] = list(origin["base"])
+        for own_key, (dense, today) in changed_numbers(model).items():
+            key = without_compile_wrapper(own_key)
+            plan.dense_attributes[key], plan.attributes[key] = dense, today
         return plan
 
     def pruned_shape(self, key: str) -> list[int]:
@@ -81,19 +78,19 @@ class Plan:
             )
         targets = {key: own_keys[match.rename(key)] for key in keys}
         cuts = {own: cut for key, own in targets.items() if (cut := self.cut_from(key, known[own]))}
-        shrink(model, cuts, attributes=self.attributes_for(model, match.removed, match.rename))
+        shrink(model, cuts, attributes=self.attributes_for(model, match))
         return model
 
-    def attributes_for(self, model: nn.Module, prefix: str, rename: Callable[[str], str]) -> dict[str, int]:
-        """The attributes under `prefix`, by `model`'s keys. Raises unless it was built with the same numbers."""
+    def attributes_for(self, model: nn.Module, match: PrefixMatch) -> dict[str, int]:
+        """The attributes that `match` takes to `model`, by its keys. Raises unless it was built with their numbers."""
         modules = {
             without_compile_wrapper(path): (path, module)
             for path, module in model.named_modules(remove_duplicate=False)
         }
         found = {}
         for key, value in self.attributes.items():
-            owner, _, name = rename(key).rpartition(".")
-            if key.startswith(prefix) and owner in modules:
+            owner, _, name = match.rename(key).rpartition(".")
+            if key.startswith(match.removed) and owner in modules:
                 path, module = modules[owner]
                 if (dense := dense_numbers_of(module).get(name, "missing")) != self.dense_attributes[key]:
                     raise CheckpointError(
@@ -119,8 +116,8 @@ class Plan:
                     f"The plan keeps channels of '{key}' that this model has already lost. Apply it to a dense model."
                 )
             if wanted != today:
-                position = {index: place for place, index in enumerate(today)}
-                cut[axis] = [position[index] for index in wanted]
+                positions = {index: position for position, index in enumerate(today)}
+                cut[axis] = [positions[index] for index in wanted]
         return cut
 
     def to_dict(self) -> dict[str, Any]:
@@ -177,3 +174,29 @@ class Plan:
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is truncated or is not JSON ({error}). Save the plan again.") from error
         return cls.from_dict(data, str(path))
+
+
+def plan_entry(plan: Plan) -> dict[str, Any]:
+    """What a checkpoint holds under `ENTRY`."""
+    return {"version": VERSION, "plan": plan.to_dict()}
+
+
+def store_plan(
+    checkpoint: MutableMapping[str, Any], model: nn.Module, input_shapes: list[list[int]] | None = None
+) -> None:
+    """Write the model's plan into a checkpoint, unless the model is dense and no pruner has measured it.
+
+    Several callbacks and the module itself may call this, in any order: the one that knows `input_shapes` wins.
+    """
+    if input_shapes or ENTRY not in checkpoint:
+        plan = Plan.of(model, input_shapes)
+        if plan.input_shapes or plan.kept:
+            checkpoint[ENTRY] = plan_entry(plan)
+
+
+def stored_plan(checkpoint: Mapping[str, Any], source: str) -> Plan | None:
+    entry = checkpoint.get(ENTRY)
+    if entry is None:
+        return None
+    check_version(entry.get("version") if isinstance(entry, Mapping) else None, VERSION, source)
+    return Plan.from_dict(entry.get("plan"), f"The plan in {source}")

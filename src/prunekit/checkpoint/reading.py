@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunekit.checkpoint.entry import ENTRY, plan_entry, stored_plan
-from prunekit.checkpoint.plan import Plan
+from prunekit.checkpoint.plan import ENTRY, Plan, plan_entry, stored_plan
 from prunekit.errors import CheckpointError
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, file_name, is_file, is_folder, join, local_copy, read_bytes
 from prunekit.utils.names import listing
 
@@ -47,7 +47,14 @@ def refused_object(error: BaseException | None) -> str | None:
     return None
 
 
-def read_json_object(path: PathLike) -> dict[str, Any]:
+def read_config(path: PathLike) -> dict[str, Any] | None:
+    """The settings that a `save_pretrained` folder holds. None for a file, or a folder without any."""
+    if is_folder(path) and not is_file(path) and is_file(file := join(path, FOLDER_CONFIG)):
+        return _read_json_object(file)
+    return None
+
+
+def _read_json_object(path: PathLike) -> dict[str, Any]:
     try:
         data = json.loads(read_bytes(path))
     except OSError as error:
@@ -84,6 +91,7 @@ def _parse(file: Path, source: str, weights_only: bool) -> Mapping[str, Any]:
     except PermissionError:
         raise
     except Exception as error:
+        raise_machine_failure(error)
         raise CheckpointError(_explain(error, source)) from error
     if not isinstance(data, Mapping):
         raise CheckpointError(f"{source} holds a {type(data).__name__}, not a checkpoint or a state_dict.")
@@ -116,7 +124,7 @@ def _read_folder(folder: PathLike, weights_only: bool) -> Mapping[str, Any]:
     parts = [_read_file(file, weights_only) for file in files]
     state = {key: t for file, part in zip(files, parts, strict=True) for key, t in weights_in(part, file).items()}
     plan = join(folder, FOLDER_PLAN)
-    entry = plan_entry(Plan.from_dict(read_json_object(plan), plan)) if is_file(plan) else parts[0].get(ENTRY)
+    entry = plan_entry(Plan.from_dict(_read_json_object(plan), plan)) if is_file(plan) else parts[0].get(ENTRY)
     return {"state_dict": state, ENTRY: entry}
 
 
@@ -141,7 +149,7 @@ def _weight_files(folder: PathLike) -> list[str]:
 
 
 def _shards(index: str) -> list[str]:
-    by_key = read_json_object(index).get("weight_map")
+    by_key = _read_json_object(index).get("weight_map")
     names = list(by_key.values()) if isinstance(by_key, dict) else []
     if not names or not all(isinstance(name, str) and PurePath(name).name == name for name in names):
         raise CheckpointError(f"{index} is damaged: its weight_map must name files of the same folder. Save it again.")

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.checkpoint.inferred_attributes import infer_attributes
-from prunekit.checkpoint.keys import prefixes
+from prunekit.checkpoint.inferred_attributes import infer_attributes, refuse_narrower_twin
+from prunekit.checkpoint.keys import PrefixMatch
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import CheckpointError
 from prunekit.surgery import resize, shrink
 from prunekit.surgery.origins import ORIGINS, back_up_origins, origin_of, origins, set_origin
 from prunekit.surgery.parent_attributes import changed_numbers
 from prunekit.surgery.tensors import Slot, named_tensors
-from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.torch_compat import ConvNd
 
 _MOST_IMAGE_CHANNELS = 4
@@ -30,61 +29,58 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], plan: Plan) ->
 
 
 def resize_to_match(
-    model: nn.Module, weights: Mapping[str, Any], plan: Plan | None, *, source: str, names: Mapping[str, str] = {}
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    plan: Plan | None,
+    *,
+    source: str,
+    match: PrefixMatch | None = None,
+    is_same_architecture: bool = False,
 ) -> None:
-    """Resize `model` so that `weights` load into it, and record their plan. `names` gives the plan's key for ours.
+    """Resize `model` so that `weights` load into it, and record their plan. After an error the model is untouched.
 
-    Tensors that `weights` leave out are cut as the plan says. After an error the model is untouched.
+    Args:
+        weights: By the model's keys. Tensors that they leave out are cut as the plan says.
+        match: From the model's keys to the plan's, if they differ.
+        is_same_architecture: The weights are known to come from a model that was built like this one.
     """
-    known = origins(model)
-    places = {
+    known, match = origins(model), match or PrefixMatch()
+    slots = {
         key: slot for key, slot in named_tensors(model).items() if key in known and isinstance(weights.get(key), Tensor)
     }
-    shapes = {key: list(weights[key].shape) for key in places}
-    dense = {key: known[key]["dense"] for key in places}
-    ours, theirs = _prefixes(names)
-    planned = {
-        key: without_compile_wrapper(names[key])
-        if key in names
-        else theirs + without_compile_wrapper(key).removeprefix(ours)
-        for key in known
-    }
+    shapes = {key: list(weights[key].shape) for key in slots}
+    dense = {key: known[key]["dense"] for key in slots}
+    planned = {key: match.rename(key) for key in known}
     indexed = plan if plan and plan.from_dense else None  # the indices of any other refer to a model that is gone
-    for key, slot in places.items():
+    for key, slot in slots.items():
         if indexed and planned[key] in indexed.kept:
             fits = indexed.shapes[planned[key]] == dense[key] and indexed.pruned_shape(planned[key]) == shapes[key]
         else:
             fits = shapes[key] == dense[key] or (indexed is None and _could_be_pruned(slot, dense[key], shapes[key]))
         if not fits:
             raise _mismatch(source, key, shapes[key], dense[key])
-    if indexed is None and (key := _changed_end(places, dense, shapes)):
+    if indexed is None and (key := _changed_end(slots, dense, shapes)):
         raise _mismatch(source, key, shapes[key], dense[key])
 
-    resized = {key: shape for key, shape in shapes.items() if shape != list(places[key].tensor.shape)}
+    resized = {key: shape for key, shape in shapes.items() if shape != list(slots[key].tensor.shape)}
     attributes = {key: was for key, (was, _) in changed_numbers(model).items()} if plan or resized else {}
     if plan:
-        attributes |= plan.attributes_for(model, theirs, lambda key: ours + key.removeprefix(theirs))
+        attributes |= plan.attributes_for(model, match.reversed())
     elif resized:
         attributes |= infer_attributes(model, dense, shapes, source)
+        if not is_same_architecture:
+            refuse_narrower_twin(model, dense, shapes, attributes, source)
     if indexed:
-        left_out = [key for key in known if key not in places and planned[key] in indexed.kept]
+        left_out = [key for key in known if key not in slots and planned[key] in indexed.kept]
         shrink(model, {key: cut for key in left_out if (cut := indexed.cut_from(planned[key], known[key]))})
     resize(model, resized, attributes)
-    for key, (module, name, _) in places.items():
+    for key, (module, name, _) in slots.items():
         if name in vars(module).get(ORIGINS, {}):
             if indexed:
                 set_origin(module, name, indexed.kept.get(planned[key], {}))
             elif key in resized:
                 set_origin(module, name, None)
     back_up_origins(model)
-
-
-def _prefixes(names: Mapping[str, str]) -> tuple[str, str]:
-    """The model's prefix, and the one that the file has in its place."""
-    ours, theirs = (without_compile_wrapper(key) for key in next(iter(names.items()), ("", "")))
-    rests = (ours.removeprefix(start) for start in prefixes(ours))
-    shared = next((rest for rest in rests if f".{theirs}".endswith(f".{rest}")), "")
-    return ours.removesuffix(shared), theirs.removesuffix(shared)
 
 
 def _mismatch(source: str, key: str, shape: list[int], dense: list[int]) -> CheckpointError:
@@ -103,14 +99,15 @@ def _could_be_pruned(slot: Slot, dense: list[int], shape: list[int]) -> bool:
     return True
 
 
-def _changed_end(places: Mapping[str, Slot], dense: Mapping[str, list[int]], new: Mapping[str, list[int]]) -> str:
+def _changed_end(slots: Mapping[str, Slot], dense: Mapping[str, list[int]], new: Mapping[str, list[int]]) -> str:
     """A layer that lost channels which no other layer did: other images or classes, not pruning."""
     lost_in, lost_out = {}, {}
-    for key, (module, name, _) in places.items():
+    for key, (module, name, _) in slots.items():
         if name == "weight" and len(dense[key]) > 1:
             shares = [Fraction(new[key][axis], dense[key][axis] or 1) for axis in (0, 1)]
-            lost_out[key], lost_in[key] = reversed(shares) if getattr(module, "transposed", False) else shares
-    every_layer_is_named_weight = all(key in lost_in or new[key] == dense[key] or len(new[key]) < 2 for key in places)
+            is_transposed = getattr(module, "transposed", False) or isinstance(module, nn.Embedding)
+            lost_out[key], lost_in[key] = reversed(shares) if is_transposed else shares
+    every_layer_is_named_weight = all(key in lost_in or new[key] == dense[key] or len(new[key]) < 2 for key in slots)
     if not lost_in or not every_layer_is_named_weight:
         return ""
     for one_side, other_side in ((lost_in, lost_out), (lost_out, lost_in)):

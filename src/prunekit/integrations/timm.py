@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import timm
+
 from prunekit.errors import CheckpointError
 
 
@@ -12,3 +14,13 @@ def build(model_class: type, config: Mapping[str, Any]) -> NoReturn:
         f"A timm folder does not hold the arguments of {model_class.__name__}. Build the dense model yourself, with "
         f"timm.create_model({config.get('architecture')!r}, num_classes={config.get('num_classes')!r}), and pass that."
     )
+
+
+def settings(model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    architecture = getattr(model, "pretrained_cfg", {}).get("architecture")
+    if not architecture or "architecture" not in config:
+        return {}, {}
+    saved, own = {"architecture": config["architecture"]}, {"architecture": architecture}
+    if not hasattr(timm.models, "get_model_args"):  # older versions record no arguments, so nothing is known in full
+        return saved, own | {"model_args": None}
+    return saved | config.get("model_args", {}), own | timm.models.get_model_args(model)

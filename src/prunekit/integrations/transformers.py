@@ -1,6 +1,7 @@
 """Hugging Face transformers, which saves weights under other keys than its models have."""
 
 import copy
+import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +11,11 @@ from transformers import PreTrainedModel
 
 # A config may name code to fetch and run, or weights to download.
 _NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone")
+# Settings of training, of generation and of the file, which leave a forward pass in eval mode as it is.
+_NOT_ARCHITECTURE = re.compile(
+    r"^_|^output_|^mask_|^return_|_token_id$|drop|init|loss|cost|coef|cache|label|pretrained|checkpointing|augment"
+    r"|dtype|version|architectures|problem_type|chunk_size|is_encoder_decoder|tokens$|_params$|^max_length$"
+)
 
 
 def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -42,6 +48,26 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str
 
 def build(model_class: Any, config: Mapping[str, Any]) -> nn.Module:
     return model_class(model_class.config_class.from_dict(_architecture_only(config))).eval()
+
+
+def settings(model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not isinstance(model, PreTrainedModel) or "model_type" not in config:
+        return {}, {}
+    own = model.config.to_dict()
+    # The model may be one tower of the saved one.
+    towers = [part for part in (config, *config.values()) if isinstance(part, Mapping)]
+    saved = next((part for part in towers if part.get("model_type") == own["model_type"]), config)
+    return _flat_settings(_architecture_only(saved)), _flat_settings(_architecture_only(own))
+
+
+def _flat_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for name, value in config.items():
+        if not _NOT_ARCHITECTURE.search(str(name)):
+            found |= (
+                _flat_settings(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+            )
+    return found
 
 
 def _architecture_only(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 """Shrinking tensors, module attributes and optimizer state."""
 
-from prunekit.surgery.shrink import apply_cut, regrow, resize, shrink
+from prunekit.surgery.shrink import apply_cut, regrow, resize, shrink, with_dense_shapes
 
-__all__ = ["apply_cut", "regrow", "resize", "shrink"]
+__all__ = ["apply_cut", "regrow", "resize", "shrink", "with_dense_shapes"]

@@ -81,7 +81,7 @@ def _update_recurrent(module: Any) -> None:
 
 
 def _normalized_shape(before: Any, weight: Sequence[int]) -> Any:
-    """Hand-written norms keep a number or a sequence, and may shape their weight for broadcasting."""
+    """A norm's new `normalized_shape`. Hand-written ones keep a number or a sequence, and may broadcast the weight."""
     if isinstance(before, int):
         return max(weight)
     return tuple(weight) if not isinstance(before, Sequence) or len(before) == len(weight) else (max(weight),)

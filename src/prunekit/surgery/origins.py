@@ -28,8 +28,8 @@ class Origin(TypedDict):
 def origins(model: nn.Module) -> dict[str, Origin]:
     """The origin of every tensor whose size is set, by state_dict key."""
     recover_origins(model)
-    places = named_tensors(model).items()
-    return {key: origin_of(module, name) for key, (module, name, x) in places if not nn.parameter.is_lazy(x)}
+    slots = named_tensors(model).items()
+    return {key: origin_of(module, name) for key, (module, name, x) in slots if not nn.parameter.is_lazy(x)}
 
 
 def origin_of(module: nn.Module, name: str) -> Origin:
@@ -40,6 +40,12 @@ def origin_of(module: nn.Module, name: str) -> Origin:
     shape = list(getattr(module, name).shape)
     groups = vars(module).get("groups")
     return Origin(dense=shape, groups=groups if isinstance(groups, int) else 1, base=shape, kept={})
+
+
+def has_dense_shapes(module: nn.Module) -> bool:
+    """Whether none of the module's own tensors is smaller than it was built."""
+    shapes = _shapes(module)
+    return all(shapes.get(name) in (None, origin["dense"]) for name, origin in vars(module).get(ORIGINS, {}).items())
 
 
 def next_origin(before: Origin, shape: Sequence[int], cut: AxisIndices | None) -> Origin:

@@ -11,9 +11,18 @@ from prunekit.surgery.attributes import resized_attributes, update_derived
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
-from prunekit.surgery.origins import ORIGINS, back_up_origins, next_origin, origin_of, origins, recover_origins
+from prunekit.surgery.origins import (
+    ORIGINS,
+    back_up_origins,
+    has_dense_shapes,
+    next_origin,
+    origin_of,
+    origins,
+    recover_origins,
+)
 from prunekit.surgery.parent_attributes import changed_numbers, locate, set_number
 from prunekit.surgery.tensors import AxisIndices, in_layout_of, named_tensors, select
+from prunekit.utils.libraries import library_function
 from prunekit.utils.torch_compat import copy_gradient_hooks, put_tensor
 
 Kept = Mapping[str, AxisIndices]
@@ -32,10 +41,10 @@ def shrink(
     `attributes` are the new values of the numbers that parents keep about their children.
     Everything new is built before anything is replaced, so a failure leaves the model and the optimizers as they were.
     """
-    places = named_tensors(model)
+    slots = named_tensors(model)
     optimizers = list(optimizers)
     with torch.inference_mode(False), torch.no_grad():
-        cuts = {places[key].tensor: axes for key, axes in kept.items()}
+        cuts = {slots[key].tensor: axes for key, axes in kept.items()}
         new = {old: _like(old, select(old, axes)) for old, axes in cuts.items()}
         for old, axes in cuts.items():
             if old.is_leaf and old.grad is not None:
@@ -48,11 +57,11 @@ def shrink(
 
 def resize(model: nn.Module, shapes: Mapping[str, Sequence[int]], attributes: Mapping[str, int] = {}) -> None:
     """Give tensors new shapes and no meaningful values, ahead of loading weights whose plan is not known."""
-    places = named_tensors(model)
+    slots = named_tensors(model)
     with torch.inference_mode(False), torch.no_grad():
         new = {}
         for key, shape in shapes.items():
-            old = places[key].tensor
+            old = slots[key].tensor
             new[old] = _like(old, in_layout_of(old, old.new_zeros(tuple(shape))))
         _install(model, new, {}, attributes)
 
@@ -91,18 +100,35 @@ def _install(
     for number in located:
         set_number(*number)
     for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention) and not changed.keys().isdisjoint(module.modules()):
-            fit_to_tensors(module, is_dense=not _dense_shapes_of_shrunk(module))
+        is_attention = isinstance(module, nn.MultiheadAttention)
+        follow = fit_to_tensors if is_attention else library_function(type(module), "after_resize")
+        if follow and not changed.keys().isdisjoint(module.modules()):
+            follow(module, is_dense=all(map(has_dense_shapes, module.modules())))
     back_up_origins(model)
-
-
-def _dense_shapes_of_shrunk(model: nn.Module) -> dict[str, list[int]]:
-    places = named_tensors(model)
-    return {key: was["dense"] for key, was in origins(model).items() if was["dense"] != list(places[key].tensor.shape)}
 
 
 def regrow(model: nn.Module) -> list[str]:
     """`resize` a pruned model to its dense shapes, attributes and classes. Returns the keys of the grown tensors."""
-    grown = _dense_shapes_of_shrunk(model)
+    slots = named_tensors(model)
+    grown = {key: was["dense"] for key, was in origins(model).items() if was["dense"] != list(slots[key].tensor.shape)}
     resize(model, grown, {key: dense for key, (dense, _) in changed_numbers(model).items()})
     return list(grown)
+
+
+def with_dense_shapes(copy: nn.Module) -> nn.Module:
+    """Give a pruned copy its dense shapes back, with the lost channels dead.
+
+    It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
+    """
+    before = named_tensors(copy)
+    origin_by_key = origins(copy)
+    grown = regrow(copy)
+    after = named_tensors(copy)
+    with torch.inference_mode(False), torch.no_grad():
+        for key in grown:
+            small, large, origin = before[key].tensor, after[key].tensor, origin_by_key[key]
+            if not isinstance(large, nn.Parameter):
+                large.fill_(1)  # it may be a variance
+            kept = [torch.tensor(origin["kept"].get(axis, range(size))) for axis, size in enumerate(small.shape)]
+            large[torch.meshgrid(*kept, indexing="ij")] = small
+    return copy
