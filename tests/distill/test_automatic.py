@@ -84,9 +84,9 @@ def test_weights_are_in_the_units_of_the_task_loss_however_well_it_is_fitted(los
     assert [term.weight for term in distiller.terms] == pytest.approx(expected, rel=0.02)
 
 
-def test_an_untrained_copy_counts_for_little_and_a_given_teacher_in_full(capsys):
+def test_an_untrained_copy_counts_for_little_and_a_given_teacher_in_full(caplog):
     assert choose(resnet())[0].terms[0].weight == 0.02
-    assert "Train the model before" in capsys.readouterr().out
+    assert "Train the model before" in caplog.text
     assert choose(resnet(), teacher=Net())[0].terms[0].weight == 1
 
 
@@ -174,10 +174,10 @@ class Masking(nn.Module):
         return self.head(patches.gather(2, torch.randint(256, (len(x), 1, 9)).expand(-1, 4, -1)))
 
 
-def test_rows_that_each_network_picks_for_itself_are_not_compared(capsys):
+def test_rows_that_each_network_picks_for_itself_are_not_compared(caplog):
     distiller, _ = choose(Masking(), lambda net: net(X).square().mean())
     assert chosen(distiller) == {"embed": RelativeMSE}
-    assert "no counterpart of 'head'" in capsys.readouterr().out
+    assert "no counterpart of 'head'" in caplog.text
 
 
 def test_a_frozen_loss_network_is_not_taken_for_the_head():
@@ -195,10 +195,28 @@ def test_activation_checkpointing_is_no_obstacle(reentrant):
     assert chosen(choose(Checkpointed())[0])["fc"] is KLDivergence
 
 
-def test_code_between_calls_leaves_out_what_lies_behind_it_and_says_so():
+def test_the_choice_takes_one_line_of_the_log(caplog, capsys):
+    choose(confident(resnet(), 3))
+    (line,) = caplog.messages
+    assert line.startswith("Distilling softmax logits of fc; maps of layer1, layer2")
+    assert "\n" not in line
+    assert not capsys.readouterr().out
+
+
+def test_code_between_calls_is_no_obstacle():
+    student = nn.ModuleDict({"backbone": resnet()[:4], "head": nn.Linear(8, 4)})
+    distiller, _ = choose(student, lambda net: F.cross_entropy(net.head(net.backbone(X).mean((2, 3))), Y))
+    assert {"backbone", "head"} <= chosen(distiller).keys()
+
+
+def test_values_that_leave_torch_leave_out_what_lies_behind_them_and_say_so():
+    def step(net):
+        features = net.backbone(X).mean((2, 3))
+        return F.cross_entropy(net.head(features - torch.from_numpy(features.detach().numpy().mean(0))), Y)
+
     student = nn.ModuleDict({"backbone": resnet()[:4], "head": nn.Linear(8, 4)})
     with pytest.warns(PrunekitWarning, match="leaves out 'head'.*teacher_forward"):
-        distiller, _ = choose(student, lambda net: F.cross_entropy(net.head(net.backbone(X).mean((2, 3))), Y))
+        distiller, _ = choose(student, step)
     assert "backbone" in chosen(distiller)
 
 
@@ -234,7 +252,7 @@ def test_what_is_missing_is_named(mistake, message):
 
 
 @pytest.mark.parametrize(("build", "step"), [(resnet, classify), (lambda: detector(FasterRCNN, min_size=32), detect)])
-def test_printed_code_makes_the_same_terms(build, step, capsys):
+def test_printed_code_makes_the_same_terms(build, step):
     def second_step(**options):
         student = seeded(0, build)
         with Distiller(student, **options) as distiller:
@@ -244,10 +262,12 @@ def test_printed_code_makes_the_same_terms(build, step, capsys):
                 losses = distiller.losses(loss)
                 for parameter in student.parameters():
                     parameter.data.mul_(1.05)
+        printed.append(str(distiller.terms))
         return losses
 
+    printed = []
     automatic, pasted = second_step(), {}
-    exec(capsys.readouterr().out, pasted)
+    exec(printed[0], pasted)
     assert min(automatic.values()) > 0
     again = second_step(terms=pasted["terms"], deliveries=pasted.get("deliveries", ()))
     torch.testing.assert_close(again, automatic, rtol=0, atol=0)
@@ -316,9 +336,10 @@ def test_yolo_gets_scores_boxes_and_its_necks_levels():
     ],
     ids=["smoothing", "mixup", "smoothed-sigmoid", "one-wrong-sample"],
 )
-def test_a_trained_teacher_counts_in_full_whatever_the_targets(loss, capsys):
+def test_a_trained_teacher_counts_in_full_whatever_the_targets(loss, caplog):
     choose(confident(resnet(), 6), lambda net: loss(net(X)))
-    assert "Train the model" not in capsys.readouterr().out
+    assert "Distilling" in caplog.text
+    assert "Train the model" not in caplog.text
 
 
 @pytest.mark.parametrize(("margin", "weight"), [(30, 7), (300, 1)])

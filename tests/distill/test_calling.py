@@ -1,7 +1,9 @@
 """How the teacher is called, what taps take, and deliveries: in a plain loop, with the Distiller."""
 
 import copy
+import csv
 from collections import namedtuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +94,20 @@ def test_each_entrance_to_a_lightning_module_trains_alike(call, teacher):
     assert_same(module, expected)
 
 
+@pytest.mark.parametrize("terms", [None, [Term("net.fc", "net.fc", KLDivergence())]], ids=["automatic", "given"])
+def test_step_that_calls_its_layers_one_by_one_writes_each_row_once(terms):
+    class Writing(Plain):
+        def training_step(self, batch, batch_idx):
+            features = self.net.body(self.net.stem(batch[0]).relu()).mean((2, 3))
+            with Path("rows.csv").open("a") as file:
+                csv.writer(file).writerow([self.global_step, *features[0].tolist()])
+            return F.cross_entropy(self.net.fc(features), batch[1])
+
+    logged = fit(Writing(norm=False), DistillationCallback(terms)).callback_metrics
+    assert [row[0] for row in csv.reader(Path("rows.csv").read_text().split())] == list("01234567")
+    assert logged["distill_net.fc"] > 0
+
+
 def overwrite(model, x):
     fed = x.clone()
     model(fed)
@@ -133,10 +149,92 @@ def frozen_backbone(model, x):
     return model.head(features)
 
 
+def written_in_part(model, x):
+    features = model.backbone(x).clone()
+    features[:, :2] = 0
+    features[:, 4:].mul_(3)
+    return model.head(features)
+
+
+def collected(model, x):
+    rows = torch.zeros(4, 6)
+    for start in (0, 2):
+        rows[start : start + 2] = model.backbone(x[start : start + 2])
+    return model.head(rows)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+BETWEEN_CALLS = {
+    "scaled": lambda m, x: m.head(m.backbone(x) * 2),
+    "in place": lambda m, x: m.head(m.backbone(x).clone().mul_(2)),
+    "frozen": frozen_backbone,
+    "written in part": written_in_part,
+    "collected": collected,
+    "masked": lambda m, x: m.head((y := m.backbone(x)) * (y > 0.1)),
+    "dropout": lambda m, x: m.head(F.dropout(m.backbone(x), 0.5, m.training)),
+    "own weight": lambda m, x: m.head(m.backbone(x) + m.backbone[0].bias.view(1, -1)),
+    "functional layer": lambda m, x: m.head(F.linear(x, m.backbone[0].weight).tanh()),
+    "autograd function": lambda m, x: m.head(Reversed.apply(m.backbone(x))),
+    "logged": lambda m, x: m.head(((y := m.backbone(x)), y.tolist())[0] + torch.ones(6) + x[:, :1]),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_CALLS)
+def test_code_between_calls_is_replayed_on_the_teacher_and_not_run_again(name):
+    def step(model, x):
+        runs.append(model)
+        return BETWEEN_CALLS[name](model, x)
+
+    student, x, runs = Parts(), torch.randn(4, 5), []
+    expected = BETWEEN_CALLS[name](copy.deepcopy(student).eval(), x)
+    ((_, theirs),) = observe(student, step, ("head", "head"), x, steps=3)
+    torch.testing.assert_close(theirs, expected)
+    assert runs == [student] * 3
+
+
+def test_teacher_takes_the_rows_that_the_student_picked():
+    def step(model, x):
+        picked.append(model.backbone(x)[:, 0].argsort()[:2])
+        model.head(model.backbone(x)[picked[-1]].relu())
+
+    student, x, picked = Parts(), torch.randn(40, 5), []
+    teacher = copy.deepcopy(student).eval()
+    ((_, theirs),) = observe(student, step, ("head", "head"), x)
+    torch.testing.assert_close(theirs, teacher.head(teacher.backbone(x)[picked[-1]].relu()))
+
+
+def test_code_between_calls_that_starts_late_is_replayed_from_the_step_after():
+    student, x, scales = Parts(), torch.randn(4, 5), iter([None, None, 2, 3])
+
+    def step(model, x):
+        features, scale = model.backbone(x), next(scales)
+        model.head(features * scale if scale else features)
+
+    teacher = copy.deepcopy(student).eval()
+    ((_, theirs),) = observe(student, step, ("head", "head"), x, steps=4)
+    torch.testing.assert_close(theirs, teacher.head(teacher.backbone(x) * 3))
+
+
+def test_compiled_code_between_calls_is_replayed():
+    student, x, step = Parts(), torch.randn(4, 5), BETWEEN_CALLS["scaled"]
+    expected = step(copy.deepcopy(student).eval(), x)
+    ((_, theirs),) = observe(student, torch.compile(step, backend="eager"), ("head", "head"), x, steps=3)
+    torch.testing.assert_close(theirs, expected)
+
+
 @pytest.mark.parametrize(
-    "step", [lambda m, x: m.head(m.backbone(x) * 2), lambda m, x: m.head(m.backbone(x).mul_(2)), frozen_backbone]
+    "step",
+    [
+        lambda m, x: m.head(torch.from_numpy(m.backbone(x).detach().numpy() * 2).float()),
+        lambda m, x: m.head(torch.tensor(m.backbone(x).tolist())),
+    ],
+    ids=["numpy", "list"],
 )
-def test_code_between_calls_asks_for_teacher_forward_unless_no_tap_lies_behind_it(step):
+def test_features_that_leave_torch_ask_for_teacher_forward_unless_no_tap_lies_behind_them(step):
     student, x = Parts(), torch.randn(4, 5)
     with pytest.raises(PrunekitError, match="teacher_forward"):
         observe(student, step, ("head", "head"), x)

@@ -3,13 +3,13 @@
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from prunekit.distill.losses.base import DistillationLoss, learning_target
 from prunekit.distill.taps import Feature
 from prunekit.distill.terms import Tap, Term, as_tap
 from prunekit.errors import ConfigError
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.names import listing
 
 
@@ -70,7 +70,8 @@ def compare(term: Term, student: Tensor, teacher: Tensor, arguments: dict[str, A
         with learning_target() if term.teacher_connectors else nullcontext():
             loss = term.loss(student, teacher, **arguments)
     except RuntimeError as error:
-        if differ and not isinstance(error, torch.OutOfMemoryError):
+        raise_machine_failure(error)
+        if differ:
             raise _mismatch(student, teacher) from error
         raise
     if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -90,8 +91,7 @@ def _connect(connectors: list[nn.Module], features: Tensor, role: str) -> Tensor
         try:
             features = connector(features)
         except (RuntimeError, ValueError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+            raise_machine_failure(error)
             raise ConfigError(
                 f"the {role}'s {type(connector).__name__} cannot take the shape {tuple(features.shape)}: {error}"
             ) from error
@@ -106,8 +106,10 @@ def _mismatch(student: Tensor, teacher: Tensor) -> ConfigError:
     ours, theirs = tuple(student.shape), tuple(teacher.shape)
     connectors = []
     if len(ours) == len(theirs) == 4 and ours[0] == theirs[0]:
-        connectors += [f"ConvConnector({ours[1]}, {theirs[1]})"] * (ours[1] != theirs[1])
-        connectors += [f"ResizeConnector({theirs[2:]})"] * (ours[2:] != theirs[2:])
+        if ours[1] != theirs[1]:
+            connectors.append(f"ConvConnector({ours[1]}, {theirs[1]})")
+        if ours[2:] != theirs[2:]:
+            connectors.append(f"ResizeConnector({theirs[2:]})")
     elif ours and theirs and ours[:-1] == theirs[:-1]:
         connectors.append(f"nn.Linear({ours[-1]}, {theirs[-1]})")
     if connectors:

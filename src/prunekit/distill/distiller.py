@@ -19,6 +19,7 @@ from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
 from prunekit.surgery.cut import Cut
 from prunekit.utils.files import PathLike
 from prunekit.utils.isolation import eager
+from prunekit.utils.log import logger
 from prunekit.utils.ranks import Ranks
 from prunekit.utils.torch_compat import is_compiled
 
@@ -30,7 +31,7 @@ class Distiller:
 
     It takes the terms, teacher options and deliveries of `DistillationCallback`. Without `terms` it chooses them in the
     first step, from the task's loss that `losses` is given; with `ranks`, every process takes rank 0's choice, and
-    `teacher_step` is a `teacher_forward` to fall back on where the step's calls cannot be repeated on the teacher.
+    `teacher_step` is a `teacher_forward` to fall back on where the recorded step cannot be replayed on the teacher.
 
     To resume, pass an earlier `state_dict()` as `state`; if the student has been pruned since it was built, `unpruned`
     is the model as built, from which the default teacher takes its architecture.
@@ -79,7 +80,7 @@ class Distiller:
         if state and state.get("choice"):
             self._use_choice(Choice.from_state(state["choice"]))
         else:
-            self._use(terms or [], deliveries)
+            self._use(list(terms or ()), deliveries)
         self._place()
         if state:
             self._losses.load_state_dict(state)
@@ -87,9 +88,9 @@ class Distiller:
                 plan = state.get("teacher_plan")
                 load_teacher(self.teacher, state["teacher"], Plan.from_dict(plan) if plan else None)
 
-    def _use(self, terms: Sequence[Term], deliveries: Sequence[Delivery]) -> None:
+    def _use(self, terms: list[Term], deliveries: Sequence[Delivery]) -> None:
         self._losses = TermLosses(self.student, terms, deliveries)
-        self.terms, self.deliveries, self.names = self._losses.terms, self._losses.deliveries, self._losses.names
+        self.terms, self.deliveries, self.names = terms, list(deliveries), self._losses.names
         self.modules = self._losses.modules
         """The connectors and the losses."""
         self._recording: StepRecording | None = None
@@ -169,7 +170,8 @@ class Distiller:
         for cut in search.cuts:
             self._losses.follow(cut, ())
         if self._ranks.rank == 0:
-            print(choice)
+            logger.info(choice.summary())
+            logger.debug(choice.as_code())
 
     def warn_of_idle_terms(self) -> None:
         """Warn, once each, of the terms that have taught the student nothing. `losses` does so after ten steps."""

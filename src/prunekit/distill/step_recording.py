@@ -1,7 +1,7 @@
 """One step's forward passes: recording the student, and running the teacher when it is needed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import nn
 
 from prunekit.distill.taps import Taps
 from prunekit.distill.targets import DetectorInputs
-from prunekit.distill.teacher.calls import CallReplay, CallWatcher
 from prunekit.distill.teacher.early_exit import TeacherEarlyExit
+from prunekit.distill.teacher.recording import StudentRecorder
+from prunekit.distill.teacher.replay import TeacherReplay
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap
 from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
@@ -45,8 +46,8 @@ class StepRecording:
             giver.give(source)
             receiver.receive(target, partial(self._supply, giver, source))
         self._teacher_forward = teacher_forward
-        self._watcher = CallWatcher(student, self.student.modules.values())
-        self._replay = CallReplay(self.student, self.teacher)
+        self._replay = TeacherReplay(self.student, self.teacher)
+        self._recorder = StudentRecorder(student, self.student.modules.values(), self._replay.shared_keys)
         self._teacher_modules = list(teacher.modules())
         self._has_run = self._watches_every_module = False
 
@@ -56,40 +57,47 @@ class StepRecording:
         self.student.attach(undo)
         self.teacher.attach(undo)
         if replays:
-            self._watcher.attach(undo)
+            self._recorder.attach(undo)
         self._early_exit = TeacherEarlyExit(self.teacher, undo)
-        self._watches_every_module = replays
+        self._watches_every_module = self._recorder.sees_ops = replays
         undo.callback(self.clear)
 
     @contextmanager
     def watching(self, batch: Any) -> Iterator[None]:
         self.clear()
         self.batch, self.is_open = batch, True
+        self._recorder.clear(batch)
         self._set_active(True)
         try:
-            yield
+            with self._recorder if self._recorder.sees_ops else nullcontext():
+                yield
         finally:
             self._set_active(False)
 
     def _set_active(self, active: bool) -> None:
-        self.student.active = self._watcher.active = self.detector.active = active
+        self.student.active = self._recorder.active = self.detector.active = active
 
     def finish(self) -> None:
         """Stop recording the student, and run the teacher until it has given every matching value."""
         self._set_active(False)
-        if self._watches_every_module and self._watcher.calls:
-            self._watches_every_module = False
-            self._watcher.unhook_inner_modules()
+        recorder, records = self._recorder, self._recorder.records
+        needs_ops = self._replay.needs_ops(records)
+        if self._watches_every_module and records:
+            self._watches_every_module, recorder.sees_ops = False, needs_ops
+            recorder.unhook_inner_modules()
+        elif needs_ops and not recorder.sees_ops:
+            recorder.sees_ops = True  # from the next step on: this one has taken a new path, and has no terms
+            return
         if not any(self.student.counts()):
             return
         if self._teacher_forward or self._has_run:
             self._run_teacher()
         else:
-            kind = (self.student.counts(), tuple(call.path for call in self._watcher.calls))
+            kind = (self.student.counts(), tuple(record.path for record in records if record.path is not None))
             self._early_exit.run(self._run_teacher, kind, self._is_matched)
 
     def clear(self) -> None:
-        for part in (self.student, self.teacher, self.detector, self._watcher, self._replay):
+        for part in (self.student, self.teacher, self.detector, self._recorder, self._replay):
             part.clear()
         self.batch, self.is_open, self._has_run = None, False, False
 
@@ -109,7 +117,7 @@ class StepRecording:
         try:
             with torch.no_grad():
                 if self._teacher_forward is None:
-                    return (self._replay.run_all if whole else self._replay.run)(self._watcher.calls, self.batch)
+                    return (self._replay.run_all if whole else self._replay.run)(self._recorder.records)
                 if not has_run:
                     self._teacher_forward(teacher, self.batch)
                 return None

@@ -27,6 +27,7 @@ from prunekit.program import Program
 from prunekit.surgery import apply_cut
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.computed_weights import computed_weights
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import exact_float32, isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode
@@ -81,6 +82,7 @@ def try_cut(
             if not _same_outputs(_run(shrunk, route, replay, {}), expected) or replay.position < len(recording.steps):
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
+            raise_machine_failure(error)
             position = len(recording.steps) if expected is None else replay.position  # the twin may fail too
             near = recording.steps[max(0, position - 1) : position + 1]
             return Failure(_describe(error), route, [step.weight for step in near], position + 1)

@@ -12,6 +12,7 @@ from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
 from prunekit.distill.taps import Place
 from prunekit.distill.terms import Delivery, Tap, Term
 from prunekit.errors import CheckpointError
+from prunekit.utils.names import listing
 
 # A checkpoint is data: it can name these classes and no others.
 _LOSSES = {loss.__name__: loss for loss in (KLDivergence, RelativeMSE, SigmoidKLDivergence)}
@@ -46,8 +47,10 @@ class Choice:
     notes: list[str] = field(default_factory=list)
     repeats_step: bool = False  # whether the teacher runs the whole training step
 
-    def make_terms(self) -> list[Term]:
-        return [Term(term.student, term.teacher, term.make_loss(), term.weight) for term in self.terms]
+    def make_terms(self) -> "ChosenTerms":
+        terms = ChosenTerms(Term(term.student, term.teacher, term.make_loss(), term.weight) for term in self.terms)
+        terms.code = self.as_code()
+        return terms
 
     def to_state(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,12 +64,20 @@ class Choice:
         deliveries = [Delivery(**with_taps(delivery)) for delivery in state["deliveries"]]
         return cls(terms, deliveries, list(state["notes"]), state["repeats_step"])
 
-    def __str__(self) -> str:
+    def summary(self) -> str:
+        """One line for the log."""
+        paths: dict[str, dict[str, None]] = {}
+        for term in self.terms:
+            paths.setdefault(term.kind, {})[term.student.path or "the output"] = None
+        kinds = "; ".join(f"{kind} of {listing(list(each))}" for kind, each in paths.items())
+        return " ".join([f"Distilling {kinds} (printing `.terms` gives them as code).", *self.notes])
+
+    def as_code(self) -> str:
         """Python that makes the same terms."""
         lines = [
-            "\n# prunekit chose these distillation terms. To change them, paste this, and pass each name as an option.",
+            "# To change the automatic terms, paste this, and pass each name as an option.",
             *(f"# {note}" for note in self.notes),
-            f"from prunekit import {'Delivery, ' * bool(self.deliveries)}Tap, Term",
+            "from prunekit import Delivery, Tap, Term" if self.deliveries else "from prunekit import Tap, Term",
             f"from prunekit.losses import {', '.join(sorted({term.loss for term in self.terms}))}",
             "terms = [",
             *(f"    {term}" for term in self.terms),
@@ -80,9 +91,18 @@ class Choice:
         return "\n".join(lines)
 
 
+class ChosenTerms(list[Term]):
+    """Automatic terms. They print as the Python that makes them."""
+
+    code = ""
+
+    def __repr__(self) -> str:
+        return self.code
+
+
 def _as_code(tap: Tap | str) -> str:
     if isinstance(tap, str) or tap == Tap(tap.path):
         return json.dumps(getattr(tap, "path", tap))
-    options = ["input=True"] * tap.input
+    options = ["input=True"] if tap.input else []
     options += [f"{name}={json.dumps(value)}" for name in ("key", "call") if (value := getattr(tap, name)) is not None]
     return f"Tap({json.dumps(tap.path)}, {', '.join(options)})"

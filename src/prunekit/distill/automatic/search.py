@@ -17,6 +17,7 @@ from prunekit.distill.step_recording import StepRecording
 from prunekit.distill.terms import Delivery
 from prunekit.errors import ConfigError
 from prunekit.surgery.cut import Cut
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import eager
 from prunekit.utils.ranks import Ranks
 
@@ -28,7 +29,7 @@ class TermSearch(StepRecording):
 
     Args:
         is_own_copy: Whether the teacher was copied from the student.
-        teacher_step: Runs the whole training step on the teacher, for a step whose calls cannot be repeated one by one.
+        teacher_step: Runs the whole training step on the teacher, for a step that cannot be replayed.
 
     Attributes:
         cuts: What a pruner has removed from the student before that step.
@@ -85,7 +86,7 @@ class TermSearch(StepRecording):
             with torch.enable_grad(), torch.autocast(task_loss.device.type, enabled=False):
                 choice = selection.choose(task_loss.sum(), heads, None if repeats_step else obstacle)
             if repeats_step:  # the teacher's step would draw its own mixup or resize
-                choice.deliveries += [Delivery(tap, tap, "student") for tap in self._watcher.data_inputs()]
+                choice.deliveries += [Delivery(tap, tap, "student") for tap in self._recorder.data_inputs()]
                 choice.repeats_step = True
             return choice
 
@@ -99,7 +100,8 @@ class TermSearch(StepRecording):
         try:
             with torch.no_grad():
                 self._teacher_step(self.teacher.network, self.batch)
-        except ConfigError:
+        except ConfigError as error:
+            raise_machine_failure(error)
             self._theirs.outputs, self._theirs.calls = replayed
             return False
         return True

@@ -17,6 +17,7 @@ from prunekit.distill.automatic.module_outputs import Output
 from prunekit.distill.automatic.outputs import Head, softmax_axis
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
+from prunekit.utils.failures import raise_machine_failure
 
 FEATURES_WEIGHT = 4  # of all the features together, in units of the outputs' `loss_range`
 _TEMPERATURE = 4  # for one prediction a sample. On maps and anchors it would let the background drown the objects.
@@ -112,7 +113,9 @@ def _saturated(logits: list[Tensor], gradients: list[Tensor]) -> tuple[float, in
             # A wrong row pushes the logit of an unlikely class up.
             if (gradient[is_rest] < 0).any():
                 return None
-            weight = float(gradient[is_rest].double().sum() / chances[is_rest].double().sum()) * rows / len(logits)
+            # On the host, since such chances need float64, which MPS lacks.
+            pushed, expected = (values[is_rest].cpu().double().sum() for values in (gradient, chances))
+            weight = float(pushed / expected) * rows / len(logits)
             return weight if 0 < weight < math.inf else 1.0, axis
     return None
 
@@ -134,6 +137,5 @@ def _curvature(slopes: list[Tensor], inputs: Sequence[Any], like: list[Tensor]) 
     try:
         return sum(float(each.float().abs().sum()) for each in _gradients(along, inputs, like, create_graph=False))
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
+        raise_machine_failure(error)
         return 0

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from prunekit.analysis import Analysis
@@ -30,7 +29,7 @@ def checked_scores(importance: Importance, model: nn.Module, analysis: Analysis)
     if not callable(importance):
         raise ConfigError(f"importance must be a function of the model and its analysis, not {importance!r}.")
     result = importance(model, analysis)
-    scores = result.detach().to("cpu", torch.float64).numpy() if isinstance(result, Tensor) else np.asarray(result)
+    scores = result.detach().cpu().double().numpy() if isinstance(result, Tensor) else np.asarray(result)
     if scores.shape != analysis.alive.shape:
         raise ConfigError(
             f"importance must return one score a unit, {len(analysis.alive)} in all (`len(analysis.alive)`), "
