@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.nested import Address, addressed, map_nested, tensors_in
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Weight:
 
 
 _INPUTS = (Tensor, Result, Weight)
+Results = Mapping[int, Mapping[Address, Tensor]] | Sequence[Mapping[Address, Tensor]]  # by step
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,21 @@ class Step:
         if isinstance(example_input, Mapping):
             return cls(path, (), dict(example_input))
         return cls(path, example_input if isinstance(example_input, tuple) else (example_input,))
+
+    def arguments(
+        self, model: nn.Module, results: Results, given: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Its `(args, kwargs)` for `model`, after steps that had these `results`. Stored tensors pass `given`."""
+
+        def fetch(value: Tensor | Result | Weight) -> Tensor:
+            if isinstance(value, Result):
+                return results[value.step][value.address]
+            if isinstance(value, Weight):
+                path, _, name = value.key.rpartition(".")
+                return getattr(model.get_submodule(path), name)
+            return given(value)
+
+        return map_nested(fetch, (self.args, self.kwargs), _INPUTS)
 
 
 @dataclass(frozen=True)
@@ -77,29 +92,28 @@ class Program:
         like = next((tensor for tensor in model.parameters() if tensor.is_floating_point()), None)
         results: list[dict[Address, Tensor]] = []
 
-        def fetch(value: Tensor | Result | Weight, cpu_stays: bool) -> Tensor:
-            if isinstance(value, Result):
-                return results[value.step][value.address]
-            if isinstance(value, Weight):
-                path, _, name = value.key.rpartition(".")
-                return getattr(model.get_submodule(path), name)
+        def copied(value: Tensor, cpu_stays: bool) -> Tensor:
             if like is None:
                 return value.detach().clone()
             device = value.device if cpu_stays and value.is_cpu else like.device
             return value.detach().to(device, like.dtype if value.is_floating_point() else None, copy=True)
 
-        output, is_placed = None, not all(x.is_cpu for step in self.steps for x in tensors_in((step.args, step.kwargs)))
+        output, is_placed = None, not all(tensor.is_cpu for tensor in self.tensors())
         for step in self.steps:
             given = [value for _, value in addressed((step.args, step.kwargs), _INPUTS)]
             # A call whose inputs are all on the CPU is an example that was never moved.
             cpu_stays = is_placed and not all(isinstance(value, Tensor) and value.is_cpu for value in given)
-            args, kwargs = map_nested(partial(fetch, cpu_stays=cpu_stays), (step.args, step.kwargs), _INPUTS)
+            args, kwargs = step.arguments(model, results, partial(copied, cpu_stays=cpu_stays))
             target = model.get_submodule(step.target) if isinstance(step.target, str) else step.target
             moves_all = not cpu_stays and like is not None and not like.is_cpu
             with _LengthsOnCpu() if moves_all and any(map(_may_be_lengths, given)) else nullcontext():
                 output = target(*args, **kwargs)
             results.append(dict(addressed(output)))
         return output
+
+    def tensors(self) -> list[Tensor]:
+        """The stored inputs of all steps, in order."""
+        return tensors_in([(step.args, step.kwargs) for step in self.steps])
 
     def mapped(self, function: Callable[[Any], Any], kind: Any = Tensor) -> "Program":
         """With `function` applied to every tensor (or other `kind`) among the steps' arguments."""
@@ -117,13 +131,13 @@ def _may_be_lengths(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
 
 
-class _LengthsOnCpu(TorchFunctionMode):
+class _LengthsOnCpu(OpMode):
     """Inputs that all came on the CPU, as a DataLoader's do, cannot tell which must stay. Packing gets them back."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if op_name(function) == "pack_padded_sequence":
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "pack_padded_sequence":
             args = (args[0], args[1].cpu(), *args[2:])
-        return function(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
 
 
 def does_not_run(shapes: list[list[int]], error: BaseException) -> str:

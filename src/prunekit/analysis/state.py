@@ -10,8 +10,11 @@ from prunekit.analysis.analysis import Analysis
 from prunekit.cost.widths import CostModel
 from prunekit.graph import Graph, Group, Layer
 from prunekit.graph.reasons import OP, OUTPUT, RISK, FreezeReason, reaches_output
+from prunekit.graph.samples import Input
+from prunekit.graph.structure import Branch, Edges, Output, Structure
 
-_TYPES = {kind.__name__: kind for kind in (Analysis, CostModel, Graph, Group, Layer, FreezeReason)}
+_KINDS = (Analysis, CostModel, Graph, Group, Layer, FreezeReason, Structure, Edges, Branch, Input, Output)
+_TYPES = {kind.__name__: kind for kind in _KINDS}
 
 
 def to_state(analysis: Analysis) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from prunekit.graph import Tracer
 from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.resolve import unseen_modules
 from prunekit.graph.samples import per_sample
+from prunekit.graph.structure import describe
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program
 from prunekit.utils.failures import suppress_model_errors
@@ -70,9 +71,13 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
                 add(trained._replace(seed=seed))
 
     tracer.outputs.check()
+    set_mode(copy, training=training)
+    with isolated():
+        structure = describe(copy, program)
     graph = proven_graph(
         copy, tracer, [path._replace(ignore_outputs=path.ignore_outputs or tracer.outputs.globs) for path in paths]
     )
+    graph.structure = structure
     costs = cost_models(graph, copy, measured.calls, program.samples, dense)
     return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from prunekit.cost.formulas import LINEAR, MACS
 from prunekit.errors import TraceError
@@ -18,7 +17,7 @@ from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import set_mode, working_copy
 from prunekit.utils.names import without_compile_wrapper
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode, op_name
 from prunekit.utils.torch_compat import TorchDispatchMode
 
 
@@ -110,16 +109,16 @@ class _Counter(TorchDispatchMode):
         return output
 
 
-class _PythonOps(TorchFunctionMode):
+class _PythonOps(OpMode):
     """Tells the counter which function an op is part of. Its presence also turns off attention's fused fast path."""
 
     def __init__(self, counter: _Counter) -> None:
         super().__init__()
         self.counter = counter
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self.counter.python_op = op_name(function)
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.counter.python_op = name
         try:
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
         finally:
             self.counter.python_op = ""

@@ -1,8 +1,8 @@
-"""From a forward pass to channel groups."""
+"""From a forward pass to channel groups, and to the edges between layers."""
 
 from prunekit.graph.groups import Graph, Group, Layer
 from prunekit.graph.op import Op, rule
-from prunekit.graph.resolve import resolve
+from prunekit.graph.structure import Structure
 from prunekit.graph.tracer import Tracer
 
-__all__ = ["Graph", "Group", "Layer", "Op", "Tracer", "resolve", "rule"]
+__all__ = ["Graph", "Group", "Layer", "Op", "Structure", "Tracer", "rule"]

@@ -46,12 +46,15 @@ class Layout(Enum):
 
 
 class Findings:
-    """Attributes:
-    tensors: The labels of the parameters and saved buffers, by state_dict key.
-    buffers: Those of the constant buffers that are not saved.
-    parts: By module path, the axes that its own code made by dividing channels, each with "split" or "reshape".
-    cropped: Axes that a slice takes whole, by a bound that may shrink faster than they do.
-    layouts: By module path, where it is not `Layout.HEADS`. The rehearsal fills it in.
+    """The ties, freezes and layers of all passes so far.
+
+    Attributes:
+        tensors: The labels of the parameters and saved buffers, by state_dict key.
+        buffers: Those of the constant buffers that are not saved.
+        parts: By module path, the axes that its own code made by dividing channels, each with "split" or "reshape".
+        cropped: Axes that a slice takes whole, by a bound that may shrink faster than they do.
+        normalised: Axes that a statistic is taken over, as by a LayerNorm.
+        layouts: By module path, where it is not `Layout.HEADS`. The rehearsal fills it in.
     """
 
     def __init__(self, excluded: Collection[str] = (), ignore_outputs: Collection[str] = ()) -> None:
@@ -65,6 +68,7 @@ class Findings:
         self.layouts: dict[str, Layout] = {}
         self.parts: dict[str, list[tuple[str, Labels]]] = defaultdict(list)
         self.cropped: list[Labels] = []
+        self.normalised: list[Labels] = []
         self.used: set[str] = set()
         self.called: set[str] = set()
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = {}

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from prunekit.graph.reasons import FreezeReason
+from prunekit.graph.structure import Structure
 from prunekit.surgery.cut import Cut, KeptAxes
 from prunekit.utils.nested import Address
 
@@ -37,6 +38,7 @@ class Group:
             A unit is one head, or in grouped-query attention the heads that share their keys.
         is_embedding: Whether attention reads them. With `heads`, each head takes its share of the embedding along.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
+        is_exact: Whether cutting them equals zeroing the weights that read them. Not so under a LayerNorm.
     """
 
     name: str
@@ -52,6 +54,7 @@ class Group:
     heads: int = field(default=0, repr=False)
     head_size: int = field(default=0, repr=False)
     is_embedding: bool = field(default=False, repr=False)
+    is_exact: bool = field(default=False, repr=False)
 
     @property
     def frozen_because(self) -> str | None:
@@ -98,6 +101,7 @@ class Graph:
     boundaries: dict[tuple[str, bool], list[dict[Address, UnitsByAxis]]]  # by module path and "is the input"
     unseen: dict[str, list[int]]  # the modules that never ran, with the widths of their tensors
     attributes: dict[str, Units] = field(default_factory=dict)  # the parents' numbers, each a count of these units
+    structure: Structure | None = None  # of the pass that cost is measured on; formats 1 and 2 have none
 
     @cached_property
     def group_of(self) -> np.ndarray:

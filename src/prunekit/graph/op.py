@@ -120,6 +120,10 @@ class Op:
             for labels in known:
                 self.ledger.freeze(labels, reason)
 
+    def normalise(self, *axes: Labels | None) -> None:
+        """The op takes a statistic over these axes, so that a cut differs from zeros in the channels that go."""
+        self.watch.tracer.normalised += [labels for labels in axes if labels is not None]
+
     def reason(self, because: str, kind: str = OP) -> FreezeReason:
         return FreezeReason(kind, because, self.name, self.watch.path, users_line(_stack()))
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, wrap_torch_function
+from torch.overrides import wrap_torch_function
 
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import OpMode
 
 FLATTEN = "cudnn_rnn_flatten_weight"  # what `flatten_parameters` calls on a GPU
 
@@ -57,14 +57,13 @@ def _run_unrolled(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return forward(*args, **kwargs)
 
 
-class _Unrolling(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = op_name(function)
+class _Unrolling(OpMode):
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == FLATTEN:  # only the fused kernel needs it, and it would count as a second use of each weight
             return None
         update = _UPDATES.get(name.removesuffix("_cell"))
         if update is None or kwargs:
-            return function(*args, **(kwargs or {}))
+            return function(*args, **kwargs)
         if name.endswith("_cell"):
             return _cell(update, *args)
         if isinstance(args[3], bool):

@@ -38,12 +38,8 @@ class Resolution:
         return self.graph.groups_in(self.unit_of[labels])
 
 
-def resolve(tracer: Tracer, model: nn.Module) -> Graph:
-    """The groups that the passes so far show, not yet rehearsed. `tracer` is left as it is."""
-    return resolve_fully(tracer, model).graph
-
-
 def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
+    """The groups that the passes so far show, not yet rehearsed. `tracer` is left as it is."""
     tracer = copy.copy(tracer)
     tracer.ledger = tracer.ledger.copy()
     apply_layouts(tracer)
@@ -79,6 +75,9 @@ def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
             groups[place].is_cropped = True
     for attention in attentions:
         _mark_attention(graph, attention, unit_of)
+    normalised = set(graph.group_of[unit_of[np.concatenate([unit_of[:0], *tracer.normalised])]].tolist())
+    for index, group in enumerate(groups):
+        group.is_exact = index not in normalised and not group.narrows_attention
     for key, axes in tracer.tensors.items():
         path = key.rpartition(".")[0] or key
         held = np.concatenate([unit_of[labels] for labels in axes if labels is not None] or [unit_of[:0]])

@@ -1,33 +1,113 @@
-"""Finding how many samples a program handles, and cutting it down to one."""
+"""What a program's inputs are: where its samples lie, which axes may vary, and how to take some samples alone."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prunekit.program import Program, Step
-from prunekit.utils.failures import raise_machine_failure
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.hooks import HookSet
-from prunekit.utils.nested import map_nested, tensors_in
+from prunekit.utils.nested import Address, addressed, map_nested, tensors_in
 from prunekit.utils.torch_compat import ConvNd
+
+
+@dataclass
+class Input:
+    """One tensor that a model is called with. It holds none of its values.
+
+    Attributes:
+        address: The argument's position or name, then the keys and positions within it.
+        batch_axis: None if it has none, or is one sample of a list, as a detector's images are.
+        free_axes: The other axes whose size the model lets vary. None until `find_free_axes` has tried them.
+        is_mask: Whether it marks the real positions of another input, as an attention mask does.
+    """
+
+    address: Address
+    shape: list[int]
+    dtype: str
+    batch_axis: int | None
+    free_axes: list[int] | None = None
+    is_mask: bool = False
+
+
+def describe_inputs(program: Program, model: nn.Module) -> list[Input]:
+    """The tensors of the program's first call that has any. It runs the start of `model`, which must be a copy."""
+    size, axis, is_list = _batch_layout(program, model)
+    inputs = []
+    for address, tensor in addressed(_first_arguments(program)):
+        has_batch = axis is not None and not (is_list and len(address) > 1)
+        axes = [at for at in (axis, 0) if has_batch and at is not None and tensor.shape[at : at + 1] == (size,)]
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        is_mask = any(str(key).endswith("mask") for key in address)
+        inputs.append(Input(address, list(tensor.shape), dtype, next(iter(axes), None), is_mask=is_mask))
+    return inputs
+
+
+def find_free_axes(program: Program, model: nn.Module, inputs: list[Input]) -> None:
+    """Fill in `free_axes`, by running a copy of the model with each axis twice as long.
+
+    Axes of one size grow together where none can alone, as a text's with its mask's, or a square image's.
+    """
+    tensors = tensors_in(_first_arguments(program))
+    axes = [(at, axis) for at, each in enumerate(inputs) for axis in range(len(each.shape)) if axis != each.batch_axis]
+
+    def runs(grown: list[tuple[int, int]]) -> bool:
+        def doubled(tensor: Tensor) -> Tensor:
+            for axis in [axis for at, axis in grown if tensors[at] is tensor]:
+                tensor = torch.cat([tensor, tensor], axis)
+            return tensor
+
+        with suppress_model_errors():
+            program.mapped(doubled).run(model)
+            return True
+        return False
+
+    free = {own for own in axes if runs([own])}
+    for size in {inputs[at].shape[axis] for at, axis in axes}:
+        alike = [(at, axis) for at, axis in axes if inputs[at].shape[axis] == size]
+        if len(alike) > 1 and not free.issuperset(alike) and runs(alike):
+            free.update(alike)
+    for position, each in enumerate(inputs):
+        each.free_axes = sorted(axis for at, axis in free if at == position)
 
 
 def per_sample(program: Program, model: nn.Module) -> list[Program]:
     """Ways to run one sample, best first. The last is the whole batch, with `samples` set to its size."""
-    step = next((step for step in program.steps if tensors_in((step.args, step.kwargs))), None)
-    if step is None:
+    if not program.tensors():
         return [program]
-    example = max(tensors_in((step.args, step.kwargs)), key=lambda tensor: tensor.ndim)
-    holders = [value for value in (*step.args, *step.kwargs.values()) if isinstance(value, list | tuple)]
-    first = next((value for value in holders if any(item is example for item in value)), ())
-    size, leads = _batch_size(program, model, example)
-    by_rows = [_first_of(program, size, Tensor)] if leads and size > 1 else []
-    takes_images = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if first and takes_images and all(isinstance(item, Tensor) and item.ndim == 3 for item in first):
-        return [_first_of(program, len(first), list | tuple), *by_rows, replace(program, samples=len(first))]
-    return [*by_rows, replace(program, samples=size)]
+    rows, axis = _rows(program, model)
+    by_rows = [_first_of(program, rows, Tensor)] if axis == 0 and rows > 1 else []
+    if images := _listed_images(program, model):
+        return [_first_of(program, images, list | tuple), *by_rows, replace(program, samples=images)]
+    return [*by_rows, replace(program, samples=rows)]
+
+
+def count_samples(program: Program, model: nn.Module) -> int:
+    return _batch_layout(program, model)[0]
+
+
+def take_samples(program: Program, size: int, rows: Sequence[int]) -> Program:
+    """The program on some of its `size` samples, which lie along each tensor's first axis or in a list."""
+
+    def of_tensor(tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] != (size,):
+            return tensor
+        # By slices, since an index tensor would have to be sent to the device.
+        runs = [list(run) for _, run in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0])]
+        parts = [tensor[run[0][1] : run[-1][1] + 1] for run in runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def of_argument(value: Any) -> Any:
+        if type(value) in (list, tuple) and len(value) == size and all(t.ndim <= 3 for t in tensors_in(value)):
+            return type(value)(value[row] for row in rows)  # a detector's images, or its targets
+        return map_nested(of_tensor, value)
+
+    return _by_argument(program, of_argument)
 
 
 def _first_of(program: Program, size: int, kind: Any) -> Program:
@@ -35,41 +115,72 @@ def _first_of(program: Program, size: int, kind: Any) -> Program:
         is_batch = value.shape[:1] == (size,) if isinstance(value, Tensor) else len(value) == size
         return value[:1] if is_batch else value
 
-    def cut(value: Any) -> Any:
-        return map_nested(first, value, kind)
-
-    steps = [Step(s.target, tuple(map(cut, s.args)), {k: cut(v) for k, v in s.kwargs.items()}) for s in program.steps]
-    return Program(tuple(steps))
+    return _by_argument(program, lambda value: map_nested(first, value, kind))
 
 
-def _batch_size(program: Program, model: nn.Module, example: Tensor) -> tuple[int, bool]:
-    """How many samples `example` holds, and whether they lie along its first axis."""
+def _by_argument(program: Program, change: Callable[[Any], Any]) -> Program:
+    def changed(step: Step) -> Step:
+        return Step(step.target, tuple(map(change, step.args)), {key: change(x) for key, x in step.kwargs.items()})
+
+    return Program(tuple(map(changed, program.steps)))
+
+
+def _first_arguments(program: Program) -> dict[Any, Any]:
+    calls = ({**dict(enumerate(step.args)), **step.kwargs} for step in program.steps)
+    return next((arguments for arguments in calls if tensors_in(arguments)), {})
+
+
+def _main_input(program: Program) -> Tensor:
+    return max(tensors_in(_first_arguments(program)), key=lambda tensor: tensor.ndim)
+
+
+def _batch_layout(program: Program, model: nn.Module) -> tuple[int, int | None, bool]:
+    """How many samples there are, the main input's axis of them, and whether they are the items of a list."""
+    if not program.tensors():
+        return 1, None, False
+    if images := _listed_images(program, model):
+        return images, 0, True
+    return *_rows(program, model), False
+
+
+def _listed_images(program: Program, model: nn.Module) -> int:
+    """How many images the main input is one of, if they come in a list."""
+    example = _main_input(program)
+    lists = [value for value in _first_arguments(program).values() if isinstance(value, list | tuple)]
+    items = next((value for value in lists if any(item is example for item in value)), ())
+    are_images = all(isinstance(item, Tensor) and item.ndim == 3 for item in items)
+    return len(items) if are_images and any(isinstance(module, nn.Conv2d) for module in model.modules()) else 0
+
+
+def _rows(program: Program, model: nn.Module) -> tuple[int, int | None]:
+    """How many samples the main input holds, and along which axis. The first layer that has a layout tells."""
+    example = _main_input(program)
     if example.ndim < 2 or not len(example):
-        return 1, False
+        return 1, None
 
     def look(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise StopForward(module, tensors_in((args, kwargs))[0].shape)
 
+    telling = [module for module in model.modules() if isinstance(module, ConvNd | nn.RNNBase | nn.MultiheadAttention)]
+    if not telling:
+        return len(example), 0
     hooks = HookSet()
-    for module in model.modules():
-        if isinstance(module, ConvNd | nn.RNNBase | nn.MultiheadAttention):
-            hooks.before(module, look)
+    for module in telling:
+        hooks.before(module, look)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), suppress_model_errors():  # which the run that follows reports
             program.run(model)
     except StopForward as reached:
         layer, shape = reached.args
         if isinstance(layer, ConvNd):
             rows = shape[0] if len(shape) == len(layer.kernel_size) + 2 else 1
             if rows % len(example):
-                return 1, False
+                return 1, None
         elif shape[:-1] == example.shape[: len(shape) - 1]:
             if len(shape) == 2:
-                return 1, False
+                return 1, None
             if not layer.batch_first:
-                return example.shape[1], False
-    except Exception as error:
-        raise_machine_failure(error)  # any other is reported by the run that follows
+                return example.shape[1], 1
     finally:
         hooks.remove()
-    return len(example), True
+    return len(example), 0

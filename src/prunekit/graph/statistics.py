@@ -35,6 +35,10 @@ class ChannelStatistics:
     def __bool__(self) -> bool:
         return bool(self._all)
 
+    def channels(self) -> list[Labels]:
+        """Those that any statistic has been taken over."""
+        return [statistic.labels for statistic in self._all]
+
     def add(self, labels: Labels, reason: FreezeReason, results: Sequence[Tensor]) -> None:
         """`results` are reduced over the channels `labels`, which `reason` freezes unless they are applied."""
         self._all.append(_Statistic(labels, reason))

@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 
 from prunekit.graph.findings import Findings
 from prunekit.graph.ledger import Axes
@@ -21,7 +20,7 @@ from prunekit.graph.rules import apply_rule
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import around_every_forward
 from prunekit.utils.nested import Address, addressed, tensors_in
-from prunekit.utils.ops import op_name
+from prunekit.utils.ops import SPLITS, OpMode, op_name
 from prunekit.utils.torch_compat import (
     DisableTorchFunction,
     TorchDispatchMode,
@@ -32,7 +31,6 @@ from prunekit.utils.torch_compat import (
 # Ops that return no tensor and yet do more than read a size or a type.
 _EFFECTS = {"setitem", "tolist", "numpy", "array", "dlpack", "untyped_storage", "equal", "allclose"}
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "resize_", "set_"}
-_SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split"}
 _ALIASES = {"view", "alias", "detach"}
 
 
@@ -54,24 +52,24 @@ class Tracer(Findings):
                 yield watch
         finally:
             watch.statistics.freeze_pooled(self.ledger)
+            self.normalised += watch.statistics.channels()
 
     def keep_boundaries(self, watch: "Watch") -> None:
         """Remember the channels at each module's input and output, unless an earlier pass showed them."""
         self.boundaries = {**watch.boundaries, **self.boundaries}
 
 
-class Watch(PassState, TorchFunctionMode):
+class Watch(PassState, OpMode):
     """Follows one pass: it sees each op and each module call, and hands the ops to their rules."""
 
     def __init__(self, tracer: Tracer, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
         super().__init__(tracer, model, samples, recorder)
         self.hidden_ops = _HiddenOps(self)
-        self.paused = False
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
 
     def freeze(self, value: Any, reason: FreezeReason) -> None:
         """Freeze every channel of the tensors in `value`."""
-        with self._pause():
+        with self.pause():
             for tensor in tensors_in(value):
                 self.statistics.note_output(tensor)
                 for labels in self.axes(tensor):
@@ -87,13 +85,13 @@ class Watch(PassState, TorchFunctionMode):
         if self.paused:
             return forward(*args, **kwargs)
         is_recorded = self.recorder is not None and not self._stack.paths
-        with self._pause():
+        with self.pause():
             self._at_boundary(path, True, {**dict(enumerate(args)), **kwargs})
             if self.recorder and is_recorded:
                 self.recorder.begin(path, args, kwargs, self.sources)
         self.tracer.called.add(path)
         output = self._stack.run(path, forward, *args, **kwargs)
-        with self._pause():
+        with self.pause():
             self._at_boundary(path, False, output)
             if self.recorder and is_recorded:
                 self.recorder.end(output)
@@ -104,27 +102,18 @@ class Watch(PassState, TorchFunctionMode):
         if path in self.tracer.excluded:
             self.freeze(value, IS_EXCLUDED)
 
-    @contextmanager
-    def _pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = before
-
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with ExitStack() as stack:
-            # Some ops choose other kernels under a dispatch mode, and a checkpointed block must recompute the same.
-            if current_dispatch_mode() is self.hidden_ops:
-                stack.enter_context(without_dispatch_mode())
-            name = op_name(function)
-            self.paused |= name == "backward"  # what follows in a manual step is the optimizer's work
-            if self.paused:
-                return function(*args, **kwargs)
-            if self._stack.paths and (attention := written_out(function, args, kwargs, with_dropout=False)):
-                return self._follow_aside(attention, function, args, kwargs)
-            stack.enter_context(self._pause())
+        # Some ops choose other kernels under a dispatch mode, and a checkpointed block must recompute the same.
+        with without_dispatch_mode() if current_dispatch_mode() is self.hidden_ops else nullcontext():
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name == "backward":  # what follows in a manual step is the optimizer's work
+            self.paused = True
+            return function(*args, **kwargs)
+        if self._stack.paths and (attention := written_out(function, args, kwargs, with_dropout=False)):
+            return self._follow_aside(attention, function, args, kwargs)
+        with self.pause():
             if getattr(function, "__name__", "") in _RESHAPES_IN_PLACE:
                 Op(self, name, args, kwargs, [args[0]], []).freeze_all("is reshaped in place")
                 self._labels.pop(args[0], None)
@@ -138,7 +127,7 @@ class Watch(PassState, TorchFunctionMode):
                     self.recorder.add_op(function, args, kwargs, output, self.sources)
                 apply_rule(op)
                 self.note_use(op)
-                if name in _SPLITS:
+                if name in SPLITS:
                     self._note_parts(op)
             return output
 

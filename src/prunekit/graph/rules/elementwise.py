@@ -7,6 +7,7 @@ import torch
 
 from prunekit.graph.ledger import Axes
 from prunekit.graph.op import Op, rule
+from prunekit.utils.ops import DROPOUTS
 from prunekit.utils.torch_compat import OpOverloadPacket
 
 
@@ -35,17 +36,6 @@ def broadcast_axes(op: Op, operands: Sequence[tuple[Axes, Sequence[int]]], shape
 @rule("copy", "masked_fill", "where", "clip", "lerp", "greater", "less")
 def broadcast(op: Op) -> None:
     op.label(broadcast_axes(op, [(op.axes(tensor), tensor.shape) for tensor in op.inputs], op.output.shape))
-
-
-DROPOUTS = (
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "feature_alpha_dropout",
-    "feature_dropout",
-)
 
 
 @rule("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "softsign")

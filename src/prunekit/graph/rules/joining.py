@@ -7,6 +7,7 @@ import numpy as np
 from prunekit.graph.ledger import Labels
 from prunekit.graph.op import Op, rule
 from prunekit.surgery.parent_attributes import numbers_of
+from prunekit.utils.ops import SPLITS
 
 
 @rule("cat", "concat", "concatenate")
@@ -33,7 +34,7 @@ def _in_equal_parts(op: Op, labels: Labels | None, parts: int) -> Labels | None:
     return None if labels is None else op.tie_rows(labels.reshape(parts, -1).T)
 
 
-@rule("chunk", "split", "split_with_sizes", "tensor_split")
+@rule(*SPLITS)
 def divide(op: Op) -> None:
     axes, dim = op.axes(op.input), op.arg(2, "dim", default=0)
     labels, sizes = axes[dim], [part.shape[dim] for part in op.outputs]

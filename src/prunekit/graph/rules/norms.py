@@ -11,6 +11,8 @@ def per_channel(op: Op) -> None:
     is_weight = op.is_weight(op.input)
     axes = op.axes(op.input) if is_weight else op.carry(1, because=f"is averaged over by `{op.name}`")
     axes[1] = op.tie(axes[1], *(op.axes(vector)[0] for vector in op.inputs[1:]))
+    if is_weight:
+        op.normalise(*axes)
     op.label(axes)
 
 
@@ -30,6 +32,8 @@ def by_groups(op: Op) -> None:
     axes[1], groups = channels, op.arg(1, "num_groups")
     if channels is not None and groups > 1:  # with one group it is a LayerNorm
         axes[1] = np.repeat(op.tie_rows(channels.reshape(groups, -1)), len(channels) // groups)
+    else:
+        op.normalise(channels)
     op.label(axes)
 
 
@@ -40,6 +44,7 @@ def across_channels(op: Op) -> None:
     for affine in op.inputs[1:]:
         for back in range(-affine.ndim, 0):
             axes[back] = op.tie(axes[back], op.axes(affine)[back])
+    op.normalise(*(axes if op.name == "normalize" else axes[-np.size(op.arg(1, "normalized_shape")) :]))
     op.label(axes)
 
 
@@ -49,4 +54,5 @@ def direction_and_length(op: Op) -> None:
     axes, dim = op.axes(direction), op.arg(2, "dim", default=0)
     if length.numel() > 1:
         axes[dim] = op.tie(axes[dim], op.axes(length)[dim])
+    op.normalise(*axes)
     op.label(axes)

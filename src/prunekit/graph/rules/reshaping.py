@@ -9,6 +9,7 @@ import numpy as np
 from prunekit.graph.findings import Factoring
 from prunekit.graph.ledger import Axes, Birth, Labels
 from prunekit.graph.op import FIXED_SIZE, Op, rule
+from prunekit.utils.ops import RESHAPES
 
 _LARGEST_MERGE = 2**22
 _MERGED = "is merged with other channels"
@@ -33,7 +34,7 @@ def _blocks(before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[list[
         yield sources, targets
 
 
-@rule("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze")
+@rule(*RESHAPES)
 def reshape(op: Op) -> None:
     before, after, axes = op.input.shape, op.output.shape, op.axes(op.input)
     op.freeze(*(axes[axis] for axis, size in enumerate(before) if size == 1), because="is a single channel")

@@ -1,6 +1,5 @@
 """`AutoPruner`: the method's steps as one event of a `Pruner`."""
 
-import sys
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from prunekit.pruning.one_shot import OneShotPruner
 from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.reconstruction.refitting import consumers_of
 from prunekit.utils.isolation import isolated
+from prunekit.utils.log import logger
 from prunekit.utils.options import check_whole, plain_number
 from prunekit.utils.progress import Progress
 
@@ -69,7 +69,6 @@ class AutoPruner(OneShotPruner):
 
     def after_event(self, step: int) -> None:
         self.moved = self._moved
-        is_silenced = not self.run.progress and self.run.calibrate is None
-        if self.run.ranks.rank == 0 and not is_silenced:
+        if self.run.progress and self.run.calibrate is None:  # a callback speaks for itself
             moved = "" if self.moved is None else f"; its outputs moved by {self.moved:.1%} of their spread"
-            print(f"prunekit: the model keeps {self.share():.1%} of its {self.budget.noun}{moved}.", file=sys.stderr)
+            logger.info(f"the model keeps {self.share():.1%} of its {self.budget.noun}{moved}.")

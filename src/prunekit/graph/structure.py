@@ -1,0 +1,356 @@
+"""How a model's layers are connected, as plain data: edges, residual branches, inputs and outputs."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import nn
+
+from prunekit.graph.layers import DEFORMABLE, KINDS
+from prunekit.graph.samples import Input, describe_inputs
+from prunekit.graph.tape import Node, Tape, Value, record
+from prunekit.program import Program
+from prunekit.utils.nested import Address
+from prunekit.utils.ops import ADDS, DROPOUTS, RESHAPES
+
+# Elementwise, rising or nearly so, and with a slope of at most about 1.
+_ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish", "elu", "celu")
+MOVES = RESHAPES | {"permute", "transpose", "movedim", "roll", "getitem"}
+_KEEPS = DROPOUTS | {"contiguous", "clone", "to", "float"}
+# With constants for their other arguments, these move each element and scale it, and never mix two.
+_AFFINE = ADDS | MOVES | _KEEPS | {"batch_norm", "mul", "imul", "rmul", "sub", "isub", "neg"}
+_PICKS = ("getitem", "gather", "index_select", "masked_select")
+_CACHES = ("past_key_values", "cache", "cache_params")
+
+
+@dataclass
+class Edges:
+    """What lies around one layer.
+
+    Attributes:
+        sources: The layers whose outputs reach its input with no layer between.
+        calls: How often it runs in a pass.
+        is_routed: Whether the model's own results pick its rows, as with RoIs or experts.
+        shortcut: If it ends a residual branch, the same as `sources` for the shortcut that it is added to.
+        norm: The path of the BatchNorm that alone reads it, and reads nothing else.
+        activation: The op through which alone it is read, behind its norm and its shortcut.
+    """
+
+    sources: list[str]
+    calls: int
+    is_routed: bool
+    shortcut: list[str] | None
+    norm: str | None
+    activation: str | None
+
+
+@dataclass
+class Branch:
+    """What a residual add puts onto a stream.
+
+    Attributes:
+        layers: Its layers, in order. It ends in the last.
+        starts_at: The layers that last wrote to the tensor at which it leaves the stream.
+        added_in: The path of the module whose own code adds it.
+        shortcut: The layers on the other way to the add, such as a projection.
+        is_identity: Whether the other way leaves the tensor as it is.
+        is_closed: Whether nothing but the add reads what it computes, and its layers run nowhere else.
+        modules: The outermost modules that run within it and nowhere else, in order.
+        bare_ops: Its ops that lie in none of those.
+        rest_of_block: The other ops of that call of `added_in`, such as a last activation, but for the add.
+    """
+
+    layers: list[str]
+    starts_at: list[str]
+    added_in: str
+    shortcut: list[str]
+    is_identity: bool
+    is_closed: bool
+    modules: list[str]
+    bare_ops: list[str]
+    rest_of_block: list[str]
+
+
+@dataclass
+class Output:
+    """A last layer's output, or a tensor that the model returns.
+
+    Attributes:
+        address: Where it lies in the model's result. None for a last layer's output.
+        layers: That last layer, or those whose outputs reach the tensor with no layer between.
+        kind: "logits" (a last layer's row for each sample), "maps", "tokens", "features" (any other row for each
+            sample), "cache" or "other".
+        channel_axis: Where its classes or channels lie, if that can be told.
+    """
+
+    address: Address | None
+    layers: list[str]
+    shape: list[int]
+    kind: str
+    channel_axis: int | None
+
+
+@dataclass
+class Structure:
+    """One pass of a model. Layers have the names that they have in `Graph.layers`.
+
+    Attributes:
+        edges: By layer, in the order of their first calls.
+        heads: The layers that no layer reads, and that do not just add to a stream.
+        returned: The tensors in the model's result.
+    """
+
+    edges: dict[str, Edges]
+    branches: list[Branch]
+    heads: list[Output]
+    returned: list[Output]
+    inputs: list[Input] = field(default_factory=list)
+
+    @cached_property
+    def last_layers(self) -> list[str]:
+        """Those that no other layer reads."""
+        read = {source for name, edges in self.edges.items() for source in edges.sources if source != name}
+        return [name for name in self.edges if name not in read]
+
+    @property
+    def outputs(self) -> list[Output]:
+        """Those that matter: the heads, since a detector returns picked boxes, and what a backbone returns."""
+        if self.heads and len(self.heads) == len(self.last_layers):
+            return self.heads
+        heads = {head.layers[0] for head in self.heads}
+        others = [out for out in self.returned if out.kind not in ("cache", "other") and not heads & {*out.layers}]
+        return self.heads + others
+
+    def upstream(self, layers: Iterable[str]) -> frozenset[str]:
+        """These layers, and all that their inputs depend on."""
+        found, waiting = set(), set(layers)
+        while waiting:
+            found.add(name := waiting.pop())
+            waiting.update(source for source in self.edges[name].sources if source not in found)
+        return frozenset(found)
+
+
+def describe(model: nn.Module, program: Program) -> Structure:
+    """The structure of a copy of a model, in its present mode. This runs it, so call it within `isolated`."""
+    structure = structure_of(record(model, program)[0])
+    structure.inputs = describe_inputs(program, model)
+    return structure
+
+
+class Tail(NamedTuple):
+    """The ops through which alone one call's output is read: affine steps, then an add, then an activation."""
+
+    steps: list[Node]
+    add: Node | None
+    activation: Node | None
+
+
+def tail_of(call: Node) -> Tail:
+    steps, reader = [], _sole_reader(call)
+    while reader and affine_input(reader):
+        steps.append(reader)
+        reader = _sole_reader(reader)
+    add = reader if reader and is_residual_add(reader) else None
+    reader = _sole_reader(add) if add else reader
+    return Tail(steps, add, reader if reader and reader.op in _ACTIVATIONS and len(reader.inputs) == 1 else None)
+
+
+def origin_of(value: Value) -> tuple[Node | None, list[Node]]:
+    """The op whose output `value` is, but for affine steps, and those steps in order."""
+    steps: list[Node] = []
+    while value.node and (earlier := affine_input(value.node)):
+        steps.insert(0, value.node)
+        value = earlier
+    return value.node, steps
+
+
+def _sole_reader(node: Node) -> Node | None:
+    value = node.outputs[0]
+    return value.readers[0] if len(value.readers) == 1 and not value.is_returned else None
+
+
+def affine_input(node: Node) -> Value | None:
+    """The tensor that an op only moves, scales and shifts, element by element, if it is such an op."""
+    moving = [value for value in node.inputs if not value.is_static]
+    is_affine = node.op in _AFFINE and len(moving) == len(node.outputs) == 1 and not node.arguments[1].get("training")
+    return moving[0] if is_affine and node.outputs[0].dtype.is_floating_point else None
+
+
+def is_residual_add(node: Node) -> bool:
+    if node.op not in ADDS or len(node.inputs) != 2 or node.arguments[1]:
+        return False
+    left, right = node.inputs
+    return left is not right and left.shape == right.shape and not (left.is_static or right.is_static)
+
+
+def structure_of(tape: Tape) -> Structure:
+    flow = _Flow(tape)
+    structure = Structure({name: flow.edges(calls) for name, calls in tape.calls.items()}, [], [], [])
+    structure.branches = [branch for node in tape.nodes if is_residual_add(node) and (branch := flow.branch(node))]
+    for name in structure.last_layers:
+        call = tape.calls[name][0]
+        if tail_of(call).add is None:
+            structure.heads.append(_output(None, [name], call.outputs[0], call, is_head=True))
+    heads = {head.layers[0] for head in structure.heads}
+    for address, value in tape.returned.items():
+        layers = flow.sources([value])
+        last = tape.calls[layers[-1]][-1] if layers else None
+        structure.returned.append(_output(address, layers, value, last, is_head=bool(layers) and heads >= {*layers}))
+    return structure
+
+
+def _output(address: Address | None, layers: list[str], value: Value, last: Node | None, *, is_head: bool) -> Output:
+    """`last` is the call that last wrote to the tensor."""
+    shape = list(value.shape)
+    if any(key in _CACHES for key in address or ()):
+        return Output(address, layers, shape, "cache", None)
+    if last is None or len(shape) < 2 or not value.dtype.is_floating_point:
+        return Output(address, layers, shape, "other", None)
+    if len(shape) == 2:
+        return Output(address, layers, shape, "logits" if is_head else "features", 1)
+    axes = (1, -1) if last.op == DEFORMABLE or KINDS[last.op].startswith("conv") else (-1, 1)
+    axis = next((axis for axis in axes if shape[axis] == last.outputs[0].shape[axes[0]]), None)
+    return Output(address, layers, shape, "maps" if (axis or axes[0]) == 1 else "tokens", axis and axis % len(shape))
+
+
+class _Flow:
+    """Where each op's results come from."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._order = {name: position for position, name in enumerate(tape.calls)}
+        self._nearest: dict[Node, frozenset[str]] = {}  # the layers that last wrote to each op's results
+        self._routed: set[Node] = set()
+        self._ops_in = Counter(path for node in tape.nodes for path in node.paths)
+        for node in tape.nodes:
+            behind = frozenset().union(*(self._nearest[earlier] for earlier in node.earlier))
+            self._nearest[node] = behind if node.layer is None else frozenset([node.layer])
+            picks = node.op in _PICKS and any(self._is_computed_index(value) for value in node.inputs)
+            samples = behind and ("roi_" in node.op or node.op == "grid_sample")
+            if picks or samples or not self._routed.isdisjoint(node.earlier):
+                self._routed.add(node)
+
+    def _is_computed_index(self, value: Value) -> bool:
+        return bool(value.node and not value.dtype.is_floating_point and self._nearest[value.node])
+
+    def sources(self, values: Iterable[Value], nodes: Iterable[Node] = ()) -> list[str]:
+        makers = [*(value.node for value in values if value.node), *nodes]
+        return sorted(frozenset().union(*(self._nearest[node] for node in makers)), key=self._order.__getitem__)
+
+    def edges(self, calls: list[Node]) -> Edges:
+        tails = [tail_of(call) for call in calls]
+        shortcuts = [self._shortcut(call, tail) for call, tail in zip(calls, tails, strict=True)]
+        activations = {
+            tail.activation.op if tail.activation and (shortcut or not tail.add) else None
+            for tail, shortcut in zip(tails, shortcuts, strict=True)
+        }
+        return Edges(
+            self.sources((), (earlier for call in calls for earlier in call.earlier)),
+            len(calls),
+            not self._routed.isdisjoint(calls),
+            self.sources(filter(None, shortcuts)) if all(shortcuts) else None,
+            self._norm(calls, tails),
+            activations.pop() if len(activations) == 1 else None,
+        )
+
+    def _shortcut(self, call: Node, tail: Tail) -> Value | None:
+        """Where two branches meet, as with a projection shortcut, only the larger layer ends a branch."""
+        if tail.add is None:
+            return None
+        shortcut = next(value for value in tail.add.inputs if origin_of(value)[0] is not call)
+        rival = origin_of(shortcut)[0]
+        is_outweighed = rival and rival.layer and tail_of(rival).add is tail.add and _size(rival) > _size(call)
+        return None if is_outweighed else shortcut
+
+    def _norm(self, calls: list[Node], tails: list[Tail]) -> str | None:
+        norms = [tail.steps[0] for tail in tails if tail.steps and tail.steps[0].op == "batch_norm"]
+        means = {norm.inputs[1] for norm in norms}
+        if len(norms) != len(calls) or len(means) != 1 or len((mean := means.pop()).readers) != len(calls):
+            return None
+        path, _, name = (mean.key or "").rpartition(".")
+        shape, weight = calls[0].outputs[0].shape, calls[0].inputs[1].shape
+        return path if name == "running_mean" and len(shape) == len(weight) else None  # so the channels are axis 1
+
+    def branch(self, add: Node) -> Branch | None:
+        start, sides = _ways_to(add)
+        if start is None:
+            return None
+        shortcut, own = sorted(sides, key=lambda nodes: sum(_size(node)[0] for node in nodes if node.layer))
+        if not (layers := _layers(own)):
+            return None
+        constants = [value for node in own for value in node.inputs if value.is_static]
+        members = {*own, *(maker for value in constants for maker in value.makers())}
+        inside = Counter(path for node in members for path in node.paths)
+        whole = {path for path, count in inside.items() if count == self._ops_in[path]}
+        owners = [next((path for path in node.paths if path in whole), None) for node in own]
+        is_read_outside = any(
+            value.is_returned or any(reader not in members and reader is not add for reader in value.readers)
+            for node in own
+            for value in node.outputs
+        )
+        return Branch(
+            layers,
+            self.sources([start]),
+            add.paths[-1] if add.paths else "",
+            _layers(shortcut),
+            all(node.op in _KEEPS for node in shortcut),
+            not is_read_outside and all(call in members for name in layers for call in self.tape.calls[name]),
+            list(dict.fromkeys(path for path in owners if path is not None)),
+            [node.op for node, owner in zip(own, owners, strict=True) if owner is None],
+            [node.op for node in self._same_call(add) if node not in members and node is not add],
+        )
+
+    def _same_call(self, node: Node) -> list[Node]:
+        """The ops around `node` that ran within its innermost module."""
+        nodes, first, last = self.tape.nodes, node.index, node.index
+        while first and nodes[first - 1].paths[: len(node.paths)] == node.paths:
+            first -= 1
+        while last + 1 < len(nodes) and nodes[last + 1].paths[: len(node.paths)] == node.paths:
+            last += 1
+        return nodes[first : last + 1]
+
+
+def _size(call: Node) -> tuple[int, str | None]:
+    return max(value.shape.numel() for value in call.inputs if value.is_static or value is call.inputs[1]), call.layer
+
+
+def _layers(nodes: list[Node]) -> list[str]:
+    return list(dict.fromkeys(node.layer for node in nodes if node.layer is not None))
+
+
+def _ways_to(add: Node) -> tuple[Value | None, list[list[Node]]]:
+    """The latest tensor that both sides of an add come from, and the ops on each way from there."""
+    sides: dict[Value, set[int]] = {}
+    waiting: list[tuple[int, int, Value]] = []
+
+    def reach(value: Value, by: set[int]) -> None:
+        if value not in sides:
+            heapq.heappush(waiting, (-value.node.index if value.node else 1, len(sides), value))
+        sides.setdefault(value, set()).update(by)
+
+    for side, value in enumerate(add.inputs):
+        reach(value, {side})
+    passed: list[Value] = []
+    while waiting:
+        value = heapq.heappop(waiting)[2]
+        if len(sides[value]) == 2:
+            return value, [
+                _descendants(value, [v.node for v in passed if v.node and side in sides[v]]) for side in (0, 1)
+            ]
+        passed.append(value)
+        for earlier in value.node.operands if value.node else []:
+            if not earlier.is_static:
+                reach(earlier, sides[value])
+    return None, []
+
+
+def _descendants(start: Value, latest_first: list[Node]) -> list[Node]:
+    """Those of the ops that depend on `start`, in order. The others make masks and their like."""
+    found: dict[Node, None] = {}
+    for node in reversed(latest_first):
+        if any(value is start or value.node in found for value in node.operands):
+            found[node] = None
+    return list(found)
