@@ -24,10 +24,10 @@ from benchmarks.machine import cpu_name
 from benchmarks.pages import markdown_table, put
 from benchmarks.sessions import timed_session
 from prunekit import cli
-from prunekit.commands.recipes import recipe_text
+from prunekit.commands.recipes import bundled
 from prunekit.commands.shared.loading import load
 from prunekit.data import VOCDataModule
-from prunekit.tasks.mean_ap import mean_average_precision
+from prunekit.tasks.metrics import mean_average_precision
 from prunekit.utils.files import write_text
 
 RESULTS = Path(__file__).parent / "results" / "bccd_retinanet.json"
@@ -55,7 +55,9 @@ def checkpoint(name: str) -> Path:
 
 def fit(name: str, data: Path) -> None:
     """The two recipes run as they stand. The other rows change the second one's callbacks alone."""
-    recipe = yaml.safe_load(recipe_text(f"{DENSE}.yaml" if name == DENSE else f"{PRUNED}.yaml").replace(PRUNED, name))
+    recipe = yaml.safe_load(
+        bundled()[f"{DENSE}.yaml" if name == DENSE else f"{PRUNED}.yaml"].read_text().replace(PRUNED, name)
+    )
     callbacks = recipe["trainer"]["callbacks"]
     if name == "continued":
         del callbacks[:-1]

@@ -44,7 +44,7 @@ def train_and_prune(out: Path, data: VOCDataModule, dense_epochs: int, pruning_e
 
     print("Pruning it to half its FLOPs, and distilling the dense model into it")
     callbacks = [prunekit.AutoPruningCallback(keep=0.5), prunekit.DistillationCallback()]
-    pruned = trainer(max_epochs=pruning_epochs, limit_val_batches=0, callbacks=callbacks)
+    pruned = trainer(max_epochs=pruning_epochs, check_val_every_n_epoch=pruning_epochs, callbacks=callbacks)
     pruned.fit(build(lr=3e-3, checkpoint=out / "dense.ckpt"), data)
     pruned.save_checkpoint(out / "pruned.ckpt")
 
@@ -73,7 +73,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, nargs=2, default=(10, 8), metavar=("DENSE", "PRUNING"))
     parser.add_argument("--compare", action="store_true", help="only load the checkpoints, and compare them")
     options = parser.parse_args()
-    logging.disable(logging.INFO)
+    for library in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(library).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
     torch.set_num_threads(1)  # Layers this small gain nothing from more.
     pl.seed_everything(0, verbose=False)

@@ -12,7 +12,9 @@ import sys
 from prunekit import PrunekitError, RestorePrunedCallback, load_pruned
 from prunekit.checkpoint import read_checkpoint
 from prunekit.commands.trainer_cli import build_cli
+from prunekit.errors import ConfigError
 from prunekit.tasks.base import TASK_ENTRY
+from prunekit.utils.files import is_same_file
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -24,6 +26,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--output", default="finetuned.ckpt")
     options, overrides = parser.parse_known_args(argv)
+    if is_same_file(options.output, options.checkpoint):
+        raise ConfigError(f"Writing {options.output} would replace the checkpoint. Choose another --output.")
 
     arguments = [word for recipe in options.config for word in ("-c", recipe)]
     arguments += ["--trainer.callbacks=[]", f"--trainer.max_epochs={options.epochs}", "--trainer.max_steps=-1"]

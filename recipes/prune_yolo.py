@@ -61,6 +61,8 @@ def prune_yolo(
     """Prune the model in `weights` to `keep` of its FLOPs. `settings` are Ultralytics' own, of the data and loss."""
     if Path(output).suffix != ".pt":
         raise ConfigError(f"Ultralytics opens weights by their suffix: {output} must end in .pt.")
+    if Path(output).resolve() == Path(weights).resolve():
+        raise ConfigError(f"Writing {output} would replace the weights that are pruned. Choose another --output.")
     # The head also returns its input maps, of which the loss reads only the height and width.
     callbacks = [AutoPruningCallback(keep, ignore_outputs=["*feats*"]), DistillationCallback()]
     model = YOLO(weights)

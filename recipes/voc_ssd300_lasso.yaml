@@ -1,5 +1,6 @@
 # LASSO takes a share of the channels of SSD300 on Pascal VOC. Not run to the end.
 #   prunekit fit -c voc_ssd300_lasso.yaml --data.root path/to/VOCdevkit
+# For half of the backbone's channels, add: --trainer.callbacks.prune_ratio 0.5 --trainer.callbacks.exclude '[net.head.*]'
 # It starts from the checkpoint that voc_ssd300.yaml writes. Only a few steps on generated images are tested.
 seed_everything: 0
 model:
@@ -28,12 +29,13 @@ trainer:
   check_val_every_n_epoch: 5
   default_root_dir: runs/voc_ssd300_lasso
   callbacks:
-    - class_path: prunekit.LassoPruningCallback
-      init_args:
-        prune_ratio: 0.2
-        exclude: []  # To prune the backbone alone, name the heads: "net.head.*".
-        round_to: 1
     - class_path: prunekit.FLOPsReportCallback
       init_args: {dirpath: runs/voc_ssd300_lasso}
     - class_path: ModelCheckpoint
       init_args: {dirpath: runs/voc_ssd300_lasso, filename: pruned, enable_version_counter: false}
+    # Last, so that --trainer.callbacks.NAME sets its options.
+    - class_path: prunekit.LassoPruningCallback
+      init_args:
+        prune_ratio: 0.2
+        exclude: []
+        round_to: 1

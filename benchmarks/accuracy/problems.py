@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import functional as transforms
 from prunekit.data import VOCDataModule
 from prunekit.data.formats.idx import read_array
 from prunekit.tasks import ClassificationTask, DetectionTask
-from prunekit.tasks.mean_ap import mean_average_precision
+from prunekit.tasks.metrics import mean_average_precision
 
 
 class _Steps(Dataset):

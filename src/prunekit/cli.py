@@ -9,11 +9,10 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 from prunekit import __version__
-from prunekit.commands import COMMANDS
+from prunekit.commands import COMMANDS, run
 from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, is_misconfiguration, nearest
 from prunekit.utils.terminal import escape_lines, show
 
@@ -36,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in COMMANDS:
             raise ConfigError(f"There is no command {name!r}. Nearest: {nearest(name, COMMANDS)}.")
         with _plain_output():
-            return import_module(f"prunekit.commands.{name}").main(arguments) or 0
+            run(name, arguments)
+        return 0
     except BrokenPipeError:
         # The reader (`| head`) has had enough; Python would complain again while flushing at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

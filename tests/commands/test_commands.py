@@ -117,10 +117,10 @@ def test_last_checkpoint_is_scored_only_if_there_is_one(run, capsys):
 
 
 def test_a_fit_whose_output_is_closed_does_not_report_success(monkeypatch):
-    def interrupted(argv):
+    def interrupted(command, argv):
         raise BrokenPipeError
 
-    monkeypatch.setattr("prunekit.commands.fit.main", interrupted)
+    monkeypatch.setattr("prunekit.commands.trainer_cli.build_cli", interrupted)
     with open("output", "w") as output:
         monkeypatch.setattr(sys, "stdout", output)
         assert main(["fit"]) == 141

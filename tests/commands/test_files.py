@@ -1,7 +1,9 @@
-"""Odd names, full disks and URLs on the command line."""
+"""Odd names, full disks, URLs, and files that must not be replaced, on the command line."""
 
 import json
 import os
+import runpy
+import shutil
 from pathlib import Path
 
 import fsspec
@@ -9,7 +11,9 @@ import pytest
 import torch
 import yaml
 
+import prunekit
 from prunekit.cli import main
+from prunekit.commands.recipes import bundled
 from tests.release.runs import write_data
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "release_1"
@@ -85,3 +89,74 @@ def test_recipes_checkpoints_and_outputs_may_be_urls(tmp_path):
     assert main(["inspect", f"{top}/model.ckpt"]) == main(["recipes", "lasso", top]) == 0
     assert b"LassoPruningCallback" in store.cat(f"{top}/lasso.yaml")
     assert not list(Path().glob("memory*"))
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("own", ['{"accuracy": 0.9}', "[1, 2]", '{"version": 1, "dense": 5}', "\xff not JSON"])
+def test_report_leaves_another_json_file_of_its_name_and_replaces_its_own(own, capsys):
+    Path("results.json").write_text(own, encoding="latin-1")
+    for _ in range(2):
+        assert main(["report", f"--ckpt_path={CLASSIFIER}", "--split=none", "-o", "results.html"]) == 0
+        assert "Wrote results.html and results-v1.json." in capsys.readouterr().out
+    assert Path("results.json").read_text(encoding="latin-1") == own
+    assert sorted(map(str, Path().glob("results*"))) == ["results-v1.json", "results.html", "results.json"]
+
+
+RECIPE = "-c recipe.yaml --trainer.callbacks=[]"
+SAVER = "{class_path: ModelCheckpoint,init_args: {dirpath: .,filename: model,enable_version_counter: false}}"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict --ckpt_path model.ckpt --output ./model.ckpt",
+        "predict -c recipe.yaml --ckpt_path model.ckpt --output recipe.yaml",
+        "predict --ckpt_path model.ckpt --output shapes/Annotations/test_00000.xml",
+        "predict --ckpt_path model.ckpt --data.predict_images photos --draw photos",
+        "report --ckpt_path model.ckpt -o link.html",
+        f"export {RECIPE} --model.checkpoint folder/model.safetensors -o folder/model.safetensors",
+        f"export {RECIPE} --ckpt_path folder -o folder/model.safetensors",
+        "fit -c recipe.yaml --model.checkpoint model.ckpt -c saver.yaml",
+    ],
+)
+def test_no_command_replaces_its_own_input(command, capsys):
+    shutil.copy(DETECTOR, "model.ckpt")
+    shutil.copy(FIXTURES / "detector_config_v1.yaml", "recipe.yaml")
+    Path("saver.yaml").write_text(f"trainer: {{enable_checkpointing: true, callbacks: [{SAVER}]}}")
+    Path("link.html").symlink_to("model.ckpt")
+    Path("photos").mkdir()
+    for name in ("a.jpg", "a.jpg.drawn.jpg"):
+        shutil.copy("shapes/JPEGImages/test_00000.jpg", f"photos/{name}")
+    if "folder" in command:
+        assert main(["export", "--ckpt_path=model.ckpt", "--output=folder/model.safetensors"]) == 0
+    before = contents()
+    assert main(command.split()) == 2
+    assert "would replace" in capsys.readouterr().err
+    assert contents() == before
+
+
+def test_predictions_among_the_data_replace_earlier_ones():
+    for _ in range(2):
+        assert main(["predict", f"--ckpt_path={CLASSIFIER}", "--output=colours/predictions.json"]) == 0
+
+
+def test_fine_tuning_does_not_replace_the_checkpoint_that_it_starts_from():
+    shutil.copy(CLASSIFIER, "finetuned.ckpt")
+    with pytest.raises(prunekit.PrunekitError, match="would replace"):
+        runpy.run_path(str(bundled()["finetune.py"]))["main"](["finetuned.ckpt"])
+
+
+def test_saved_configuration_replaces_no_other():
+    shutil.copy(FIXTURES / "detector_config_v1.yaml", "config.yaml")
+    for recipe, rate in (("config.yaml", 0.01), ("config.yaml", 0.01), ("config-v1.yaml", 0.02)):
+        assert main(["fit", "-c", recipe, f"--model.lr={rate}"]) == 0
+    rates = {path.name: yaml.safe_load(path.read_text())["model"]["init_args"]["lr"] for path in Path().glob("*.yaml")}
+    assert rates == {"config.yaml": 0.001, "config-v1.yaml": 0.01, "config-v2.yaml": 0.02}
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"prunekit {prunekit.__version__}\n"

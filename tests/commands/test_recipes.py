@@ -11,7 +11,7 @@ import yaml
 
 import prunekit
 from prunekit.cli import main
-from prunekit.commands.recipes import bundled, recipe_text
+from prunekit.commands.recipes import bundled
 from prunekit.commands.shared.loading import load
 from prunekit.commands.trainer_cli import build_cli
 from prunekit.data import write_shapes
@@ -20,6 +20,10 @@ from tests.data.test_classification import idx
 
 SHORT = ["--trainer.max_epochs=3", "--trainer.enable_progress_bar=false", "--trainer.num_sanity_val_steps=0"]
 SHORT += ["--trainer.accelerator=cpu", "--trainer.check_val_every_n_epoch=3", "--data.num_workers=0"]
+
+
+def recipe_text(name):
+    return bundled()[name].read_text(encoding="utf-8")
 
 
 def fit(recipe, *options):
@@ -63,17 +67,6 @@ def test_fashion_recipes_train_then_halve():
     assert 0.4 < kept_flops("runs/fashion_resnet8_fisher/pruned.ckpt") <= 0.5
     fit("fashion_resnet8_lasso_distilled.yaml")
     assert 0.4 < kept_flops("runs/fashion_resnet8_lasso_distilled/pruned.ckpt") <= 0.5
-
-
-@pytest.mark.parametrize(("scope", "exclude"), [("all", []), ("backbone", ["net.head.*"])])
-@pytest.mark.parametrize("percent", [20, 30, 40, 50])
-def test_voc_recipe_is_copied_out_with_the_values_that_its_name_says(scope, exclude, percent):
-    name = f"voc_ssd300_lasso_{scope}_{percent}"
-    assert main(["recipes", name]) == 0
-    trainer = yaml.safe_load(Path(f"{name}.yaml").read_text())["trainer"]
-    lasso, report, saver = (callback["init_args"] for callback in trainer["callbacks"])
-    assert lasso == {"prune_ratio": percent / 100, "round_to": 1, "exclude": exclude}
-    assert trainer["default_root_dir"] == report["dirpath"] == saver["dirpath"] == f"runs/{name}"
 
 
 def test_bccd_ssd_recipe_trains():

@@ -11,7 +11,7 @@ import yaml
 from prunekit.cli import main
 from prunekit.commands.shared.loading import load
 from prunekit.commands.trainer_cli import build_cli
-from prunekit.tasks import ClassificationTask, networks, sources
+from prunekit.tasks import ClassificationTask, networks, weights
 from tests.release.runs import write_data
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "release_1"
@@ -86,7 +86,7 @@ def test_string_that_spells_a_class_stays_a_string(command, capsys):
     ],
 )
 def test_stored_option_can_name_no_code_and_no_download(changes, cause, monkeypatch, capsys):
-    monkeypatch.setattr(sources, "fetch", None)
+    monkeypatch.setattr(weights, "fetch", None)
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", None)
     Path("spec.yaml").write_text(json.dumps(MARKER))
     assert main(["test", "--ckpt_path", edited(**changes)]) == 2
@@ -104,7 +104,7 @@ def test_model_args_as_pairs_are_refused(capsys):
 def test_builders_get_no_file_to_open_by_the_command_or_by_lightnings_loader(monkeypatch):
     asked, build = [], networks.small_resnet
     monkeypatch.setattr(networks, "small_resnet", lambda **options: asked.append(options) or build(**options))
-    monkeypatch.setattr(sources, "fetch", None)
+    monkeypatch.setattr(weights, "fetch", None)
     load(checkpoint=edited(model_args={"checkpoint_path": "other.pth"}))
     starts = {"weights": "someone/model", "backbone_weights": "DEFAULT", "checkpoint": "other.ckpt"}
     parser = {"_instantiator": "pytorch_lightning.cli.instantiate_module"}

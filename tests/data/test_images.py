@@ -1,10 +1,12 @@
 import io
 import struct
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, features
 
 from prunekit.cli import main
 from prunekit.data import ImageFolderDataModule, VOCDataModule, read, write_shapes
@@ -126,3 +128,62 @@ def test_small_image_whose_header_claims_many_pixels_is_refused_unread():
     struct.pack_into(">2H", content, content.index(b"\xff\xc0") + 5, 9000, 9000)
     with pytest.raises(DataError, match="claims 9000x9000 pixels"):
         load_image(write("odd.jpg", bytes(content)))
+
+
+RAMP = np.arange(256).reshape(16, 16)
+DEEP = {
+    "0 to 1.tif": (RAMP / 255).astype(np.float32),
+    "0 to 255.tif": RAMP.astype(np.float32),
+    "32 bits.tif": (RAMP * 257).astype(np.int32),
+    "8 of 16 bits.png": RAMP.astype(np.uint16),
+    "12 of 16 bits.png": (RAMP * 16 + 7).astype(np.uint16),
+    "16 bits.tif": (RAMP * 257).astype(np.uint16),
+    "alpha.png": np.dstack([0 * RAMP, 255 - RAMP]).astype(np.uint8),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_or_transparent_image_gives_its_picture(name):
+    Image.fromarray(DEEP[name]).save(name)
+    np.testing.assert_array_equal(load_image(Path(name)), np.dstack([RAMP] * 3))
+
+
+def colour_png(values):
+    """With 16 bits a channel, which Pillow does not write."""
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in np.dstack([values] * 3))
+    chunks = (b"IHDR" + struct.pack(">2I5B", 16, 16, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+
+
+def float_tiff(values):
+    Image.fromarray(values.astype(np.float32)).save(buffer := io.BytesIO(), "TIFF")
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [colour_png(RAMP), float_tiff(RAMP / 50), float_tiff(RAMP - 1000), float_tiff(RAMP * np.nan)],
+    ids=["8 of 16 bits in colour", "metres", "negative", "nan"],
+)
+def test_image_whose_range_is_unknown_is_named_before_training(content):
+    class_folders(content)
+    with pytest.raises(DataError, match=r"odd\.jpg is not a readable image \(its (values run|16-bit colours)"):
+        ImageFolderDataModule("set").train_dataloader()
+
+
+def test_colours_that_fill_their_16_bits_are_read():
+    np.testing.assert_array_equal(load_image(write("a.png", colour_png(RAMP * 257))), np.dstack([RAMP] * 3))
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("avif", "avif"), ("jp2", "jpg_2000")])
+def test_newer_image_types_are_read_and_unread_ones_are_named(suffix, codec):
+    if not features.check(codec):
+        pytest.skip(f"this Pillow has no {codec}")
+    write("set/a.xml", voc_xml(voc_object(box=BOX), size=(32, 48)))
+    upright().save(path := Path(f"set/a.{suffix}"))
+    image, target = only_sample()
+    assert target["boxes"].tolist() == [bright_box(image)]
+    write("set/b.HEIC", b"")
+    assert "of a type that is not read: b.HEIC" in read("set").warnings[0]
+    with pytest.raises(DataError, match="not a readable image"):
+        load_image(write(path, path.read_bytes()[:-20]))

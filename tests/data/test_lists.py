@@ -150,7 +150,7 @@ def test_list_that_cannot_be_followed_is_named(name, content, cause):
     [
         ("val.txt", "5.jpg 1\n"),
         ("ILSVRC2012_validation_ground_truth.txt", "490\n"),
-        ("val/_classes.csv", "filename,ant,bee\n5.jpg,0,1\n"),
+        ("val/_classes.csv", "filename,ant,bee\n5.jpg,1,1\n"),
     ],
 )
 def test_validation_labels_that_cannot_be_matched_are_named(name, content):
@@ -206,3 +206,42 @@ def test_split_under_another_name_is_offered():
     with pytest.warns(PrunekitWarning, match="no val split.*It has dev"):
         ImageFolderDataModule("set").train_dataloader()
     assert [sample.id for sample in ImageFolderDataModule("set", val_split="dev").splits["val"]] == ["bee/4.jpg"]
+
+
+BOX_LISTS = {
+    "_annotations.txt": "a.jpg 10,20,60,70,0\nb.jpg 1,2,6,7,1 5,5,9,9,0\nc.jpg\n",
+    "gt.txt": "a.jpg 10:20:60:70:cat\nb.jpg 1:2:6:7:dog\n",
+    "labels.csv": 'image,label\na.jpg,"[0.1, 0.2, 0.6, 0.7]"\nb.jpg,"[0.1, 0.2, 0.5, 0.5]"\n',
+    "train.csv": "image_id,PredictionString\na,cat 10 20 60 70\nb,dog 1 2 6 7\n",
+    "annotations.csv": "a.jpg,10,20,60,70,cat\nb.jpg,1,2,6,7,dog\n",
+    "ages, labels.txt": "a.jpg 31.5\nb.jpg 7.25\n",
+}
+
+
+@pytest.mark.parametrize("name", BOX_LISTS)
+def test_boxes_and_measurements_in_a_list_are_not_class_names(name):
+    make("train/a.jpg", "train/b.jpg", "train/c.jpg", **{f"train/{name}": BOX_LISTS[name], "_classes.txt": "cat\ndog"})
+    with pytest.raises(DataError, match=f"{name}.*Boxes are read from VOC, COCO or YOLO"):
+        read("set")
+
+
+WIDE = ",".join(f"class {number}" for number in range(70))
+ONE_HOT = {
+    "roboflow": "filename, ant, honey bee\n1.jpg, 1, 0\n2.jpg, 0, 1\n",
+    "floats": "image;honey bee;ant;x\n1;0,0;1,0;0,0\n2;1,0;0,0;0,0\n",
+    "pandas": ",file,source,ant,honey bee\n0,1.jpg,web,True,False\n1,2.jpg,web,False,True\n",
+    "many classes": f"filename,{WIDE},ant,honey bee\n1.jpg,{'0,' * 70}1,0\n2.jpg,{'0,' * 70}0,1\n",
+}
+
+
+@pytest.mark.parametrize("form", ONE_HOT)
+def test_table_with_a_column_a_class(form):
+    lists = {"train/_classes.csv": ONE_HOT[form], "valid/_classes.csv": "filename,ant,honey bee\n1.jpg,0,1\n"}
+    catalog = read(make("train/1.jpg", "train/2.jpg", "valid/1.jpg", **lists))
+    assert labels(catalog) == {"train/1.jpg": "ant", "train/2.jpg": "honey bee", "valid/1.jpg": "honey bee"}
+    assert (splits(catalog), catalog.warnings) == ({"train": ["1", "2"], "val": ["1"]}, [])
+
+
+def test_columns_of_flags_beside_class_folders_are_not_classes():
+    catalog = read(make(*FOLDERS, **{"info.csv": "file,day,night\n1.jpg,1,0\n2.jpg,0,1\n3.jpg,1,0\n4.jpg,0,1\n"}))
+    assert (catalog.classes, catalog.warnings) == (["ant", "bee"], [])

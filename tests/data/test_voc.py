@@ -201,3 +201,21 @@ def test_bccd_has_its_published_boxes_less_the_two_empty_ones(bccd):
     catalog = read(bccd)
     assert (len(catalog.samples), catalog.class_counts()) == (364, {"Platelets": 361, "RBC": 4153, "WBC": 372})
     assert catalog.warnings[0].startswith("Dropped 2 boxes")
+
+
+CLASS_LISTS = {
+    "vott": {"cat_train": "a.jpg 1\nb.jpg -1", "cat_val": "c.jpg 1", "dog_train": "a.jpg -1\nb.jpg 1", "dog_val": ""},
+    "trains": {"train_train": "a  1", "traffic_light_train": "b\t0", "train_val": "c -1"},
+    "beside a list": {"train": "a\nb", "cat_train": "c 1", "cat-valid": "c 1"},
+    "numbered": {"train": "a 1\nb 2", "val": "c 1"},
+}
+
+
+@pytest.mark.parametrize("form", CLASS_LISTS)
+def test_lists_for_each_class_give_the_splits_that_have_none_of_their_own(form):
+    root = voc(a=CLEAN, b=CLEAN, c=CLEAN)
+    for name, content in CLASS_LISTS[form].items():
+        write(root / f"ImageSets/Main/{name}.txt", content)
+    data = VOCDataModule(root)
+    found = {name: sorted(sample.id for sample in samples) for name, samples in data.splits.items()}
+    assert (found, data.catalog.warnings) == ({"train": ["a", "b"], "val": ["c"], "test": []}, [])

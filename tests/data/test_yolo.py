@@ -273,3 +273,38 @@ def test_labels_under_a_second_image_folder():
 def test_a_url_is_refused():
     with pytest.raises(DataError, match="memory://set is a URL"):
         read("memory://set")
+
+
+@pytest.mark.parametrize("again", ["0 0.25 0.5 0.25 0.5\n", "0.0\t.250 .5 2.5e-1 0.5 # cat\n"])
+def test_a_row_that_is_written_twice_is_one_object(again):
+    catalog = read(yolo(rows=ROWS + again))
+    assert (objects(catalog), catalog.warnings) == (CLEAN, ["Dropped 1 repeated row: labels/train/a.txt."])
+
+
+def test_two_outlines_with_one_box_are_two_objects():
+    assert len(objects(read(yolo(rows="0 0 0 1 0 1 1\n0 0 0 0 1 1 1\n")))["a.jpg"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "namesake"),
+    [
+        ("images/gone.jpg", "gone.jpg"),
+        ("images/val/gone.jpg", "gone.jpg"),
+        ("/mnt/night/gone.jpg", "gone.jpg"),
+        ("night/images/gone.jpg", "images/gone.jpg"),
+    ],
+)
+def test_a_listed_image_that_is_missing_is_not_replaced_by_one_of_its_name(line, namesake):
+    root = yolo("train: train.txt\nval: val.txt\n" + NAMES)
+    write(root / "train.txt", "images/train/a.jpg\n")
+    write(root / "val.txt", f"images/val/b.jpg\n{line}\n")
+    image(root / namesake)
+    with pytest.raises(DataError, match=rf"val\.txt, line 2: {line} cannot be found, and set/{namesake} may be"):
+        read(root)
+
+
+def test_lists_of_a_flat_folder_that_was_moved():
+    root = yolo("train: train.txt\nval: val.txt\n" + NAMES, images=".", labels=".")
+    write(root / "train.txt", "".join(f"data/obj/{name}\n" for name in SPLITS["train"]))
+    write(root / "val.txt", "/content/obj/b.jpg\n")
+    assert_clean(root)

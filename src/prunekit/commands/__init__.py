@@ -1,11 +1,12 @@
-"""One module a subcommand, each with `main(argv)`. What they share is in `shared`."""
+"""The subcommands. Each that is more than a call of the Trainer has a module with `main(argv)`."""
 
 import argparse
+from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from prunekit.errors import ConfigError
 
-# Each is `prunekit.commands.<name>.main(argv)`, imported only when it runs.
 COMMANDS = {
     "data": "detect a data set's layout, and summarise it",
     "recipes": "list the bundled recipes, or copy one out",
@@ -17,6 +18,14 @@ COMMANDS = {
     "export": "write ONNX, torch.export or safetensors",
     "report": "compare a pruned model with the dense one, in one HTML page",
 }
+
+
+def run(command: str, argv: Sequence[str]) -> None:
+    """Imports only what the command needs: `data` and `recipes` start without torch."""
+    if command in ("fit", "validate", "test"):
+        import_module(f"{__name__}.trainer_cli").build_cli(command, argv).run()
+    else:
+        import_module(f"{__name__}.{command}").main(argv)
 
 
 class Parser(argparse.ArgumentParser):

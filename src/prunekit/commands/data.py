@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from prunekit.commands import Parser
-from prunekit.data.checks import image_faults
+from prunekit.data.catalog import Catalog, counted
+from prunekit.data.images import image_faults
 from prunekit.data.layouts import LAYOUTS, read
-from prunekit.data.records import Catalog, counted
 from prunekit.errors import escape_controls
 
 

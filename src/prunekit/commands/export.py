@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from prunekit.commands import Parser
-from prunekit.commands.shared.example_input import add_shape_option, noise_for
-from prunekit.commands.shared.loading import Loaded, add_model_options, load
+from prunekit.commands.shared.arguments import check_not_an_input
+from prunekit.commands.shared.loading import Loaded, add_model_options, add_shape_option, load, noise_for
 from prunekit.errors import ConfigError, nearest, warn
 from prunekit.exporting import Exported, check_target, export
 from prunekit.exporting.evaluation import LOADERS, forward_through_file
 from prunekit.exporting.int8 import describe
 from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned
-from prunekit.utils.files import file_name, file_size, is_same_file
+from prunekit.utils.files import file_name, file_size
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.isolation import forked_rng
@@ -35,10 +35,9 @@ def main(argv: Sequence[str]) -> None:
     is_graph = check_target(path, int8=bool(options.int8)) in LOADERS
     if options.evaluate and not is_graph:
         raise ConfigError(f"--evaluate runs .onnx and .pt2 files. Score {path} with `prunekit validate --ckpt_path`.")
-    if options.ckpt_path and is_same_file(path, options.ckpt_path):
-        raise ConfigError(f"--output would replace the checkpoint {path}. Choose another name.")
 
     loaded = load(options.config, options.ckpt_path, overrides)
+    check_not_an_input(path, loaded.inputs)
     if not options.ckpt_path:
         warn("Without --ckpt_path the weights are those that the recipe starts from.")
     network = _part(loaded, options.part, must_run=is_graph)

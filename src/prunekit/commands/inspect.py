@@ -3,7 +3,9 @@
 import argparse
 import inspect
 import json
+import math
 import pkgutil
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,14 +17,20 @@ from prunekit.analysis import Analysis, trace
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.shared.classes import search_working_folder
-from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
-from prunekit.commands.shared.group_summary import as_text, summarise
-from prunekit.commands.shared.loading import add_model_options, load
-from prunekit.errors import ConfigError
+from prunekit.commands.shared.loading import add_model_options, add_shape_option, load, noise_for, watch_first_step
+from prunekit.cost.widths import RESOURCES
+from prunekit.data.catalog import counted
+from prunekit.errors import ConfigError, escape_controls
+from prunekit.graph import Group
+from prunekit.graph.reasons import RISK
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.resources import Resource, as_resource
+from prunekit.pruning.risky_groups import release_held_groups
+from prunekit.report.numbers import shapes, short
+from prunekit.report.table import aligned
 from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.terminal import show
 
 _RECIPES = (".yaml", ".yml")
@@ -54,8 +62,8 @@ def main(argv: Sequence[str]) -> None:
     if resource := options.resource:
         measurements = resource.measure(model, analysis, progress=not options.json, budget=options.budget)
         analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
-    summary = summarise(analysis, options.budget)
-    show(json.dumps(summary, indent=2) if options.json else as_text(summary, options.budget))
+    summary = _summarise(analysis, options.budget)
+    show(json.dumps(summary, indent=2) if options.json else _as_text(summary, options.budget))
 
 
 def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> tuple[nn.Module, Analysis]:
@@ -135,3 +143,80 @@ def _build(path: str, arguments: str | None) -> nn.Module:
     if not isinstance(found, nn.Module):
         raise ConfigError(f"{path} gives a {type(found).__name__}. Name a torch.nn.Module, or what builds one.")
     return found
+
+
+def _summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
+    """The groups as JSON. It releases those that are held until needed, since the smallest budget needs them."""
+    counts, cost = analysis.counts(), analysis.costs[budget.resource]
+    total = cost(counts)
+
+    def share(group_index: int) -> float:
+        without = counts.copy()
+        without[group_index] = 0
+        return float(1 - cost(without) / total) if total else 0.0
+
+    groups = [_described(group, share(group_index)) for group_index, group in enumerate(analysis.groups)]
+    release_held_groups(analysis.groups)
+    return {
+        "input_shapes": analysis.input_shapes,
+        **{name: round(analysis.costs[name](counts)) for name in RESOURCES},
+        "resource": budget.resource,
+        "round_to": budget.round_to,
+        "smallest_keep": budget.smallest(analysis),
+        "groups": groups,
+        "never_ran": list(analysis.graph.unseen),
+    }
+
+
+def _described(group: Group, share: float) -> dict[str, Any]:
+    row = {
+        "name": group.name,
+        "width": group.width,
+        "share": share,
+        "members": list(map(without_compile_wrapper, group.members)),
+    }
+    row["frozen_because"] = group.frozen_because
+    if group.is_frozen_by(RISK):
+        row |= {"frozen_because": None, "held_because": group.frozen_because}
+    if group.heads:
+        row |= {"heads": group.heads, "head_size": group.head_size, "with_embedding": group.is_embedding}
+    return row
+
+
+def _as_text(summary: dict[str, Any], budget: Budget) -> str:
+    groups = summary["groups"]
+    rows = [(group["name"], _width(group), f"{group['share']:.1%}", _verdict(group)) for group in groups]
+    heading, rule, *titles = aligned([("Group", "Channels", f"Share of {budget.noun}", "Prunable"), *rows]).splitlines()
+    lines = [heading, rule]
+    for title, group in zip(titles, groups, strict=True):
+        members = escape_controls("members: " + ", ".join(group["members"]))
+        lines += [title, textwrap.fill(members, 120, initial_indent=" " * 4, subsequent_indent=" " * 13)]
+        for state in ("frozen", "held"):
+            if reason := group.get(f"{state}_because"):
+                lines.append(escape_controls(f"    {state}: it {reason}"))
+    frozen = sum(bool(group["frozen_because"]) for group in groups)
+    lines += [
+        "",
+        f"One sample of shape {shapes(summary['input_shapes'])}: {short(summary['flops'])} FLOPs (2 x MACs), "
+        f"{short(summary['params'])} parameters, {short(summary['activations'])} activations.",
+        f"{len(groups) - frozen} of {len(groups)} groups can be pruned. A layer counts toward the share of both its "
+        "input's and its output's group.",
+    ]
+    if unseen := escape_controls(", ".join(summary["never_ran"])):
+        lines.append(f"These layers never ran, and stay as they are: {unseen}.")
+    smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
+    limits = f"round_to={budget.round_to}"
+    limits += f" and min_group_keep={budget.min_group_keep:g}" if budget.min_group_keep else ""
+    lines.append(f"The smallest budget is keep={smallest:g} of the {budget.noun}, with {limits}.")
+    return "\n".join(lines)
+
+
+def _width(group: dict[str, Any]) -> str:
+    if "heads" not in group:
+        return str(group["width"])
+    heads = f"{counted(group['heads'], 'head')} x {group['head_size']}"
+    return f"{heads}, with the embedding" if group["with_embedding"] else heads
+
+
+def _verdict(group: dict[str, Any]) -> str:
+    return "no" if group["frozen_because"] else "if needed" if "held_because" in group else "yes"

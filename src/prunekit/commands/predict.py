@@ -3,19 +3,21 @@
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from PIL import ImageDraw
 from torch import Tensor
 
+from prunekit.commands.shared.arguments import check_not_an_input
 from prunekit.commands.trainer_cli import build_cli
 from prunekit.data.base import ReadyDataModule
+from prunekit.data.catalog import Sample, counted
 from prunekit.data.detection import DetectionDataModule
 from prunekit.data.images import load_image
-from prunekit.data.records import Sample, counted
 from prunekit.errors import ConfigError, warn
 from prunekit.tasks import ClassificationTask
-from prunekit.utils.files import atomic_path, is_folder, join, write_text
+from prunekit.utils.files import atomic_path, is_folder, join, local_path, write_text
 from prunekit.utils.terminal import show
 
 Row = dict[str, Any]
@@ -30,6 +32,9 @@ def main(argv: Sequence[str]) -> None:
         raise ConfigError(f"draw_threshold is a score between 0 and 1, not {options.draw_threshold}.")
     if options.draw and not isinstance(data, DetectionDataModule):
         raise ConfigError("--draw is for detectors that read their images through one of prunekit's data modules.")
+    check_not_an_input(output, cli.inputs)
+    if isinstance(data, ReadyDataModule):
+        _check_data_stays(data, output, options.draw)
     batches = cli.run()
     if not isinstance(data, ReadyDataModule):
         rows: list[Any] = batches
@@ -56,6 +61,28 @@ def _add_options(parser: Any) -> None:
     parser.add_argument("--output", type=str, default="predictions.json", help="The JSON file to write.")
     parser.add_argument("--draw", type=str | None, help="A folder for the images with their detections drawn in.")
     parser.add_argument("--draw_threshold", type=float, default=0.5, help="The lowest score that is drawn.")
+
+
+def _check_data_stays(data: ReadyDataModule, output: str, drawings: str | None) -> None:
+    """Among the data, only earlier predictions may be replaced: any other file there may be an annotation."""
+    target = local_path(output)
+    if target and target.is_file() and not _holds_predictions(target):
+        for source in filter(None, (data.hparams["root"], data.hparams["predict_images"])):
+            if target.resolve().is_relative_to(Path(source).expanduser().resolve()):
+                raise ConfigError(f"Writing {output} would replace a file of the data set. Choose another --output.")
+    if drawings and (folder := local_path(drawings)):
+        samples = data.dataset("predict").samples
+        targets = {(folder / name).resolve() for name in _drawing_names(samples)}
+        if replaced := [sample.path for sample in samples if sample.path.resolve() in targets]:
+            raise ConfigError(f"A drawing would replace the image {replaced[0]}. Choose another folder for --draw.")
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        rows = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(rows, list) and all(isinstance(row, dict) and {"image_id", "score"} <= set(row) for row in rows)
 
 
 def _plain(value: Any) -> Any:
@@ -98,10 +125,14 @@ def _detections(
         warn(f"Left out the detections of {', '.join(sorted(unlisted))}: the COCO file has no id for them.")
 
 
-def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: str, threshold: float) -> None:
+def _drawing_names(samples: Sequence[Sample]) -> list[str]:
     # The whole name stays, so that no drawing can replace its own photograph.
-    unique = len({sample.path.name for sample in samples}) == len(samples)
-    for place, (sample, rows) in enumerate(zip(samples, found, strict=False)):
+    names = [f"{sample.path.name}.drawn.jpg" for sample in samples]
+    return names if len(set(names)) == len(names) else [f"{index}_{name}" for index, name in enumerate(names)]
+
+
+def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: str, threshold: float) -> None:
+    for sample, rows, name in zip(samples, found, _drawing_names(samples), strict=False):
         image = load_image(sample.path, sample.size)
         pen = ImageDraw.Draw(image)
         size = max(10, max(image.size) // 50)
@@ -114,9 +145,8 @@ def _draw(samples: Sequence[Sample], found: Sequence[list[Row]], folder: str, th
             corner = (left, max(0, top - size - 2))
             pen.rectangle(pen.textbbox(corner, text, font_size=size), fill=colour)
             pen.text(corner, text, fill="white", font_size=size)
-        prefix = "" if unique else f"{place}_"
         # In memory first: Pillow does not notice when a full disk takes only a part of what it writes to a file.
         image.save(encoded := io.BytesIO(), "JPEG", quality=90)
-        with atomic_path(join(folder, f"{prefix}{sample.path.name}.drawn.jpg")) as draft:
+        with atomic_path(join(folder, name)) as draft:
             draft.write_bytes(encoded.getvalue())
     show(f"Drew {counted(len(found), 'image')} in {folder}")

@@ -9,20 +9,6 @@ from prunekit.errors import ConfigError, nearest
 from prunekit.utils.files import file_name, is_file, is_folder, join, read_bytes, write_text
 from prunekit.utils.terminal import show
 
-# Names for one recipe with other values: the recipe, and the text to replace in it.
-_VARIANTS = {
-    f"voc_ssd300_lasso_{scope}_{percent}.yaml": (
-        "voc_ssd300_lasso.yaml",
-        {
-            "voc_ssd300_lasso": f"voc_ssd300_lasso_{scope}_{percent}",
-            "prune_ratio: 0.2": f"prune_ratio: {percent / 100}",
-            "exclude: []": f"exclude: {exclude}",
-        },
-    )
-    for scope, exclude in (("all", "[]"), ("backbone", '["net.head.*"]'))
-    for percent in (20, 30, 40, 50)
-}
-
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("recipes", "List the bundled recipes and callback fragments, or copy one out.")
@@ -40,7 +26,7 @@ def main(argv: Sequence[str]) -> None:
         return
     if (name := find(options.name)) is None:
         raise ConfigError(f"There is no recipe {options.name!r}. Nearest: {nearest(options.name, files)}.")
-    text, target = recipe_text(name), options.destination
+    text, target = files[name].read_text(encoding="utf-8"), options.destination
     if options.destination == "-":
         print(text, end="")
         return
@@ -65,18 +51,9 @@ def bundled() -> dict[str, Path]:
     }
 
 
-def recipe_text(name: str) -> str:
-    """The text of a name that `find` gave."""
-    source, replacements = _VARIANTS.get(name, (name, {}))
-    text = bundled()[source].read_text(encoding="utf-8")
-    for old, new in replacements.items():
-        text = text.replace(old, new)
-    return text
-
-
 def find(name: str) -> str | None:
-    """The bundled file or variant that `name` means, with or without its folder and suffix."""
+    """The bundled file that `name` means, with or without its folder and suffix."""
     name = name.removeprefix("recipes/")
-    keys = [*bundled(), *_VARIANTS]
+    keys = list(bundled())
     exact = [key for key in keys if name in (key, key.rpartition(".")[0])]
     return next(iter(exact or [key for key in keys if name in (Path(key).name, Path(key).stem)]), None)

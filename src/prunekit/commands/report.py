@@ -12,8 +12,15 @@ from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.commands import Parser
-from prunekit.commands.shared.example_input import add_shape_option, noise_for, watch_first_step
-from prunekit.commands.shared.loading import Loaded, add_model_options, load
+from prunekit.commands.shared.arguments import check_not_an_input
+from prunekit.commands.shared.loading import (
+    Loaded,
+    add_model_options,
+    add_shape_option,
+    load,
+    noise_for,
+    watch_first_step,
+)
 from prunekit.errors import CheckpointError, ConfigError, DataError, is_misconfiguration, warn
 from prunekit.graph import Tracer
 from prunekit.program import Program
@@ -21,7 +28,6 @@ from prunekit.report import Report, compare, save
 from prunekit.report.groups import frozen_among, layer_limits
 from prunekit.report.history import History, scalar_metrics
 from prunekit.report.measuring import one_sample
-from prunekit.report.page import json_path
 from prunekit.report.record import Point, Stage
 from prunekit.report.table import totals
 from prunekit.tasks.base import ReadyTask
@@ -34,6 +40,7 @@ from prunekit.utils.terminal import show
 def main(argv: Sequence[str]) -> None:
     options, overrides = _parse(argv)
     loaded = load(options.config, options.ckpt_path, overrides)
+    check_not_an_input(options.output, [*loaded.inputs, options.dense or "", *options.snapshots])
     dense = _dense(loaded, options.dense) if options.dense else None
     program = _program(loaded, options.input_shape)
     report = compare(loaded.module, program, latency=True)
@@ -53,8 +60,8 @@ def main(argv: Sequence[str]) -> None:
         report.dense.metrics, report.dense_step = {}, None
     if report.pruned.metrics and not report.dense.metrics:
         warn("The dense model's metrics need its weights: give --dense FILE.")
-    save(report, options.output)
-    show(f"{totals(report)}\n\nWrote {options.output} and {json_path(options.output)}.")
+    json_path = save(report, options.output)
+    show(f"{totals(report)}\n\nWrote {options.output} and {json_path}.")
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

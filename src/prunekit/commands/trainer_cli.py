@@ -9,13 +9,13 @@ import pytorch_lightning as pl
 import yaml
 from jsonargparse import Namespace
 
+from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
-from prunekit.commands.shared.arguments import Arguments, Setting
+from prunekit.commands.shared.arguments import Arguments, Setting, check_not_an_input
 from prunekit.commands.shared.classes import is_subclass, options_parser, ready_classes, search_working_folder
-from prunekit.commands.shared.cli_callbacks import RequireLastCheckpoint, SaveRecipe
 from prunekit.commands.shared.parser_errors import as_config_errors
 from prunekit.commands.shared.stored_options import SYMBOLIC_PATHS, Stored, is_safe_in_recipe, stored_sections
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
@@ -24,7 +24,7 @@ from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask, DetectionTask
 from prunekit.tasks.base import STARTING_POINTS, ReadyTask
 from prunekit.trainer.compat import add_configured_optimizers
-from prunekit.utils.files import is_file
+from prunekit.utils.files import free_path, is_file, join, write_text
 
 if TYPE_CHECKING:
     from pytorch_lightning.cli import LightningCLI
@@ -45,7 +45,7 @@ class PrunekitCLI(LightningCLI):
     def __init__(
         self, command: str, arguments: Arguments, stored: dict[str, Stored], add_options: Callable[[Any], None] | None
     ) -> None:
-        self.command = command
+        self.command, self.inputs = command, arguments.inputs()
         self._arguments, self._stored, self._add_options = arguments, stored, add_options
         self._extended: dict[str, set[str]] = {}
         super().__init__(
@@ -85,6 +85,8 @@ class PrunekitCLI(LightningCLI):
         if is_ready:
             self._complete_task(config.model, data)
         self.pruner_options = _pruner_options(config.trainer.callbacks)
+        if self.command == "fit":
+            self._check_checkpoint_names(config.trainer.callbacks)
         self.config = config.clone()
         if self.command != "fit":
             self._simplify_trainer(self.config.trainer)
@@ -101,6 +103,17 @@ class PrunekitCLI(LightningCLI):
         self.config_init = self.parser.instantiate_classes(rest)
         add_configured_optimizers(self)
         self.trainer = self.instantiate_trainer()
+
+    def _check_checkpoint_names(self, callbacks: Any) -> None:
+        """A fixed name must not be that of the run's first weights or teacher. The run that it resumes may go on."""
+        inputs = [name for name in self.inputs if name != self.config.ckpt_path]
+        for callback in _listed(callbacks):
+            options = callback.get("init_args", Namespace())
+            if options.get("enable_version_counter") is False and options.get("dirpath"):
+                names = [options.get("filename"), "last" if options.get("save_last") else None]
+                for name in filter(None, names):
+                    advice = "Give ModelCheckpoint another dirpath or filename."
+                    check_not_an_input(join(options.dirpath, f"{name}.ckpt"), inputs, advice)
 
     def _build(self, section: str, config: Namespace) -> Any:
         if not (stored := self._stored.get(section)):
@@ -196,9 +209,16 @@ class PrunekitCLI(LightningCLI):
             raise
 
 
+def _listed(callbacks: Any) -> list[Namespace]:
+    """The recipe's callbacks, which it may give as a list, as one, or not at all."""
+    return [
+        entry for entry in (callbacks if isinstance(callbacks, list) else [callbacks]) if isinstance(entry, Namespace)
+    ]
+
+
 def _pruner_options(callbacks: Any) -> dict[str, Any]:
-    for callback in callbacks if isinstance(callbacks, list) else [callbacks]:
-        if isinstance(callback, Namespace) and is_subclass(callback.class_path, PruningCallback):
+    for callback in _listed(callbacks):
+        if is_subclass(callback.class_path, PruningCallback):
             return dict(vars(callback.get("init_args", Namespace())))
     return {}
 
@@ -223,3 +243,30 @@ def build_cli(command: str, argv: Sequence[str], add_options: Callable[[Any], No
     base = import_module(f"{arguments.package}.cli").LightningCLI
     with as_config_errors(arguments, [Setting(f"{name}.class_path", part.class_path) for name, part in stored.items()]):
         return type("PrunekitCLI", (PrunekitCLI, base), {})(command, arguments, stored, add_options)
+
+
+class RequireLastCheckpoint(PrunekitCallback):
+    """Stops a run for which Lightning found no last checkpoint, since it would score the starting weights."""
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise CheckpointError(
+                "--ckpt_path last finds no checkpoint. Give the file's path, or the recipe of a run whose "
+                "ModelCheckpoint has a dirpath and save_last: true."
+            )
+
+    on_test_start = on_predict_start = on_validation_start
+
+
+class SaveRecipe(PrunekitCallback):
+    """Writes the whole configuration beside the logs. Lightning's own callback cannot be sent to spawned ranks."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        folder = trainer.log_dir  # Every rank must ask: it is a broadcast.
+        if trainer.is_global_zero and folder:
+            # Without a logger this is the working folder, where config.yaml may be the user's own recipe.
+            path = free_path(join(folder, "config.yaml"), may_replace=lambda content: content == self.text.encode())
+            write_text(path, self.text)

@@ -12,13 +12,13 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset
 
 from prunekit.data import layouts
-from prunekit.data.checks import image_faults
-from prunekit.data.hyperparameters import HyperparametersMixin
+from prunekit.data.catalog import Catalog, Sample, first_few
+from prunekit.data.images import image_faults
 from prunekit.data.listing import Listing
 from prunekit.data.names import name_key
-from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, escape_controls, nearest, warn
+from prunekit.trainer.compat import set_hyperparameters
 from prunekit.utils.files import PathLike
 from prunekit.utils.options import check_whole
 
@@ -29,6 +29,14 @@ else:
 
     class _LightningDataModule(pl.LightningDataModule, lightning.pytorch.LightningDataModule):
         """Each package's Trainer and CLI accept only their own class."""
+
+
+class HyperparametersMixin:
+    """Lets a LightningModule or a LightningDataModule name its hyperparameters one by one."""
+
+    def remember(self: Any, **options: Any) -> None:
+        """Add to the hyperparameters, from which a checkpoint builds this module again."""
+        set_hyperparameters(self, options)
 
 
 class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
@@ -127,16 +135,16 @@ class ReadyDataModule(HyperparametersMixin, _LightningDataModule):
             self.use_classes(declared)
 
     def model_labels(self) -> np.ndarray:
-        """For each class of the catalog, its place in `classes`; -1 for an unused one that the model lacks."""
-        places = {name_key(name): place for place, name in enumerate(self.classes)}
-        exact = {name: place for place, name in enumerate(self.classes)}  # YOLO may number both `a` and `A`
+        """For each class of the catalog, its index in `classes`; -1 for an unused one that the model lacks."""
+        positions = {name_key(name): position for position, name in enumerate(self.classes)}
+        exact = {name: position for position, name in enumerate(self.classes)}  # YOLO may number both `a` and `A`
         counts = self.catalog.class_counts()
-        if unknown := [name for name, count in counts.items() if count and name_key(name) not in places]:
+        if unknown := [name for name, count in counts.items() if count and name_key(name) not in positions]:
             raise DataError(
                 f"{self.hparams['root']} has classes that the model was not trained on: {first_few(unknown)}. It knows "
                 f"{first_few(self.classes, 10)}. To learn new classes, pass its file as `weights`."
             )
-        return np.array([exact.get(name, places.get(name_key(name), -1)) for name in counts], int)
+        return np.array([exact.get(name, positions.get(name_key(name), -1)) for name in counts], int)
 
     def dataset(self, split: str) -> Any:
         """The `train` (augmented), `val`, `test` or `predict` images."""

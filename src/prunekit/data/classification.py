@@ -10,9 +10,9 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from prunekit.data.base import ReadyDataModule, check_augmentations
+from prunekit.data.catalog import Sample
 from prunekit.data.formats.idx import read_array
 from prunekit.data.images import load_image
-from prunekit.data.records import Sample
 from prunekit.errors import ConfigError
 from prunekit.utils.files import PathLike
 from prunekit.utils.options import check_fraction, check_whole

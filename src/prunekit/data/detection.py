@@ -11,8 +11,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from prunekit.data.base import ReadyDataModule, check_augmentations
+from prunekit.data.catalog import Sample
 from prunekit.data.images import load_image
-from prunekit.data.records import Sample
 from prunekit.errors import DataError
 from prunekit.utils.files import PathLike
 

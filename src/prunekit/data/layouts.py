@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
+from prunekit.data.catalog import Catalog, counted, first_few
 from prunekit.data.formats.coco import read_coco
 from prunekit.data.formats.folders import read_folders
 from prunekit.data.formats.idx import read_idx
 from prunekit.data.formats.voc import read_voc
 from prunekit.data.formats.yolo import read_yolo
 from prunekit.data.formats.yolo.config import CONFIG_SUFFIXES
-from prunekit.data.listing import Listing
-from prunekit.data.records import Catalog, first_few
+from prunekit.data.listing import OTHER_IMAGE_SUFFIXES, Listing
 from prunekit.errors import ConfigError, DataError
 from prunekit.utils.files import PathLike
 
 
-class Layout(NamedTuple):
+class DataFormat(NamedTuple):
     reader: Callable[[Listing], Catalog | None]
     title: str
     files: str
@@ -27,11 +27,11 @@ class Layout(NamedTuple):
 
 # In the order in which they are tried: annotated images often lie in several folders too.
 LAYOUTS = {
-    "voc": Layout(read_voc, "Pascal VOC", "Pascal VOC XML files", "VOCDataModule"),
-    "coco": Layout(read_coco, "COCO JSON", "COCO JSON file", "COCODataModule"),
-    "yolo": Layout(read_yolo, "YOLO", "YOLO label files", "YOLODataModule"),
-    "idx": Layout(read_idx, "IDX files", "IDX files", "IDXDataModule"),
-    "folders": Layout(
+    "voc": DataFormat(read_voc, "Pascal VOC", "Pascal VOC XML files", "VOCDataModule"),
+    "coco": DataFormat(read_coco, "COCO JSON", "COCO JSON file", "COCODataModule"),
+    "yolo": DataFormat(read_yolo, "YOLO", "YOLO label files", "YOLODataModule"),
+    "idx": DataFormat(read_idx, "IDX files", "IDX files", "IDXDataModule"),
+    "folders": DataFormat(
         read_folders, "image folders", "folders of images for two or more classes", "ImageFolderDataModule"
     ),
 }
@@ -59,6 +59,11 @@ def read(path: PathLike, layout: str | None = None) -> Catalog:
                 catalog.warnings.append(f"Read as Pascal VOC; to read {first_few(others)} as COCO, name that file.")
             if layout is None and name != "yolo" and catalog.has_boxes and "data.yaml" in listing.files:
                 catalog.warnings.append(f"Read as {LAYOUTS[name].title}; to read data.yaml as YOLO, name that file.")
+            if unread := listing.ending(*OTHER_IMAGE_SUFFIXES):
+                catalog.warnings.append(
+                    f"Left out {counted(len(unread), 'image')} of a type that is not read: {first_few(unread)}. "
+                    "Convert them to JPEG or PNG."
+                )
             return catalog
     wanted = [LAYOUTS[name].files for name in names]
     suffixes = Counter(Path(file).suffix.lower() or "other" for file in listing.files).most_common(4)

@@ -8,13 +8,18 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote, unquote_plus
 
+from prunekit.data.catalog import first_few
 from prunekit.data.names import name_key, split_of_folders
-from prunekit.data.records import first_few
 from prunekit.errors import DataError
 
 MAX_FILES = 20_000_000
 MAX_FOLDER_DEPTH = 16
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm"),
+)
+# Pictures that Pillow does not open.
+OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".exr", ".dcm")
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 # These hold pictures under the images' own names.

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+from prunekit.data.catalog import Catalog, Sample, first_few
 from prunekit.data.names import split_of_file
-from prunekit.data.records import Catalog, Sample, first_few
 from prunekit.errors import ConfigError, DataError, warn
 
 SplitNames = str | list[str] | None

@@ -9,20 +9,29 @@ from prunekit.report.numbers import score
 from prunekit.report.record import Point, Report
 from prunekit.report.summary import headlines, main_metric, run_notes, stages
 from prunekit.report.table import LAYER_HEADINGS, layer_rows, method, printable, total_rows
-from prunekit.utils.files import PathLike, atomic_path, write_text
+from prunekit.utils.files import PathLike, atomic_path, free_path, write_text
 
 _ARROW = "\N{RIGHTWARDS ARROW}"
 
 
-def save(report: Report, path: PathLike) -> None:
-    """Write the page at `path`, and the JSON beside it. If the disk cannot hold both, neither is replaced."""
+def save(report: Report, path: PathLike) -> str:
+    """Write the page at `path`, and the JSON beside it. If the disk cannot hold both, neither is replaced.
+
+    Returns the JSON's path. It has the page's name, unless a file of that name is anything but an earlier report.
+    """
+    json_path = free_path(os.path.splitext(path)[0] + ".json", may_replace=_is_report)
     with atomic_path(path) as draft:
         draft.write_text(page(report), encoding="utf-8")
-        write_text(json_path(path), json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n")
+        write_text(json_path, json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n")
+    return json_path
 
 
-def json_path(page_path: PathLike) -> str:
-    return os.path.splitext(page_path)[0] + ".json"
+def _is_report(content: bytes) -> bool:
+    try:
+        Report.from_dict(json.loads(content))
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return False
+    return True
 
 
 def page(report: Report) -> str:

@@ -2,6 +2,6 @@
 
 from prunekit.tasks.classification import ClassificationTask
 from prunekit.tasks.detection import DetectionTask
-from prunekit.tasks.mean_ap import mean_average_precision
+from prunekit.tasks.metrics import mean_average_precision
 
 __all__ = ["ClassificationTask", "DetectionTask", "mean_average_precision"]

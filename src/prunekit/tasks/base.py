@@ -9,12 +9,10 @@ from torch import nn
 
 from prunekit.checkpoint import load_pruned, read_checkpoint, store_plan, stored_plan
 from prunekit.checkpoint.resizing import resize_to_match
-from prunekit.data.base import ReadyDataModule
-from prunekit.data.hyperparameters import HyperparametersMixin
-from prunekit.data.records import first_few
+from prunekit.data.base import HyperparametersMixin, ReadyDataModule
+from prunekit.data.catalog import first_few
 from prunekit.errors import CheckpointError, ConfigError, TrainingError
-from prunekit.tasks.freezing import freeze, freeze_batch_norm
-from prunekit.tasks.networks import without_first_weights
+from prunekit.tasks.networks import freeze, freeze_batch_norm, without_first_weights
 from prunekit.tasks.optimization import OptimizerName, ScheduleName, make_optimizer, make_schedule
 from prunekit.tasks.packages import EitherLightningModule, attached_trainer
 from prunekit.utils.options import as_patterns, check_choice

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from prunekit.errors import ConfigError
-from prunekit.tasks import sources, weights
+from prunekit.tasks import weights
 from prunekit.tasks.base import ReadyTask
+from prunekit.tasks.metrics import SamplerPadding
 from prunekit.tasks.networks import build_classifier
-from prunekit.tasks.padding import SamplerPadding
 
 _AUXILIARY_WEIGHT = 0.3
 
@@ -47,10 +47,10 @@ class ClassificationTask(ReadyTask):
         weights.load_without(self.net, self._fetch(source), source, self.class_keys())
 
     def _fetch(self, source: str) -> Any:
-        if sources.torchvision_weights(source, self.hparams["model"]) and hasattr(self.net, "transform_input"):
+        if weights.torchvision_weights(source, self.hparams["model"]) and hasattr(self.net, "transform_input"):
             # torchvision's Inception weights expect their own input scaling.
             self.net.transform_input = self.hparams["model_args"].setdefault("transform_input", True)
-        return sources.fetch(source, self.hparams["model"])
+        return weights.fetch(source, self.hparams["model"])
 
     def forward(self, images: Tensor) -> Any:
         return self.net(images)

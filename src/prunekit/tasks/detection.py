@@ -7,11 +7,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchvision import models
 
-from prunekit.tasks import sources, weights
+from prunekit.tasks import weights
 from prunekit.tasks.base import ReadyTask
-from prunekit.tasks.mean_ap import Protocol, mean_average_precision
+from prunekit.tasks.metrics import Protocol, SamplerPadding, mean_average_precision
 from prunekit.tasks.networks import build_detector
-from prunekit.tasks.padding import SamplerPadding
 from prunekit.utils.options import check_choice, check_whole
 
 Boxes = dict[str, Tensor]
@@ -52,8 +51,8 @@ class DetectionTask(ReadyTask):
 
     def load_weights(self, source: str) -> None:
         name = self.hparams["model"]
-        same_classes = weights.load_network(self.net, sources.fetch(source, name), source, self.class_keys)
-        if same_classes and (entry := sources.torchvision_weights(source, name)):
+        same_classes = weights.load_network(self.net, weights.fetch(source, name), source, self.class_keys)
+        if same_classes and (entry := weights.torchvision_weights(source, name)):
             self.classes = list(entry.meta["categories"][1:])
 
     def load_backbone(self, source: str) -> None:
@@ -62,7 +61,7 @@ class DetectionTask(ReadyTask):
             name = arguments.get("backbone", "resnet18")
         # torchvision names each detector after the classifier inside it.
         classifier = max((known for known in models.list_models(models) if known in name), key=len, default=None)
-        weights.load_backbone(self.net.get_submodule("backbone"), sources.fetch(source, classifier), source, classifier)
+        weights.load_backbone(self.net.get_submodule("backbone"), weights.fetch(source, classifier), source, classifier)
 
     def forward(self, images: list[Tensor], targets: list[Boxes] | None = None) -> Any:
         return self.net(images, targets)

@@ -1,6 +1,6 @@
-"""Building networks by name, untrained and without any download."""
+"""Building networks by name, untrained and without any download, and freezing parts of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from inspect import signature
@@ -9,9 +9,13 @@ from typing import Any
 from torch import nn
 from torchvision import models
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FrozenBatchNorm2d
 
-from prunekit.errors import ConfigError, PrunekitError, nearest
+from prunekit.errors import ConfigError, PrunekitError, nearest, warn
 from prunekit.tasks.small_models import small_resnet, small_retinanet, small_ssd
+from prunekit.utils.names import listing
+from prunekit.utils.options import matching_modules
+from prunekit.utils.torch_compat import BatchNorm
 
 _SMALL_DETECTORS: dict[str, Callable[..., nn.Module]] = {"small_retinanet": small_retinanet, "small_ssd": small_ssd}
 # What SSDlite's builder hands to its MobileNet.
@@ -79,3 +83,24 @@ def _build(name: str, builder: Callable[..., nn.Module], num_classes: int, argum
         raise
     except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
         raise ConfigError(f"{name} cannot be built with model_args {dict(arguments)}: {error}") from error
+
+
+def freeze_batch_norm(net: nn.Module) -> None:
+    """Replace each BatchNorm2d with a FrozenBatchNorm2d of the same values."""
+    for parent in list(net.modules()):
+        for name, layer in parent.named_children():
+            # Not its subclasses: timm's hold an activation too.
+            if type(layer) is nn.BatchNorm2d:
+                frozen = FrozenBatchNorm2d(layer.num_features, layer.eps)
+                frozen.load_state_dict(layer.state_dict(), strict=False)
+                setattr(parent, name, frozen)
+    if left := [path for path, layer in net.named_modules() if isinstance(layer, BatchNorm)]:
+        warn(f"frozen_batch_norm replaces plain BatchNorm2d layers only, so these go on training: {listing(left)}.")
+
+
+def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
+    """Stop the parameters of the submodules that match from training."""
+    for matched in matching_modules(module, "frozen", patterns):
+        matched.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise ConfigError(f"frozen={patterns} leaves nothing to train. Freeze less.")

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -149,3 +149,13 @@ def _upload(draft: Path, url: PathLike) -> None:
 def write_text(path: PathLike, text: str) -> None:
     with atomic_path(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def free_path(path: PathLike, may_replace: Callable[[bytes], bool]) -> str:
+    """For a file that the user did not name: `path`, or `name-v1.json` and so on where another file is in the way."""
+    stem, suffix = os.path.splitext(candidate := os.fspath(path))
+    version = 0
+    while is_folder(candidate) or (is_file(candidate) and not may_replace(read_bytes(candidate))):
+        version += 1
+        candidate = f"{stem}-v{version}{suffix}"
+    return candidate

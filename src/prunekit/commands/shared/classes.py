@@ -29,7 +29,7 @@ def ready_classes() -> dict[str, type]:
 
 def find_class(path: object) -> type | None:
     """The class at an import path that the user gave; never call this with a path from a checkpoint."""
-    # jsonargparse refuses a class that cannot be imported, and `explain` then says why.
+    # jsonargparse refuses a class that cannot be imported, and `as_config_errors` then says why.
     with suppress(ImportError, AttributeError, ValueError):
         if isinstance(path, str) and "." in path and isinstance(found := pkgutil.resolve_name(path), type):
             return found

@@ -48,7 +48,7 @@ def _mistakes(settings: Sequence[Setting], lightning: Any) -> Iterator[str]:
         if key == "trainer" and value is None:
             yield "The trainer section is empty. Indent its options under it, or remove it."
         elif name == "class_path":
-            owners = {place: owner for place, owner in owners.items() if not place.startswith(f"{parent}.")}
+            owners = {path: owner for path, owner in owners.items() if not path.startswith(f"{parent}.")}
             try:
                 owners[parent] = _named_class(str(value), getattr(lightning, _BASES.get(parent, ""), None))
             except ConfigError as error:

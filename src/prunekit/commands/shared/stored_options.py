@@ -118,16 +118,21 @@ def _checked(stored: Stored, *, is_trusted: bool) -> Stored:
             f"{stored.source} holds the option {unknown[0]!r:.80}, which a {stored.cls.__name__} does not take from a "
             "checkpoint. If a newer prunekit wrote it, upgrade."
         )
-    for count, value in enumerate(() if is_trusted else _values_in(stored.options)):
+    if not is_trusted:
+        _check_plain_data(stored)
+    if "model_args" in stored.options:
+        stored.options["model_args"] = without_first_weights(_mapping(stored.options, "model_args", stored.source))
+    return stored
+
+
+def _check_plain_data(stored: Stored) -> None:
+    for count, value in enumerate(_values_in(stored.options)):
         if count > _MOST_VALUES:
             raise CheckpointError(f"{stored.source} is damaged: its options hold over {_MOST_VALUES:,} values.")
         if type(value) not in (str, *_WITHOUT_TEXT) or (isinstance(value, dict) and "class_path" in value):
             raise CheckpointError(
                 f"The options in {stored.source} name a class or an object to build, which only a recipe may do."
             )
-    if "model_args" in stored.options:
-        stored.options["model_args"] = without_first_weights(_mapping(stored.options, "model_args", stored.source))
-    return stored
 
 
 def _values_in(value: Any) -> Iterator[Any]:

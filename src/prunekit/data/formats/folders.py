@@ -4,12 +4,12 @@ from collections import Counter
 
 import numpy as np
 
+from prunekit.data.catalog import Catalog, Sample, counted, first_few
 from prunekit.data.listing import Listing
 from prunekit.data.lists.entries import list_files, read_lists
 from prunekit.data.lists.labels import stated_classes
 from prunekit.data.lists.splits import apply_splits
 from prunekit.data.names import IMAGE_FOLDERS, merge_classes, split_of_file, split_of_folders
-from prunekit.data.records import Catalog, Sample, counted, first_few
 from prunekit.errors import DataError
 
 Folder = tuple[str, ...]
@@ -30,7 +30,7 @@ def read_folders(listing: Listing) -> Catalog | None:
         raise DataError(
             f"{listing.root} has {counted(len(unlabelled), 'image')} in no class folder: {first_few(unlabelled)}. "
             f"{unread} Write a labels.csv with the columns `image,label`, or put each image in its class's folder. "
-            "For boxes, export them as VOC, COCO or YOLO."
+            "Boxes are read from VOC, COCO or YOLO files, not from a list: export them as one of those."
         )
     uses = Counter(names.values())
     classes, labels = merge_classes({name: uses[name] for name in order}, warnings)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from prunekit.data.catalog import Catalog, Sample
 from prunekit.data.listing import Listing
-from prunekit.data.records import Catalog, Sample
 from prunekit.errors import DataError
 
 MAX_IDX_BYTES = 4 << 30

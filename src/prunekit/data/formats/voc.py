@@ -8,12 +8,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from lxml import etree
 
-from prunekit.data.boxes import BoxTable, attach_boxes
+from prunekit.data.catalog import BoxTable, Catalog, Sample, attach_boxes, counted, first_few
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing, image_stem
 from prunekit.data.lists.splits import add_listed_splits
-from prunekit.data.names import merge_classes, name_key, normalize_name, split_of_folders, unique_stems
-from prunekit.data.records import Catalog, Sample, counted, first_few
+from prunekit.data.names import merge_classes, name_key, normalize_name, split_of_file, split_of_folders, unique_stems
 from prunekit.data.text import parse_flag, parse_number, read_bytes, read_lines, stated_size
 from prunekit.errors import DataError
 
@@ -23,6 +22,7 @@ MAX_XML_DEPTH = 64
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 # Not XML, but common: blank lines before the declaration, and .NET's "utf-16" at the top of a single-byte file.
 _INVALID_START = re.compile(rb"""(?i)\A(?:\xef\xbb\xbf(?=\s))?\s*(?:<\?xml[^>]*["']utf-16["'][^>]*>)?""")
+_FLAGGED = re.compile(r"(.*[^\s,;])[\s,;]+[-+]?[01](?:\.0)?")
 _TOO_DEEP = f"its elements are over the limit of {MAX_XML_DEPTH} deep"
 _is_too_deep = etree.XPath("/*" * (MAX_XML_DEPTH + 1))
 
@@ -108,7 +108,9 @@ def _parse(root: Path, file: str) -> _Annotation | None:
         return None
     # Direct children only: a <part> has a name and a box of its own.
     found = [*top.findall("object"), *top.findall("objects/object")]
-    objects = [_object(element, f"{path}, object {place}") for place, element in enumerate(found, 1) if len(element)]
+    objects = [
+        _object(element, f"{path}, object {position}") for position, element in enumerate(found, 1) if len(element)
+    ]
     size = stated_size(top.findtext("size/width"), top.findtext("size/height"))
     return _Annotation(file, (top.findtext("filename") or "").strip(), size, objects)
 
@@ -180,14 +182,13 @@ def _splits(
             by_name.setdefault(name_key(name), {})[annotation.file] = sample
 
     splits: dict[str, list[Sample]] = {}
-    for file, (scope, split) in _split_lists(listing).items():
-        lines = [name for _, line in read_lines(listing.root / file) if (name := line.strip(" \t\"'"))]
-        if "_" in split and all(re.fullmatch(r".+\s(-1|0|1)", line) for line in lines):
-            continue  # One class's list, such as aeroplane_train.txt.
+    for file, scope, split, lines in _listed_names(listing):
         members: list[Sample] = []
         unknown = []
         for line in lines:
-            stem = image_stem(re.sub(r"(?i)\.xml$", "", line))
+            stem = _stem(line)
+            if name_key(stem) not in by_name:
+                stem = _stem(re.sub(r"\s+-?\d+$", "", line))  # ImageNet numbers its lines
             matches = {xml: s for xml, s in by_name.get(name_key(stem), {}).items() if xml.startswith(scope)}
             if len(matches) > 1:
                 tail = "/" + "/".join([*line.replace("\\", "/").split("/")[-2:-1], stem]) + "."
@@ -198,7 +199,8 @@ def _splits(
                     )
                 matches = narrowed
             members += matches.values()
-            unknown += [line] * (not matches)
+            if not matches:
+                unknown.append(line)
         if not lines:
             warnings.append(f"{file} is empty.")
         if unknown:
@@ -212,6 +214,32 @@ def _splits(
             if named := split_of_folders([*annotation.file.split("/")[:-1], *(annotation.image or "").split("/")[:-1]]):
                 splits.setdefault(named, []).append(sample)
     return splits
+
+
+def _stem(line: str) -> str:
+    return image_stem(re.sub(r"(?i)\.xml$", "", line))
+
+
+def _listed_names(listing: Listing) -> list[tuple[str, str, str, list[str]]]:
+    """Each list to follow: its file, the folder that it speaks for, its split, and the names in it.
+
+    One class's list, such as cat_train.txt, has a split's images, each with 1, 0 or -1 for whether it shows that
+    class. These stand in for a split that has no list of its own.
+    """
+    whole, by_class = [], []
+    for file, (scope, name) in _split_lists(listing).items():
+        lines = [line for _, written in read_lines(listing.root / file) if (line := written.strip(" \t\"'"))]
+        flagged = [found[1].strip("\"'") for line in lines if (found := _FLAGGED.fullmatch(line))]
+        # The last word comes first: train_val.txt is about trains.
+        *classes, last = re.split(r"[-_. ]", name)
+        if not classes or len(flagged) < len(lines):
+            whole.append((file, scope, name, lines))
+        elif flagged and (split := split_of_folders([last]) or split_of_file(name)):
+            by_class.append((file, scope, split, flagged))
+    stated = {(scope, split) for _, scope, split, _ in whole}
+    return whole + [
+        (file, scope, split, names) for file, scope, split, names in by_class if (scope, split) not in stated
+    ]
 
 
 def _split_lists(listing: Listing) -> dict[str, tuple[str, str]]:

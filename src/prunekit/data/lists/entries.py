@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from prunekit.data.catalog import counted, first_few
 from prunekit.data.listing import IMAGE_SUFFIXES, Listing
-from prunekit.data.lists.index import ImageIndex
-from prunekit.data.lists.tables import TABLE_SUFFIXES, Row, Table, is_number, read_table
+from prunekit.data.lists.tables import TABLE_SUFFIXES, ImageIndex, Row, Table, is_number, read_table
 from prunekit.data.names import split_of_file, split_of_folders, words
-from prunekit.data.records import counted, first_few
 from prunekit.data.text import parse_flag
 from prunekit.errors import DataError
 
@@ -39,6 +38,10 @@ _FLAG_COLUMNS = {
     "is training": ("test", "train"),
 }
 _BOX_COLUMNS = {"xmin", "x min", "bbox", "x"}
+# Four numbers in a row, as in `10,20,60,70,0` or `cat [0.1 0.2 0.6 0.7]`.
+_BOX = re.compile(r"\d(?:[\s,;:|()\[\]]+-?\d[\d.]*){3}")
+_ONES = {"1", "1.0", "1,0", "true", "yes"}
+_MARKS = {*_ONES, "0", "0.0", "0,0", "false", "no", ""}
 
 
 @dataclass(slots=True)
@@ -101,55 +104,103 @@ def names_splits(file: str) -> bool:
 
 
 def _header(table: Table) -> tuple[list[str], list[Row]]:
-    """The columns' names, if there are any, and the rows below them. A title may stand above."""
-    for place, (_, cells) in reversed(list(enumerate(table.rows[: table.start]))):
-        names = [" ".join(words(cell)) for cell in cells]
+    """The columns' titles as written, if there are any, and the rows below them. A caption may stand above."""
+    for position, (_, cells) in reversed(list(enumerate(table.rows[: table.start]))):
+        names = _plain(cells)
         if table.column < len(cells) and not cells[table.column].lower().endswith(IMAGE_SUFFIXES):
             known = not {*_LABEL_COLUMNS, *_SPLIT_COLUMNS, *_FLAG_COLUMNS}.isdisjoint(names)
             if known or (_IMAGE_COLUMN.fullmatch(names[table.column]) and not re.search(r"\d", cells[table.column])):
-                return names, table.rows[place + 1 :]
+                return cells, table.rows[position + 1 :]
     return [], table.rows
+
+
+def _plain(titles: list[str]) -> list[str]:
+    return [" ".join(words(title)) for title in titles]
 
 
 def _cell(cells: list[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _columns(file: str, header: list[str], rows: list[Row], image: int) -> tuple[int | None, int | None, bool]:
-    """The column of splits, the column of labels, and whether the latter is a guess."""
-    stem = PurePosixPath(file).stem
+def _split_column(header: list[str], values: dict[int, set[str]]) -> int | None:
+    for column in values:
+        if _cell(header, column) in (*_SPLIT_COLUMNS, *_FLAG_COLUMNS):
+            return column
+    for column, found in values.items():
+        if _cell(header, column) not in _LABEL_COLUMNS and all(split_of_folders([value]) for value in found):
+            return column
+    return None
+
+
+def _unnamed_label_column(header: list[str], rows: list[Row], image: int, values: dict[int, set[str]]) -> int | None:
+    """The column of labels, where no title says which it is. `values` has those of each column that may be it."""
+    if not values:
+        return None
+    first, *more = values
+    # Tiny ImageNet has a box after each label. Several numbers alone, or several words, could be anything.
+    if more and (header or all(map(is_number, values[first])) or not any(map(is_number, values[more[0]]))):
+        return None
+    if len(values[first]) == len(rows) and all(is_number(_cell(cells, image)) for _, cells in rows):
+        return None  # `0 cat`, `1 dog` names classes
+    return first
+
+
+def _one_hot_labels(titles: list[str], rows: list[Row], taken: tuple[int | None, ...]) -> list[str] | None:
+    """Each row's class, where the table has a column a class, and no row has a 1 in two of them."""
+    columns = [
+        column
+        for column, title in enumerate(titles)
+        if title and column not in taken and all(_cell(cells, column).lower() in _MARKS for _, cells in rows)
+    ]
+    marked = [[titles[column] for column in columns if _cell(cells, column).lower() in _ONES] for _, cells in rows]
+    if len(columns) < 2 or any(len(found) > 1 for found in marked) or 2 * sum(map(len, marked)) <= len(rows):
+        return None
+    return ["".join(found) for found in marked]
+
+
+def _are_classes(labels: list[str]) -> bool:
+    """Boxes and measurements stand where a label would, and each would pass for a class of its own."""
+    distinct = set(labels) - {""}
+    fractions = [label for label in distinct if is_number(label) and not float(label.replace(",", ".")).is_integer()]
+    return not any(map(_BOX.search, distinct)) and 2 * len(fractions) <= len(labels)
+
+
+def _columns(file: str, titles: list[str], rows: list[Row], image: int) -> tuple[int | None, list[str] | None, bool]:
+    """The column of splits, each row's label, and whether the labels are a guess."""
+    header, stem = _plain(titles), PurePosixPath(file).stem
     name = " ".join(words(stem))
     width = len(header) or max(len(cells) for _, cells in rows)
     values = {c: {_cell(cells, c) for _, cells in rows} - {""} for c in range(min(width, 64)) if c != image}
-    others = [column for column in values if values[column] and (not header or header[column])]
+    values = {column: found for column, found in values.items() if found and (not header or header[column])}
+    split = _split_column(header, values)
+    values = {column: found for column, found in values.items() if column != split}
+    is_named, is_guess = bool(_LABEL_NAME.search(name) or split_of_file(stem)), False
     label = next((header.index(known) for known in _LABEL_COLUMNS if known in header), None)
-    split = next((column for column in others if _cell(header, column) in (*_SPLIT_COLUMNS, *_FLAG_COLUMNS)), None)
-    if split is None:
-        split = next((c for c in others if c != label and all(split_of_folders([v]) for v in values[c])), None)
-    others = [column for column in others if column != split]
+    has_label_column = label is not None and header.count(header[label]) == 1  # not `class_0, class_1`
+    if not has_label_column and (one_hot := _one_hot_labels(titles, rows, (image, split))):
+        return split, one_hot, not is_named
     if not _BOX_COLUMNS.isdisjoint(header):
         return split, None, False
-    if label is not None or not others or (split is None and _SPLIT_NAME.search(name)):
-        return split, label, False
-    first, *more = others
-    # Tiny ImageNet has a box after each label. Several numbers alone, or several words, could be anything.
-    if more and (header or all(map(is_number, values[first])) or not any(map(is_number, values[more[0]]))):
-        return split, None, False
-    if len(values[first]) == len(rows) and all(is_number(_cell(cells, image)) for _, cells in rows):
-        return split, None, False  # `0 cat`, `1 dog` names classes
-    is_named = bool(_LABEL_NAME.search(name) or split_of_file(stem))
-    return split, first if is_named or len(values[first]) < len(rows) else None, not is_named
+    if label is None and (split is not None or not _SPLIT_NAME.search(name)):
+        is_guess = not is_named
+        label = _unnamed_label_column(header, rows, image, values)
+        if label is not None and is_guess and len(values[label]) == len(rows):
+            label = None
+    labels = [_cell(cells, label) for _, cells in rows]
+    return split, labels if label is not None and _are_classes(labels) else None, is_guess
 
 
 def _entries(listing: Listing, file: str, table: Table, index: ImageIndex, warnings: list[str]) -> list[Entry]:
-    header, rows = _header(table)
-    split_column, label_column, is_guess = _columns(file, header, rows, table.column)
+    titles, rows = _header(table)
+    header = _plain(titles)
+    rows = [(line, cells) for line, cells in rows if cells != titles]  # joined files repeat them
+    split_column, labels, is_guess = _columns(file, titles, rows, table.column)
     stem = PurePosixPath(file).stem
     own_split = stem.lower() if stem.lower() in _OTHER_SPLITS else split_of_file(stem)
-    if split_column is None and label_column is None and own_split is None:
+    if split_column is None and labels is None and own_split is None:
         return []
     entries, unknown = [], []
-    for line, cells in rows:
+    for (line, cells), written in zip(rows, labels or [""] * len(rows), strict=True):
         where, name, split = f"{listing.root / file}, line {line}", _cell(cells, table.column), own_split
         if (stated := _cell(cells, split_column)) and (flagged := _FLAG_COLUMNS.get(_cell(header, split_column))):
             split = flagged[parse_flag(stated)]
@@ -160,10 +211,10 @@ def _entries(listing: Listing, file: str, table: Table, index: ImageIndex, warni
         found = index.best_matches(name, file, split)
         if len(found) > 1:
             raise DataError(f"{where}: {name!r} could be any of {first_few(found)}. Write its folders too.")
-        label = re.sub(r"^(\d+)[.,]0*$", r"\1", _cell(cells, label_column))
+        label = re.sub(r"^(\d+)[.,]0*$", r"\1", written)
         if found:
             entries.append(Entry(file, line, found[0], split, None if label in ("", "-1") else label, is_guess))
-        elif not header or [" ".join(words(cell)) for cell in cells] != header:
+        else:
             unknown.append(name)
     if unknown:
         warnings.append(f"{file} lists {counted(len(unknown), 'name')} with no usable image: {first_few(unknown)}.")

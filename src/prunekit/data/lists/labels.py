@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from prunekit.data.catalog import first_few
 from prunekit.data.lists.entries import Entry
 from prunekit.data.names import name_key
-from prunekit.data.records import first_few
 from prunekit.errors import DataError
 
 _MAX_CLASS_NUMBER = 100_000
@@ -76,7 +76,8 @@ def _order(names: set[str], meanings: Mapping[str, str], *, from_folders: bool, 
     # Where numbers look like a model's outputs, one that no image has keeps its place. 1 to n, or years, do not.
     used = set(map(int, names))
     is_index = max(used) < 2 * len(used) + 10 and used != set(range(1, len(used) + 1))
-    return sorted([*usual, *(str(number) for number in range(max(used) * is_index) if number not in used)], key=int)
+    unused = set(range(max(used))) - used if is_index else set()
+    return sorted([*usual, *map(str, unused)], key=int)
 
 
 def _is_class_number(label: str) -> bool:

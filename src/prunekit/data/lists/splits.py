@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
+from prunekit.data.catalog import Catalog, Sample, counted, first_few
 from prunekit.data.listing import Listing
 from prunekit.data.lists.entries import Entry, Lists, list_files, names_splits, read_lists
-from prunekit.data.records import Catalog, Sample, counted, first_few
 from prunekit.errors import DataError
 
 

@@ -1,20 +1,27 @@
 """YOLO: one text file of labels an image, described by a data.yaml or by Darknet's files."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
-from prunekit.data.boxes import BoxTable, attach_boxes
-from prunekit.data.formats.yolo.config import Config, class_names, find_config, is_names_file
+from prunekit.data.catalog import BoxTable, Catalog, Sample, attach_boxes, counted, first_few
+from prunekit.data.formats.yolo.config import MAX_CLASSES, YoloConfig, class_names, find_config, is_names_file
 from prunekit.data.formats.yolo.paths import Locator, stated_splits
-from prunekit.data.formats.yolo.rows import looks_like_labels, read_rows
 from prunekit.data.images import image_size
 from prunekit.data.listing import Listing
 from prunekit.data.lists.splits import add_listed_splits
 from prunekit.data.names import IMAGE_FOLDERS, split_of_folders, unique_stems
-from prunekit.data.records import Catalog, Sample, counted, first_few
+from prunekit.data.text import parse_number, read_lines
 from prunekit.errors import DataError
+
+MAX_LABEL_BYTES = 16 << 20
+
+# How far past 0 and 1 a value may lie, to be clipped. A turned rectangle's corners leave the image by much.
+_BOX_MARGIN, _POLYGON_MARGIN = 0.05, 0.5
+# Writing a centre and a size with three decimals moves an edge by less than this.
+_ROUNDING = 0.001
 
 
 def read_yolo(listing: Listing, only: str | None = None) -> Catalog | None:
@@ -81,11 +88,11 @@ def _folder_splits(root: Path, images: list[Path]) -> dict[str, list[Path]]:
     return splits
 
 
-def _is_yolo(config: Config | None, images: list[Path], label_files: dict[Path, Path]) -> bool:
+def _is_yolo(config: YoloConfig | None, images: list[Path], label_files: dict[Path, Path]) -> bool:
     """Image folders may have text files beside their images too (captions), or a data.yaml of their own."""
     if config is None:
         in_labels = any(file.parent != image.parent and "labels" in file.parts for image, file in label_files.items())
-        return in_labels or any(map(looks_like_labels, label_files.values()))
+        return in_labels or any(map(_looks_like_labels, label_files.values()))
     folders = {image.parent.name for image in images}
     if label_files or len([f for f in folders if f.lower() not in IMAGE_FOLDERS and not split_of_folders([f])]) > 1:
         return bool(label_files)
@@ -105,7 +112,7 @@ def _check_pairs(
             warnings.append(f"{_relative(file, root)} labels both {owners[file].name} and {image.name}.")
     used = set(map(os.path.abspath, owners))
     spare = [file for file in nearby if file.suffix.lower() == ".txt" and os.path.abspath(file) not in used]
-    unpaired = list(filter(looks_like_labels, spare))
+    unpaired = list(filter(_looks_like_labels, spare))
     if lost := [_relative(file, root) for file in unpaired]:
         warnings.append(
             f"Left out {counted(len(lost), 'label file')} whose image is missing or in no split: {first_few(lost)}."
@@ -124,13 +131,19 @@ def _attach_labels(
     samples: dict[Path, Sample],
     label_files: dict[Path, Path],
     classes: list[str] | None,
-    config: Config | None,
+    config: YoloConfig | None,
     warnings: list[str],
 ) -> int:
     """Give each sample its boxes in pixels. Returns the number of classes that the rows imply."""
     class_count, keypoints = len(classes) if classes else None, config.keypoints if config else 0
     labelled = [samples[image] for image in label_files]
-    found = [np.array(read_rows(file, class_count, keypoints)).reshape(-1, 5) for file in label_files.values()]
+    found, repeating = [], []
+    for file in label_files.values():
+        objects, repeats = _read_rows(file, class_count, keypoints)
+        found.append(np.array(objects).reshape(-1, 5))
+        repeating += [_relative(file, root)] * repeats
+    if repeating:
+        warnings.append(f"Dropped {counted(len(repeating), 'repeated row')}: {first_few(repeating)}.")
     sizes = np.array([image_size(image) for image in label_files], float)
     rows, image = np.concatenate(found), np.repeat(np.arange(len(found)), [len(own) for own in found])
     unset = np.zeros(len(rows), bool)
@@ -139,3 +152,68 @@ def _attach_labels(
     if corrections := attach_boxes(labelled, sizes, table, [_relative(file, root) for file in label_files.values()]):
         warnings.append(corrections)
     return int(table.labels.max(initial=-1)) + 1
+
+
+def _read_rows(path: Path, class_count: int | None, keypoints: int) -> tuple[list[list[float]], int]:
+    """Each object as [class, left, top, right, bottom], and the number of rows that only repeat an earlier one.
+
+    A pose row has `keypoints` more values, which are dropped.
+    """
+    lines, objects = read_lines(path, MAX_LABEL_BYTES), {}
+    for number, line in lines:
+        try:
+            label, *values = _values(line)
+            objects[label, tuple(values)] = [_label(label, class_count), *_corners(values, keypoints)]
+        except ValueError as error:
+            raise DataError(f"{path}, line {number}: {error}. Mend or remove that line.") from error
+    return list(objects.values()), len(lines) - len(objects)
+
+
+def _looks_like_labels(path: Path) -> bool:
+    """Whether a text file has a row of five or more numbers, and so is no caption, list or licence."""
+    try:
+        lines = read_lines(path, MAX_LABEL_BYTES)[:5]
+    except DataError:
+        return False
+    return any(re.match(r"\d[\d.]*([\s,;]+[-+\d.][-+\d.eE]*){4}", line[:200]) for _, line in lines)
+
+
+def _values(line: str) -> list[float]:
+    cells = re.split(r"[,;]?\s[\s;]*|;", line.partition("#")[0].strip().rstrip(",;"))
+    # Commas separate the values only where nothing else does; otherwise they are decimal commas.
+    return [parse_number(cell.replace(",", ".")) for cell in (cells if len(cells) > 1 else cells[0].split(","))]
+
+
+def _label(value: float, class_count: int | None) -> float:
+    if not value.is_integer() or value < 0:
+        raise ValueError(f"the class, {value:g}, is not a whole number from 0")
+    if value >= (class_count or MAX_CLASSES):
+        known = f"the names go from 0 to {class_count - 1}" if class_count else f"the limit is {MAX_CLASSES:,}"
+        raise ValueError(f"there is no class {value:.0f}: {known}")
+    return value
+
+
+def _corners(values: list[float], keypoints: int) -> list[float]:
+    if len(values) in (4, 4 + keypoints):
+        x, y, width, height = _shares(values[:4], _BOX_MARGIN)
+        if min(width, height) < 0:
+            raise ValueError("the box has a negative size")
+        corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif keypoints:
+        raise ValueError(f"it has {len(values) + 1} values, but kpt_shape asks for {5 + keypoints}")
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        points = _shares(values, _POLYGON_MARGIN)
+        corners = [min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])]
+    else:
+        hint = " (a sixth is a prediction's score, or a track's id)" if len(values) == 5 else ""
+        raise ValueError(
+            f"a row is `class x y width height`, or a class and 3 or more points, not {len(values) + 1} values{hint}"
+        )
+    return [min(max(value, 0), 1) if -_ROUNDING < value < 1 + _ROUNDING else value for value in corners]
+
+
+def _shares(values: list[float], margin: float) -> list[float]:
+    for value in values:
+        if not -margin <= value <= 1 + margin:
+            raise ValueError(f"{value:g} is not between 0 and 1 (pixels must be divided by the image's size)")
+    return values

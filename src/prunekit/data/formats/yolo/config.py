@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from prunekit.data.catalog import first_few
 from prunekit.data.listing import Listing
 from prunekit.data.names import name_key, normalize_name, split_of_folders
-from prunekit.data.records import first_few
 from prunekit.data.text import read_bytes, read_lines, read_text
 from prunekit.errors import DataError
 
@@ -25,7 +25,7 @@ _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
 @dataclass
-class Config:
+class YoloConfig:
     """`splits` has each split's folders and lists as written, and `keypoints` the values after a pose row's box."""
 
     file: Path
@@ -49,7 +49,7 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def find_config(listing: Listing, only: str | None = None) -> Config | None:
+def find_config(listing: Listing, only: str | None = None) -> YoloConfig | None:
     """The file that describes the data set, among whatever other YAML files the folder has."""
     files = [only] if only else [file for file in listing.ending(*CONFIG_SUFFIXES) if _is_config(listing.root / file)]
     if not files:
@@ -95,12 +95,12 @@ def _load(file: Path) -> Any:
         raise DataError(f"{file} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from error
 
 
-def _parse(file: Path) -> Config | None:
+def _parse(file: Path) -> YoloConfig | None:
     content = _load(file)
     if not isinstance(content, dict):
         raise DataError(f"{file} needs lines such as `train: images/train` and `names: [cat, dog]`.")
     content = {name_key(key): value for key, value in content.items() if value not in _NULLS}
-    config = Config(file, _text(content.get("path", ""), file, "path"))
+    config = YoloConfig(file, _text(content.get("path", ""), file, "path"))
     for key, value in content.items():
         if split := key.isalpha() and split_of_folders([key]):
             entries = [_text(entry, file, key) for entry in (value if isinstance(value, list) else [value])]
@@ -148,9 +148,9 @@ def _names(value: Any, file: Path) -> list[str] | None:
     else:
         pairs = list(value.items()) if isinstance(value, dict) else [(str(i), name) for i, name in enumerate(value)]
     numbered = sorted((_count(key, file, "names"), normalize_name(_text(name, file, "names"))) for key, name in pairs)
-    for place, (number, name) in enumerate(numbered):
-        if number != place or not name:
-            raise DataError(f"{file}: class {place} has no name, or several. Number the names from 0, without gaps.")
+    for position, (number, name) in enumerate(numbered):
+        if number != position or not name:
+            raise DataError(f"{file}: class {position} has no name, or several. Number the names from 0, without gaps.")
     return [name for _, name in numbered] or None
 
 
@@ -164,7 +164,7 @@ def _read_names(path: Path) -> list[str]:
     return [name for name in names if name]
 
 
-def class_names(config: Config | None, files: list[Path], warnings: list[str]) -> list[str] | None:
+def class_names(config: YoloConfig | None, files: list[Path], warnings: list[str]) -> list[str] | None:
     """The classes, by number, that `config` or else the `files` of names state. None where nothing does."""
     lists = {file: own for file in files if (own := _read_names(file))}
     # labelImg adds to its list as it goes, so each folder's may be the start of another's.

@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from prunekit.data.formats.yolo.config import Config
+from prunekit.data.catalog import counted, first_few
+from prunekit.data.formats.yolo.config import YoloConfig
 from prunekit.data.listing import IMAGE_SUFFIXES, Listing
 from prunekit.data.names import IMAGE_FOLDERS, name_key, split_of_file
-from prunekit.data.records import counted, first_few
 from prunekit.data.text import read_lines
 from prunekit.errors import DataError
 
@@ -19,6 +20,22 @@ _LABEL_FOLDERS = ("labels", "label", "annotations")
 class Found(NamedTuple):
     path: Path | None
     dropped: str  # the last of the written path's leading folders that are not here
+
+
+class _Listed(NamedTuple):
+    """An image that a line of a list led to."""
+
+    where: str
+    written: str
+    image: Path
+    dropped: str
+
+    @property
+    def is_absolute_with_folder(self) -> bool:
+        """An absolute path from another machine is told by the folders that it ends in. A bare name tells nothing."""
+        parts = re.split(r"[/\\]", self.written)
+        is_absolute = len(parts) > 1 and re.fullmatch(r"|~|\w:", parts[0]) is not None
+        return is_absolute and name_key(parts[-2]) == name_key(self.image.parent.name)
 
 
 class Locator:
@@ -72,9 +89,9 @@ class Locator:
         """`labels/train` for `images/train`, then the images' own folder and a `labels` in it."""
         parts = images.parts
         folders = [
-            self.follow(Path(*parts[:place]), "/".join([name, *parts[place + 1 :]]))
-            for place in reversed(range(len(parts)))
-            if parts[place].lower() in IMAGE_FOLDERS
+            self.follow(Path(*parts[:position]), "/".join([name, *parts[position + 1 :]]))
+            for position in reversed(range(len(parts)))
+            if parts[position].lower() in IMAGE_FOLDERS
             for name in _LABEL_FOLDERS
         ]
         return list(filter(None, [*folders, images, self.child(images, "labels")]))
@@ -93,7 +110,7 @@ def _entries(folder: Path) -> dict[str, list[str]]:
     return entries
 
 
-def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict[str, list[Path]]:
+def stated_splits(config: YoloConfig, locator: Locator, warnings: list[str]) -> dict[str, list[Path]]:
     """The images of each split that `config` names."""
     home = config.file.parent
     # `path` is written from the file, from a folder near it, from the working folder, or for another machine.
@@ -102,14 +119,17 @@ def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict
     starts = list(dict.fromkeys([next(filter(None, bases), home), home]))
     if config.path and (moved := locator.find([home], config.path).path):
         starts.append(moved)
-    places = {entry: _find_entry(entry, starts, locator, warnings) for each in config.splits.values() for entry in each}
+    located = {
+        entry: _find_entry(entry, starts, locator, warnings) for each in config.splits.values() for entry in each
+    }
     # A set is moved as a whole. An entry that was written for another folder than the rest lies somewhere else.
-    usual = min((dropped for found, dropped in places.values() if found), key=bool, default="")
+    usual = min((dropped for found, dropped in located.values() if found), key=bool, default="")
     splits: dict[str, list[Path]] = {}
+    listed: list[_Listed] = []
     for split, entries in config.splits.items():
         for entry in entries:
-            found = places[entry].path if places[entry].dropped == usual else None
-            images = _images(found, starts, locator, warnings) if found else []
+            found = located[entry].path if located[entry].dropped == usual else None
+            images = _images(found, starts, locator, listed, warnings) if found else []
             if images:
                 splits.setdefault(split, []).extend(images)
                 continue
@@ -118,6 +138,7 @@ def stated_splits(config: Config, locator: Locator, warnings: list[str]) -> dict
             if split != "test":
                 raise DataError(f"{message} Correct that line or `path`, or remove the line.")
             warnings.append(message)  # Roboflow names a test folder even where it writes none.
+    _refuse_namesakes(listed)
     return {split: list(dict.fromkeys(images)) for split, images in splits.items()}
 
 
@@ -130,8 +151,28 @@ def _find_entry(entry: str, starts: list[Path], locator: Locator, warnings: list
     return Found(found, dropped)
 
 
-def _images(source: Path, starts: list[Path], locator: Locator, warnings: list[str]) -> list[Path]:
-    """The images in a folder, or those that a text file lists."""
+def _refuse_namesakes(listed: list[_Listed]) -> None:
+    """A line that needs other folders dropped than the rest names a missing image, and has met one of its name."""
+    for is_absolute in (False, True):
+        lines = [line for line in listed if line.is_absolute_with_folder == is_absolute]
+        uses = Counter(line.dropped for line in lines)
+        usual = "" if "" in uses else max(uses, key=uses.__getitem__, default="")
+        for line in lines:
+            if line.dropped != usual:
+                raise _namesake_error(line)
+
+
+def _namesake_error(line: _Listed) -> DataError:
+    return DataError(
+        f"{line.where}: {line.written} cannot be found, and {line.image} may be another image of that name. "
+        "Correct that line, or remove it."
+    )
+
+
+def _images(
+    source: Path, starts: list[Path], locator: Locator, listed: list[_Listed], warnings: list[str]
+) -> list[Path]:
+    """The images in a folder, or those that a text file lists. The latter are added to `listed`."""
     if source.is_dir():
         return [source / file for file in Listing(source).images]
     if source.suffix.lower() in IMAGE_SUFFIXES:
@@ -140,9 +181,12 @@ def _images(source: Path, starts: list[Path], locator: Locator, warnings: list[s
     for number, line in read_lines(source):
         line = line.strip("\"'")
         order = [source.parent, *starts] if line.startswith(".") else [*starts, source.parent]
-        found = locator.find(order, line).path
+        where, (found, dropped) = f"{source}, line {number}", locator.find(order, line)
         if found and found.suffix.lower() in IMAGE_SUFFIXES:
             images.append(found)
+            listed.append(_Listed(where, line, found, dropped))
+        elif not found and (namesake := locator.find(order, re.split(r"[/\\]", line)[-1]).path):
+            raise _namesake_error(_Listed(where, line, namesake, ""))
         else:
             missing.append(f"{line} (line {number})")
     if missing:

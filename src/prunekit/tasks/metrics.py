@@ -1,11 +1,13 @@
-"""Mean average precision: torchmetrics on pycocotools, read from the precision table."""
+"""Mean average precision, and counting each sample once where a distributed sampler repeats some."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
 import numpy as np
+import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 from torchmetrics.detection import MeanAveragePrecision
 
 from prunekit.utils.options import check_choice, check_whole
@@ -62,3 +64,22 @@ def _mean(precision: Tensor) -> float:
     known = precision[precision >= 0]
     # pycocotools adds an epsilon to each denominator, which leaves a perfect score just short of 1.
     return round(known.mean().item(), 12) if len(known) else 0.0
+
+
+class SamplerPadding:
+    """Follows one rank's batches through a validation or test epoch. The repeated samples are a rank's last."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+
+    def real_samples(self, trainer: pl.Trainer, batch_idx: int, size: int) -> int:
+        """How many of this batch's `size` samples, from the first, no other rank has."""
+        before = self.seen if batch_idx else 0
+        self.seen = before + size
+        loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        loader = loader[0] if isinstance(loader, list | tuple) else loader
+        for holder in (loader, getattr(loader, "batch_sampler", None)):
+            if isinstance(sampler := getattr(holder, "sampler", None), DistributedSampler):
+                total = len(sampler.dataset)  # type: ignore[arg-type]
+                return max(0, min(size, len(range(sampler.rank, total, sampler.num_replicas)) - before))
+        return size

@@ -1,9 +1,0 @@
-"""`prunekit test`: score a checkpoint on the test split."""
-
-from collections.abc import Sequence
-
-from prunekit.commands.trainer_cli import build_cli
-
-
-def main(argv: Sequence[str]) -> None:
-    build_cli("test", argv).run()
