@@ -228,7 +228,7 @@ def test_boxes_and_measurements_in_a_list_are_not_class_names(name):
 WIDE = ",".join(f"class {number}" for number in range(70))
 ONE_HOT = {
     "roboflow": "filename, ant, honey bee\n1.jpg, 1, 0\n2.jpg, 0, 1\n",
-    "floats": "image;honey bee;ant;x\n1;0,0;1,0;0,0\n2;1,0;0,0;0,0\n",
+    "floats": "image;honey bee;ant;x\n1;0,0;1,0;0,0\n2;1,0E+00;0,0;0,0\n",
     "pandas": ",file,source,ant,honey bee\n0,1.jpg,web,True,False\n1,2.jpg,web,False,True\n",
     "many classes": f"filename,{WIDE},ant,honey bee\n1.jpg,{'0,' * 70}1,0\n2.jpg,{'0,' * 70}0,1\n",
 }
@@ -245,3 +245,10 @@ def test_table_with_a_column_a_class(form):
 def test_columns_of_flags_beside_class_folders_are_not_classes():
     catalog = read(make(*FOLDERS, **{"info.csv": "file,day,night\n1.jpg,1,0\n2.jpg,0,1\n3.jpg,1,0\n4.jpg,0,1\n"}))
     assert (catalog.classes, catalog.warnings) == (["ant", "bee"], [])
+
+
+@pytest.mark.parametrize("row", ["4.jpg,0,0,#N/A", "4.jpg,0,1,1", "4.jpg,0,0.4,0.6"])
+def test_table_with_a_row_that_marks_no_single_class_is_named(row):
+    table = f"file,ant,bee,fly\n1.jpg,1,0,0\n2.jpg,0,1,0\n3.jpg,0,0,1\n{row}"
+    with pytest.raises(DataError, match=r"_classes\.csv may state their labels"):
+        read(make("1.jpg", "2.jpg", "3.jpg", "4.jpg", **{"_classes.csv": table}))

@@ -11,12 +11,11 @@ from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.checkpoint import read_weights
-from prunekit.checkpoint.keys import may_be_absent
-from prunekit.checkpoint.prefixes import match_prefix
+from prunekit.checkpoint.keys import may_be_absent, weights_for
 from prunekit.checkpoint.reading import FOLDER_WEIGHTS
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
-from prunekit.utils.names import listing, without_compile_wrapper
+from prunekit.utils.names import listing
 from prunekit.utils.torch_compat import with_versions
 
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".onnx", ".pt2")
@@ -136,12 +135,8 @@ def _convolutions_and_norms(net: nn.Module) -> list[tuple[str, Any]]:
 
 
 def _without_prefix(state: State, ours: State, source: str) -> dict[str, Any]:
-    """The entries under the prefix (`module.`, `net.`) that gives the most of our keys, without it."""
-    state = {without_compile_wrapper(key): value for key, value in state.items() if isinstance(value, Tensor)}
-    match = match_prefix(ours, state, source, removed="", tolerance=len(ours) / 2)
-    if len(match.missing) > len(ours) / 2:
-        return state
-    return {key.removeprefix(match.added): value for key, value in state.items() if key.startswith(match.added)}
+    """The tensors under the prefix (`module.`, `net.`) that gives the most of our keys, without it."""
+    return weights_for(ours, {key: value for key, value in state.items() if isinstance(value, Tensor)}, source)
 
 
 def _wrong_shapes(state: State, ours: State) -> list[str]:

@@ -40,8 +40,7 @@ _FLAG_COLUMNS = {
 _BOX_COLUMNS = {"xmin", "x min", "bbox", "x"}
 # Four numbers in a row, as in `10,20,60,70,0` or `cat [0.1 0.2 0.6 0.7]`.
 _BOX = re.compile(r"\d(?:[\s,;:|()\[\]]+-?\d[\d.]*){3}")
-_ONES = {"1", "1.0", "1,0", "true", "yes"}
-_MARKS = {*_ONES, "0", "0.0", "0,0", "false", "no", ""}
+_MARKS = {"1": 1.0, "0": 0.0, "": 0.0, "true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
 @dataclass(slots=True)
@@ -145,17 +144,26 @@ def _unnamed_label_column(header: list[str], rows: list[Row], image: int, values
     return first
 
 
+def _mark(cell: str) -> float | None:
+    """1 or 0, however it is spelled. None for anything else."""
+    value = float(cell.replace(",", ".")) if len(cell) > 1 and is_number(cell) else _MARKS.get(cell.lower())
+    return value if value in (0, 1) else None
+
+
 def _one_hot_labels(titles: list[str], rows: list[Row], taken: tuple[int | None, ...]) -> list[str] | None:
     """Each row's class, where the table has a column a class, and no row has a 1 in two of them."""
-    columns = [
-        column
-        for column, title in enumerate(titles)
-        if title and column not in taken and all(_cell(cells, column).lower() in _MARKS for _, cells in rows)
-    ]
-    marked = [[titles[column] for column in columns if _cell(cells, column).lower() in _ONES] for _, cells in rows]
-    if len(columns) < 2 or any(len(found) > 1 for found in marked) or 2 * sum(map(len, marked)) <= len(rows):
-        return None
-    return ["".join(found) for found in marked]
+    labels, columns = [""] * len(rows), 0
+    for column, title in enumerate(titles):
+        marks = [_mark(_cell(cells, column)) for _, cells in rows] if title and column not in taken else []
+        if 2 * marks.count(None) >= len(marks):
+            continue  # a column of something else
+        columns += 1
+        for position, mark in enumerate(marks):
+            if mark is None or (mark and labels[position]):
+                return None
+            if mark:
+                labels[position] = title
+    return labels if columns > 1 and 2 * labels.count("") < len(rows) else None
 
 
 def _are_classes(labels: list[str]) -> bool:
