@@ -114,7 +114,7 @@ def test_detections_are_compared_as_sets(monkeypatch, fault):
 
     load = onnx_file.load
     monkeypatch.setattr(onnx_file, "load", altered)
-    monkeypatch.setattr(onnx_file, "_from_program", lambda prepared, free: onnx_file._from_trace(prepared, free, set()))
+    monkeypatch.setattr(torch.export, "export", lambda *args, **kwargs: 1 / 0)  # the last attempt, which is slow
     refusal = pytest.raises(ExportError, match="10 of 10 detections have another box")
     with contextlib.nullcontext() if fault == "none" else refusal:
         assert prunekit.export(ssd(), [torch.rand(3, 48, 48)], "net.onnx").checked == 4
@@ -137,11 +137,14 @@ def test_images_are_resized_to_the_very_pixel_that_torch_chooses():
         assert tuple(session.run(["boxes"], {"image": image.numpy()})[0][0, :2]) == size
 
 
-def test_a_branch_that_the_trace_fixes_is_named():
-    net = DETECTORS["fcos"]()
+def test_a_branch_that_the_trace_fixes_is_named_and_the_file_refuses_the_other():
+    net, image = DETECTORS["fcos"](), torch.rand(3, 64, 80)
     net.backbone[0].register_forward_hook(lambda layer, args, y: y if y.max() < 100 else y / 2)
     with pytest.warns(PrunekitWarning, match=r"test_detectors.py:\d+"):
         prunekit.export(net, [torch.rand(3, 64, 80)], "net.onnx")
+    assert_same_detections(in_onnxruntime("net.onnx", image=image), net, image)
+    with pytest.raises(Exception, match="out of data bounds"):
+        in_onnxruntime("net.onnx", image=image * 1000)
 
 
 @pytest.mark.slow

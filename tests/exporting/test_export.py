@@ -2,6 +2,7 @@ import copy
 import json
 import subprocess
 import sys
+import warnings
 from collections import namedtuple
 from pathlib import Path
 
@@ -211,3 +212,67 @@ def test_a_compiled_model_exports_as_onnx():
     prunekit.export(torch.compile(net), x, "compiled.onnx")
     (found,) = onnxruntime.InferenceSession("compiled.onnx").run(None, {"input": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), net(x))
+
+
+BY_BATCH = {
+    "chunks": lambda y: torch.cat([rows.relu() for rows in y.split(8)]),
+    "large batches": lambda y: y * (2 if y.shape[0] > 12 else 1),
+}
+
+
+@pytest.mark.parametrize("name", BY_BATCH)
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_file_refuses_the_batches_that_it_would_get_wrong(name, is_traced):
+    net, x = nn.Sequential(Custom(BY_BATCH[name])), torch.randn(20, 4)
+    if is_traced:
+        net.append(torch.jit.script(nn.Tanh()))  # which torch.export cannot follow
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", prunekit.PrunekitWarning)
+        prunekit.export(net, x[:2], "m.onnx")
+    torch.testing.assert_close(run_file("m.onnx", x[2:4]), net(x[2:4]))
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run_file("m.onnx", x)
+
+
+class Keeps(nn.Linear):
+    """Remembers its last input, and has a buffer that is a slice of the data."""
+
+    def __init__(self, data):
+        super().__init__(4, 4)
+        self.register_buffer("centre", data[0])
+        self.register_buffer("last", torch.zeros(1, 4))
+        self.shift = data[1]
+
+    def forward(self, x):
+        self.last.copy_(x[:1])
+        y = super().forward(x - self.centre) + self.shift
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
+
+
+@pytest.mark.parametrize("path", ["m.onnx", "m.pt2", "m.safetensors"])
+def test_a_file_holds_no_sample_and_no_local_path(path):
+    data = torch.randn(6, 4)
+    prunekit.export(Keeps(data), data[2:4], path)
+    content = Path(path).read_bytes()
+    assert data[0].numpy().tobytes() in content
+    assert not [row for row in data[2:] if row.numpy().tobytes() in content]
+    for place in (Path(__file__).parent, Path(torch.__file__).parent, Path(prunekit.__file__).parent, Path.cwd()):
+        assert str(place).encode() not in content
+
+
+def test_a_small_error_on_a_large_offset_is_noticed():
+    net = Custom(lambda y: 1013 + y + (0.5 if torch.compiler.is_exporting() else 0))
+    with pytest.raises(ExportError, match="span only"):
+        prunekit.export(net, torch.randn(4, 4), "m.pt2")
+
+
+def test_running_out_of_memory_is_not_taken_for_a_model_that_cannot_be_exported():
+    def exhausted(y):
+        if len(y) == 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return y
+
+    with pytest.raises(torch.OutOfMemoryError):
+        prunekit.export(
+            Custom(lambda y: y if torch.compiler.is_exporting() else exhausted(y)), torch.ones(1, 4), "m.pt2"
+        )

@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 
 import onnx
@@ -8,15 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit
 from prunekit.errors import ConfigError, PrunekitWarning
-from prunekit.exporting import onnx_file
 from tests.exporting.test_detectors import DETECTORS
 from tests.exporting.test_export import SAMPLE, in_onnxruntime, pruned, run_file, stored_entry
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """The tracer is many times quicker than torch.export."""
-    monkeypatch.setattr(onnx_file, "_from_program", lambda prepared, free: onnx_file._from_trace(prepared, free, set()))
 
 
 def quantized_ops(path):
@@ -33,21 +27,23 @@ def test_the_layers_are_int8_and_the_stated_error_is_the_true_one():
     actual, expected = run_file("net.onnx", x), net.eval()(x).detach()
     assert (written.int8.samples, written.int8.layers) == (40, 5)
     assert 0 < written.int8.error < 0.05
-    assert written.int8.error == pytest.approx(float((actual - expected).norm() / expected.norm()), rel=0.02)
+    assert written.int8.error == pytest.approx(
+        float((actual - expected).norm() / (expected - expected.mean()).norm()), rel=0.02
+    )
     assert written.int8.agreement == pytest.approx(float((actual.argmax(1) == expected.argmax(1)).float().mean()))
     assert sorted(op for op in quantized_ops("net.onnx") if op != "ReduceMean") == ["Add", *["Conv"] * 4, "Gemm"]
     assert prunekit.Plan.from_dict(stored_entry("net.onnx")["plan"]) == plan
     assert [file.name for file in Path().iterdir()] == ["net.onnx"]
 
 
-def test_every_batch_of_a_generator_sets_the_range(traced):
+def test_every_batch_of_a_generator_sets_the_range():
     net, large = nn.Conv2d(3, 4, 1), torch.rand(1, 3, 9, 9) * 10
     batches = ({"image": x, "label": torch.zeros(1)} for x in [*torch.rand(70, 1, 3, 6, 6), large])
     assert prunekit.export(net, SAMPLE, "net.onnx", dynamic_size=True, int8=batches).int8.samples == 71
     torch.testing.assert_close(run_file("net.onnx", large), net(large), rtol=0, atol=0.2)
 
 
-def test_a_model_that_int8_ruins_is_warned_of(traced):
+def test_a_model_that_int8_ruins_is_warned_of():
     net, x = nn.Linear(2, 1, bias=False), torch.rand(8, 2) * torch.tensor([1e4, 1])
     net.weight.data = torch.tensor([[0.0, 1.0]])
     with pytest.warns(PrunekitWarning, match="INT8 changes this model a lot"):
@@ -89,7 +85,19 @@ def test_a_detector_decodes_its_boxes_in_float(name):
         ([*SAMPLE.expand(70, -1, -1, -1, -1), SAMPLE / 0], "m.onnx", "Batch 70 .* NaN"),
     ],
 )
-def test_mistakes_are_named_and_leave_no_float_file(traced, batches, path, message):
+def test_mistakes_are_named_and_leave_no_float_file(batches, path, message):
     with pytest.raises(ConfigError, match=message):
         prunekit.export(nn.Conv2d(3, 4, 1), SAMPLE, path, int8=batches)
     assert not list(Path().iterdir())
+
+
+def test_the_error_is_over_the_outputs_spread_and_not_their_offset():
+    net, x = nn.Linear(4, 1), torch.randn(64, 4)
+    net.weight.data, net.bias.data = torch.full((1, 4), 0.5), torch.tensor([1013.0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        written = prunekit.export(net, x[:1], "net.onnx", int8=[x])
+    actual, expected = run_file("net.onnx", x), net(x).detach()
+    assert written.int8.error == pytest.approx(
+        float((actual - expected).square().mean().sqrt() / expected.std()), rel=0.05
+    )

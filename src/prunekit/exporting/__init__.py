@@ -11,6 +11,7 @@ from prunekit.exporting.int8 import quantize
 from prunekit.exporting.prepared import PreparedModel, metadata
 from prunekit.exporting.result import Exported, Quantized
 from prunekit.utils.files import PathLike, atomic_path, file_name, is_folder
+from prunekit.utils.log import logger
 
 __all__ = ["Exported", "Quantized", "check_target", "export"]
 
@@ -35,7 +36,7 @@ def export(
         path: A path or URL whose suffix chooses the format: `.onnx`, `.pt2` or `.safetensors`. After an error it is
             as it was.
         classes: Names to store in the file's metadata, in the order of the model's labels.
-        dynamic_size: Leave the images' height and width free, or raise if that cannot be done.
+        dynamic_size: Leave every axis free that the model lets vary, such as a length or a width, or raise.
         int8: Quantise the ONNX file, with the ranges that these batches give. Each is like `example_input`, or a
             loader's `(input, target)`.
     """
@@ -51,11 +52,18 @@ def export(
             prepared = PreparedModel(model, example_input)
             entry = metadata(model, example_input, classes)
             exported = _GRAPH_WRITERS[suffix](prepared, draft, entry, dynamic_size)
+            if dynamic_size or exported.limits:
+                logger.info(_describe_inputs(exported))
             if int8 is not None:
                 exported.int8 = quantize(prepared, draft, exported, int8)
             return exported
     except OSError as error:
         raise ExportError(f"{path} cannot be written: {error.strerror or error}. Choose another path.") from error
+
+
+def _describe_inputs(exported: Exported) -> str:
+    inputs = "; ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in exported.inputs.items())
+    return f"The file takes {inputs}{''.join(f', with {name} up to {size}' for name, size in exported.limits.items())}."
 
 
 def check_target(path: PathLike, *, int8: bool = False) -> str:

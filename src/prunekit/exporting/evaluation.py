@@ -10,7 +10,6 @@ from torch import nn
 from prunekit.errors import ExportError
 from prunekit.exporting import onnx_file, pt2_file
 from prunekit.exporting.agreement import shaped_like
-from prunekit.exporting.batches import split_into_calls, takes_one_image
 from prunekit.exporting.prepared import PreparedModel
 from prunekit.exporting.result import Exported
 from prunekit.utils.files import PathLike, local_copy
@@ -31,15 +30,15 @@ def forward_through_file(model: nn.Module, example_input: Any, path: PathLike, e
     def forward(_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal was_called
         was_called = True
-        tensors = tensors_in((*args, *kwargs.values())[0] if takes_one_image(prepared) else (args, kwargs))
-        if not (calls := split_into_calls(prepared, exported.inputs, tensors)):
+        tensors = tensors_in((*args, *kwargs.values())[0] if prepared.takes_one_image else (args, kwargs))
+        if not (calls := prepared.split_into_calls(exported.inputs, tensors)):
             raise ExportError(
                 f"{path} is written, but it takes inputs of shape {list(exported.inputs.values())} and the data has "
                 f"{[list(tensor.shape) for tensor in tensors]}, so it cannot be scored. Resize the data to that shape, "
                 "or export to .onnx with --dynamic_size."
             )
         results = [[result.to(tensors[0].device) for result in run(call)] for call in calls]
-        if takes_one_image(prepared):
+        if prepared.takes_one_image:
             return [shaped_like(prepared.output[0], image) for image in results]
         joined = results[0] if len(results) == 1 else [torch.cat(parts) for parts in zip(*results, strict=True)]
         return shaped_like(prepared.output, joined)

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from prunekit.errors import ConfigError, ExportError, warn
 from prunekit.exporting import onnx_file
-from prunekit.exporting.batches import split_into_calls
 from prunekit.exporting.capture import silenced
 from prunekit.exporting.int8_error import error_and_agreement
-from prunekit.exporting.prepared import BATCH, PreparedModel
+from prunekit.exporting.prepared import PreparedModel
 from prunekit.exporting.result import Exported, Quantized
 from prunekit.utils.isolation import forked_rng
 from prunekit.utils.nested import items_of, tensors_in
@@ -37,7 +36,7 @@ def quantize(prepared: PreparedModel, path: Path, exported: Exported, batches: I
         nonlocal samples
         for number, batch in enumerate([batches] if isinstance(batches, Tensor) else batches):
             for call in _calls_of(prepared, exported, batch, number):
-                samples += len(call[0]) if prepared.free_axes({BATCH})[0] and not prepared.is_detector else 1
+                samples += len(call[0]) if prepared.batch_axis and not prepared.is_detector else 1
                 yield call
 
     with forked_rng(), tempfile.TemporaryDirectory(prefix="prunekit-") as folder:
@@ -82,7 +81,7 @@ def _calls_of(prepared: PreparedModel, exported: Exported, batch: Any, number: i
         readings.append(list(items_of(batch).values())[: prepared.positionals])
     for reading in readings:
         tensors = tensors_in(reading)
-        if calls := split_into_calls(prepared, exported.inputs, tensors):
+        if calls := prepared.split_into_calls(exported.inputs, tensors):
             if not all(tensor.isfinite().all() for tensor in tensors):
                 raise ConfigError(f"Batch {number} of int8 holds NaN or infinity, so it gives no range. Leave it out.")
             if any(t.is_floating_point() != u.is_floating_point() for t, u in zip(tensors, calls[0], strict=False)):

@@ -27,12 +27,18 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-12))
 
 
+def _error_over_spread(actual: Tensor, expected: Tensor) -> float:
+    """The RMS difference over the standard deviation, since an offset that all values share says nothing."""
+    mean = expected.double().mean() if len(expected.unique()) > 1 else 0
+    return _relative_error(actual.double() - mean, expected.double() - mean)
+
+
 def _between_tensors(ours: Outputs, theirs: Outputs) -> tuple[float, float | None]:
     errors = []
     for actual, expected in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
         if expected[0].is_floating_point() and [t.shape for t in actual] == [t.shape for t in expected]:
             joined, wanted = (torch.cat([tensor.flatten() for tensor in side]) for side in (actual, expected))
-            errors.append(_relative_error(joined[wanted.isfinite()], wanted[wanted.isfinite()]))
+            errors.append(_error_over_spread(joined[wanted.isfinite()], wanted[wanted.isfinite()]))
     error = float(torch.tensor([0.0, *errors]).max())  # unlike Python's max, it passes a NaN on
     first = theirs[0][0]
     if first.ndim != 2 or first.shape[1] < 2 or [o[0].shape for o in ours] != [o[0].shape for o in theirs]:

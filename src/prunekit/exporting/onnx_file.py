@@ -2,8 +2,8 @@
 
 import io
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError, warn
-from prunekit.exporting import detectors
+from prunekit.exporting import substitutes
 from prunekit.exporting.agreement import Runner
-from prunekit.exporting.capture import Attempt, exported_program, first_that_agrees
+from prunekit.exporting.capture import Attempt, Draft, exported_program, first_that_agrees, traced_sizes
+from prunekit.exporting.free_axes import FreeAxis
+from prunekit.exporting.guards import Boundaries, CheckedReads, boundaries
 from prunekit.exporting.prepared import BATCH, SIZE, FlatModel, Free, PreparedModel, has_torchscript
 from prunekit.exporting.result import Exported
 
@@ -29,19 +31,22 @@ def check_installed() -> None:
 
 
 def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -> Exported:
-    fixed_branches: set[str] = set()
+    reads: set[str] = set()
 
-    def save(graph: Any) -> Runner:
+    def save(graph: Any, ends: Boundaries) -> Draft:
+        _remove_notes(graph)
         graph.metadata_props.add(key=ENTRY, value=entry)
+        for axis, limit in ends.limits.items():
+            _refuse_larger(graph.graph, axis, limit)
         path.write_bytes(graph.SerializeToString())
-        return load(path, prepared)
+        return Draft(load(path, prepared), ends)
 
-    def by_export(free: Free) -> Runner:
-        fixed_branches.clear()
-        return save(_from_program(prepared, free))
+    def by_export(free: Free) -> Draft:
+        reads.clear()
+        return save(*_from_program(prepared, free))
 
-    def by_tracing(free: Free) -> Runner:
-        return save(_from_trace(prepared, free, fixed_branches))
+    def by_tracing(free: Free) -> Draft:
+        return save(_from_trace(prepared, free, reads), Boundaries())
 
     # torchvision wrote its detectors for the tracer, which alone can follow them at any image size.
     attempts: list[Attempt] = [(by_tracing, {SIZE}), (by_tracing, ()), (by_export, ())]
@@ -49,10 +54,10 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
         size = {SIZE} if dynamic_size else set()
         attempts = [(exporter, size | batch) for exporter in (by_export, by_tracing) for batch in ({BATCH}, set())]
     result = first_that_agrees(prepared, attempts, "ONNX", dynamic_size)
-    if fixed_branches:
+    if reads:
         warn(
-            f"The model reads a tensor as a Python value ({', '.join(sorted(fixed_branches))}), and the file holds the "
-            "example's value. Check it on your own data, as `prunekit export --evaluate` does."
+            f"The model reads a tensor or a size as a Python value ({', '.join(sorted(reads))}). The file refuses an "
+            "input for which that value is not the example's, with an error about an index out of bounds."
         )
     return result
 
@@ -72,12 +77,25 @@ def load(path: Path, prepared: PreparedModel) -> Runner:
 
 
 def feed(prepared: PreparedModel, tensors: Sequence[Tensor], used: Collection[str]) -> dict[str, Any]:
-    """The exporters drop the inputs that a model does not use."""
+    """The inputs by name, for onnxruntime. The exporters drop those that a model does not use."""
     return {name: tensor.numpy() for name, tensor in zip(prepared.input_names, tensors, strict=True) if name in used}
 
 
-def _from_program(prepared: PreparedModel, free: Free) -> Any:
-    program = exported_program(prepared, FlatModel(prepared), lambda tensors: (tuple(tensors), {}), free)
+class _Exportable(FlatModel):
+    """A flat model that runs with the substitutes that its free axes need, and under `reads` if it is traced."""
+
+    def __init__(self, prepared: PreparedModel, free: Free, reads: CheckedReads | None = None) -> None:
+        super().__init__(prepared)
+        self.has_free_sizes, self.reads = SIZE in free, reads
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with self.reads or nullcontext(), substitutes.PoolingAtAnySize() if self.has_free_sizes else nullcontext():
+            outputs = super().forward(*tensors)
+        return self.reads.checked(outputs) if self.reads else outputs
+
+
+def _from_program(prepared: PreparedModel, free: Free) -> tuple[Any, Boundaries]:
+    program = exported_program(prepared, _Exportable(prepared, free), lambda tensors: (tuple(tensors), {}), free)
     names: dict[str, Any] = {"input_names": prepared.input_names, "output_names": prepared.output_names}
     is_deformable = any("deform_conv2d" in str(node.target) for node in program.graph.nodes)
     opset = _DEFORM_CONV_OPSET if is_deformable else OPSET
@@ -85,9 +103,41 @@ def _from_program(prepared: PreparedModel, free: Free) -> Any:
     assert converted is not None
     graph = converted.model_proto
     _name_axes(graph.graph, prepared.free_axes(free))
-    for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of this machine
-    return graph
+    return graph, boundaries(program, traced_sizes(prepared, free))  # only now: the conversion adds guards
+
+
+def _remove_notes(message: Any) -> None:
+    """Delete the exporters' notes at every depth. They hold stack traces, with the paths of this machine."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type and field.message_type.name != "TensorProto":
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _remove_notes(part)
+
+
+def _refuse_larger(graph: Any, free: FreeAxis, limit: int) -> None:
+    """Make the graph fail where an axis is longer than `limit`. ONNX has no assertion, but Gather checks its index."""
+    from onnx import TensorProto, helper
+
+    index, axis = free.positions[0]
+    given, name = graph.input[index].name, f"{free.name}_must_not_exceed_{limit}"
+    for node in graph.node:
+        node.input[:] = [name if each == given else each for each in node.input]
+    shape, size, most, is_over, over, zeros, zero, same = (f"{name}_{number}" for number in range(8))
+    nodes = [
+        helper.make_node("Shape", [given], [shape]),
+        helper.make_node("Shape", [given], [size], start=axis, end=axis + 1),
+        helper.make_node("Constant", [], [most], value_ints=[limit]),
+        helper.make_node("Greater", [size, most], [is_over]),
+        helper.make_node("Cast", [is_over], [over], to=TensorProto.INT64),
+        helper.make_node("Constant", [], [zeros], value_ints=[0]),
+        helper.make_node("Gather", [zeros, over], [zero], name=name),
+        helper.make_node("Add", [shape, zero], [same]),
+        helper.make_node("Reshape", [given, same], [name]),
+    ]
+    for position, node in enumerate(nodes):
+        graph.node.insert(position, node)
 
 
 def _name_axes(graph: Any, free_axes: Sequence[Mapping[int, str]]) -> None:
@@ -102,16 +152,17 @@ def _name_axes(graph: Any, free_axes: Sequence[Mapping[int, str]]) -> None:
                 dim.dim_param = names.get(symbol) or re.sub(r"\w+", lambda word: names.get(word[0], word[0]), symbol)
 
 
-def _from_trace(prepared: PreparedModel, free: Free, fixed_branches: set[str]) -> Any:
+def _from_trace(prepared: PreparedModel, free: Free, lines: set[str]) -> Any:
+    """The graph by the TorchScript tracer. `lines` gets the lines of code that read a tensor as a Python value."""
     import onnx
 
     axes = dict(zip(prepared.input_names, prepared.free_axes(free), strict=True))
     if prepared.is_detector:
         axes |= {name: {0: "detections"} for name in prepared.output_names}
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught, detectors.for_tracing():
-        warnings.simplefilter("always", torch.jit.TracerWarning)
-        module: Any = FlatModel(prepared)
+    reads = CheckedReads()
+    with substitutes.for_tracing():
+        module: Any = _Exportable(prepared, free, reads)
         example = tuple(tensor.clone() for tensor in prepared.example)
         if has_torchscript(module):  # the exporter's own tracer cannot enter it
             module = torch.jit.trace(module, example, check_trace=False)
@@ -125,8 +176,5 @@ def _from_trace(prepared: PreparedModel, free: Free, fixed_branches: set[str]) -
             output_names=prepared.output_names,
             dynamic_axes=axes,
         )
-    for warning in caught:
-        place = Path(warning.filename)
-        if "Converting a tensor to" in str(warning.message) and {"torch", "torchvision"}.isdisjoint(place.parts):
-            fixed_branches.add(f"{place.name}:{warning.lineno}")
+    lines.update(reads.lines)
     return onnx.load_from_string(file.getvalue())

@@ -1,7 +1,8 @@
-"""The copy of a model that is exported, with its example input."""
+"""The copy of a model that is exported, with its example input and the axes of that input that may vary."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from prunekit.checkpoint import plan_entry
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ExportError
+from prunekit.exporting.free_axes import FreeAxis, Sizes, at_sizes, find_free_axes
 from prunekit.exporting.result import Shape
 from prunekit.graph.samples import per_sample
 from prunekit.program import Program, Step, does_not_run
+from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy
@@ -20,7 +23,7 @@ from prunekit.utils.nested import addressed, map_nested, tensors_in
 from prunekit.utils.torch_compat import is_compile_wrapper, own_children, uncompiled
 
 BATCH, SIZE = "batch", "size"
-Free = Collection[str]  # which of the two a file leaves open: the batch size, and the images' height and width
+Free = Collection[str]  # which of the two a file leaves open: the batch size, and the other sizes that may vary
 
 
 def has_torchscript(model: nn.Module) -> bool:
@@ -34,27 +37,51 @@ def metadata(model: nn.Module, example_input: Any, classes: Sequence[str] | None
     return json.dumps(plan_entry(Plan.of(model, shapes)) | ({"classes": list(classes)} if classes else {}))
 
 
-def deployable(model: nn.Module) -> nn.Module:
-    """A copy in eval mode and float32 on the CPU, without `torch.compile`'s wrappers."""
+def _deployable(model: nn.Module, device: str | None) -> nn.Module:
+    """A copy in eval mode and float32, without `torch.compile`'s wrappers."""
+
+    def converted(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):  # listed a second time, as an RNN does
+            return tensor
+        return _compact(tensor.to(device, torch.float32 if tensor.is_floating_point() else None))
+
     holder = nn.ModuleList([scratch_copy(model)])
     for parent in list(holder.modules()):
         for name, child in own_children(parent).items():
             if child is not None and is_compile_wrapper(child):
                 own_children(parent)[name] = uncompiled(child)
     with torch.inference_mode(False):
-        return holder.cpu().float().eval()[0]
+        holder.to(device).float().eval()
+        for tensor in (*holder.parameters(), *holder.buffers()):
+            tensor.data = _compact(tensor.data)
+        for module in holder.modules():  # `to` passes over the tensors that are plain attributes
+            plain = {name: value for name, value in vars(module).items() if isinstance(value, Tensor | list | tuple)}
+            vars(module).update(map_nested(converted, plain))
+    return holder[0]
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A slice would take all of its storage into a file, and that may be a data set."""
+    is_slice = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.clone() if is_slice else tensor
 
 
 class PreparedModel:
-    """A model with its example. Inputs travel as a flat list of tensors; all other arguments are constants."""
+    """A model with its example. Inputs travel as a flat list of tensors; all other arguments are constants.
 
-    def __init__(self, model: nn.Module, example_input: Any) -> None:
+    Args:
+        device: Where the model runs, or None for where it is. Its inputs and outputs are on the CPU.
+    """
+
+    def __init__(self, model: nn.Module, example_input: Any, device: str | None = "cpu") -> None:
         if not has_forward(model):
             raise ExportError(
                 f"{type(model).__name__} has no forward method, so there is nothing to export. "
                 "Give it one, or export the network inside it."
             )
-        self.model, self._call = deployable(model), Step.calling("", example_input)
+        self.model, self._call = _deployable(model, device), Step.calling("", example_input)
+        # The model that is exported never runs, so that nothing it would keep of an input gets into a file.
+        self._running = scratch_copy(self.model, share_parameters=True)
         self.positionals = len(self._call.args)
         self.keywords = [name for name, value in self._call.kwargs.items() if tensors_in(value)]
         found = list(addressed({**dict(enumerate(self._call.args)), **self._call.kwargs}))
@@ -66,6 +93,7 @@ class PreparedModel:
         try:
             self.output = self.run(self.example)
         except Exception as error:
+            raise_machine_failure(error)
             raise ExportError(does_not_run([list(t.shape) for t in self.example], error)) from error
         results = [address for address, _ in addressed(self.output)]
         if not results:
@@ -83,29 +111,66 @@ class PreparedModel:
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         with isolated():
-            args, kwargs = self.arguments([tensor.clone() for tensor in tensors])
-            return self.model(*args, **kwargs)
+            return map_nested(Tensor.cpu, Program((Step("", *self.arguments(tensors)),)).run(self._running))
+
+    def takes(self, sizes: Sizes) -> bool:
+        with suppress_model_errors():
+            self.run(at_sizes(self.example, sizes))
+            return True
+        return False
+
+    @cached_property
+    def batch_axis(self) -> FreeAxis | None:
+        first = self.example[0]
+        if first.ndim < 2 or (self.is_detector and first.ndim == 3):
+            return None
+        positions = [(index, 0) for index, tensor in enumerate(self.example) if tensor.shape[:1] == first.shape[:1]]
+        return FreeAxis("batch", tuple(positions), len(first), (2, 1))
+
+    @cached_property
+    def size_axes(self) -> list[FreeAxis]:
+        """The axes but the batch that the model lets vary. Finding them takes a few passes for each."""
+        example = dict(zip(self.input_names, self.example, strict=True))
+        if self.is_detector:  # it resizes its images itself
+            sides = [(index, x.ndim - at) for index, x in enumerate(self.example) if x.ndim > 2 for at in (2, 1)]
+            return find_free_axes(example, sides, lambda sizes: True)
+        batch = self.batch_axis.positions if self.batch_axis else ()
+        every = [(index, axis) for index, tensor in enumerate(self.example) for axis in range(tensor.ndim)]
+        return find_free_axes(example, [position for position in every if position not in batch], self.takes)
+
+    def axes(self, free: Free) -> list[FreeAxis]:
+        batch = [self.batch_axis] if BATCH in free and self.batch_axis else []
+        return batch + (self.size_axes if SIZE in free else [])
 
     def free_axes(self, free: Free) -> list[dict[int, str]]:
         """For each input, the name of each axis whose size is left open."""
-        first = self.example[0]
-        floats = [tensor for tensor in self.example if tensor.is_floating_point()]
-        images = [tensor for tensor in floats if tensor.ndim > 3] or [tensor for tensor in floats if tensor.ndim == 3]
-        sizes = {image.shape[-2:] for image in images}  # a mask shares its image's
-
-        def axes(tensor: Tensor, name: str) -> dict[int, str]:
-            found = {}
-            if BATCH in free and first.ndim > 1 and tensor.shape[:1] == first.shape[:1]:
-                found[0] = "batch"
-            if SIZE in free and tensor.ndim >= 3 and tensor.shape[-2:] in sizes:
-                found |= {tensor.ndim - 2: f"{name}_height", tensor.ndim - 1: f"{name}_width"}
-            return found
-
-        return list(map(axes, self.example, self.input_names))
+        names: list[dict[int, str]] = [{} for _ in self.example]
+        for each in self.axes(free):
+            for index, axis in each.positions:
+                names[index][axis] = each.name
+        return names
 
     def shapes(self, free: Free) -> dict[str, Shape]:
         inputs = zip(self.input_names, self.example, self.free_axes(free), strict=True)
         return {name: [axes.get(at, size) for at, size in enumerate(tensor.shape)] for name, tensor, axes in inputs}
+
+    @property
+    def takes_one_image(self) -> bool:
+        return self.is_detector and len(self.output) == len(self.example) == 1
+
+    def split_into_calls(self, shapes: Mapping[str, Shape], tensors: Sequence[Tensor]) -> list[list[Tensor]] | None:
+        """A batch of any size as the inputs of calls of a file that takes `shapes`; None if it cannot take them."""
+        wanted = list(shapes.values())
+        calls = [list(tensors)]
+        if self.takes_one_image:
+            images = [image for tensor in tensors for image in (tensor if tensor.ndim == 4 else [tensor])]
+            calls = [[image if len(wanted[0]) == 3 else image[None]] for image in images]
+        elif wanted[0][:1] == [1] and tensors and tensors[0].ndim:
+            rows = len(tensors[0])
+            calls = [[t[row, None] if t.shape[:1] == (rows,) else t for t in tensors] for row in range(rows)]
+        if not calls or not all(len(call) == len(wanted) and all(map(_fits, call, wanted)) for call in calls):
+            return None
+        return [list(map(_like, call, self.example)) for call in calls]
 
 
 class FlatModel(nn.Module):
@@ -123,6 +188,15 @@ class FlatModel(nn.Module):
 
 def is_detections(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(value.get(k), Tensor) for k in ("boxes", "scores", "labels"))
+
+
+def _fits(tensor: Tensor, shape: Shape) -> bool:
+    sizes = zip(tensor.shape, shape, strict=False)
+    return tensor.ndim == len(shape) and all(isinstance(wanted, str) or wanted == size for size, wanted in sizes)
+
+
+def _like(tensor: Tensor, example: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", example.dtype, memory_format=torch.contiguous_format)
 
 
 def _name(address: Sequence[str | int], default: str) -> str:

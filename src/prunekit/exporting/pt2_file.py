@@ -2,7 +2,7 @@
 
 import io
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from prunekit.checkpoint import ENTRY
 from prunekit.errors import ExportError
 from prunekit.exporting.agreement import Runner
-from prunekit.exporting.capture import exported_program, first_that_agrees
+from prunekit.exporting.capture import Draft, exported_program, first_that_agrees, traced_sizes
+from prunekit.exporting.guards import boundaries
 from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel, has_torchscript
 from prunekit.exporting.result import Exported
 from prunekit.utils.model_copies import scratch_copy
@@ -23,13 +24,19 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
     if has_torchscript(prepared.model):
         raise ExportError("torch.export cannot follow this model's TorchScript. Export it unscripted, or as .onnx.")
 
-    def save(free: Free) -> Runner:
+    def save(free: Free) -> Draft:
         copy = scratch_copy(prepared.model)
         copy.register_forward_hook(lambda module, args, output: _in_plain_containers(output))
         program, content = exported_program(prepared, copy, prepared.arguments, free), io.BytesIO()
+        for graph in program.graph_module.modules():
+            if isinstance(graph, torch.fx.GraphModule):
+                for node in graph.graph.nodes:
+                    node.meta.pop("stack_trace", None)  # it holds the paths of this machine
         torch.export.save(program, content, extra_files={ENTRY: entry})
         path.write_bytes(content.getbuffer())  # torch's own writer does not raise OSError on a full disk
-        return load(path, prepared)
+        ends = boundaries(program, traced_sizes(prepared, free))
+        # The checks of sizes are a hook, which `forward` passes by.
+        return Draft(load(path, prepared), ends, _runner(program.module(check_guards=False).forward, prepared))
 
     frees: list[Free] = [{BATCH, SIZE}, {SIZE}] if dynamic_size else [{BATCH}, ()]
     if prepared.is_detector:
@@ -40,8 +47,10 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
 
 
 def load(path: Path, prepared: PreparedModel) -> Runner:
-    module = torch.export.load(path).module()
+    return _runner(torch.export.load(path).module(), prepared)
 
+
+def _runner(module: Callable[..., Any], prepared: PreparedModel) -> Runner:
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = prepared.arguments(tensors)
         with torch.no_grad():
@@ -51,7 +60,7 @@ def load(path: Path, prepared: PreparedModel) -> Runner:
 
 
 def _in_plain_containers(value: Any) -> Any:
-    """A result's own class would have to be importable wherever the file is loaded."""
+    """`value` in tuples, lists and dicts. Its own class would have to be importable where the file is loaded."""
     if isinstance(value, Tensor) or not tensors_in(value):
         return value
     if isinstance(value, list | tuple):

@@ -12,8 +12,8 @@ class Quantized:
     Attributes:
         samples: How many samples set the ranges.
         layers: How many convolutions and linear layers have INT8 weights.
-        error: The root mean square of the difference, as a share of the float output's; for the worst output. For a
-            detector, that of the scores of the objects that both files find.
+        error: The root mean square of the difference, over the float output's standard deviation; for the worst
+            output. For a detector, that of the scores of the objects that both files find.
         agreement: The share of samples that get the same top class, if the first output is one row for each sample.
             For a detector, the share of the float file's confident objects that the INT8 file finds too.
     """
@@ -31,9 +31,11 @@ class Exported:
     Attributes:
         inputs: The shape of each input, with a name in place of each size that is free.
         outputs: The names of the results, in order.
-        checked: On how many inputs the reloaded file, before any quantisation, was compared with the model.
+        checked: On how many inputs the reloaded file, before any quantisation, was compared with the model, beside
+            those at the sizes where an assumption of the exporter ends.
         difference: The largest difference seen, as a share of that output's largest value.
         int8: What quantisation changed, if it was asked for.
+        limits: For a free axis, the size above which the file refuses an input that the model might take.
     """
 
     inputs: dict[str, Shape] = field(default_factory=dict)
@@ -41,3 +43,4 @@ class Exported:
     checked: int = 0
     difference: float = 0.0
     int8: Quantized | None = None
+    limits: dict[str, int] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from prunekit.utils.nested import tensors_in
 def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[str] | None) -> Exported:
     from safetensors.torch import save
 
-    prepared = PreparedModel(model, example_input) if has_forward(model) else None
+    prepared = PreparedModel(model, example_input, device=None) if has_forward(model) else None
     state = model.state_dict()
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ExportError(f"safetensors holds only tensors, which {listing(others)} is not. Save a checkpoint instead.")
@@ -44,7 +44,7 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
             raise ExportError(f"'{key}' does not come back from the file as it went in. Nothing was written.")
     if prepared is None:
         return Exported()
-    again = PreparedModel(reloaded, example_input)
+    again = PreparedModel(reloaded, example_input, device=None)
     return verify(prepared, lambda tensors: tensors_in(again.run(tensors)), ())
 
 

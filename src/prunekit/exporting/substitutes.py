@@ -1,5 +1,6 @@
-"""Replacements for the few torchvision functions that do not export faithfully. They hold only while exporting."""
+"""Substitutes for the few functions of torch and torchvision that do not export faithfully."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prunekit.utils.ops import OpMode
 from prunekit.utils.torch_compat import BOX_DECODER, IMAGE_RESIZER, assume, shape_as_tensor
 
 
@@ -24,8 +26,9 @@ def for_tracing() -> AbstractContextManager[None]:
 @contextmanager
 def _replaced(functions: dict[str, Callable[..., Any]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for name, function in functions.items() if "torchvision" in sys.modules else ():
-            stack.enter_context(mock.patch(f"torchvision.{name}", function))
+        if "torchvision" in sys.modules:
+            for name, function in functions.items():
+                stack.enter_context(mock.patch(f"torchvision.{name}", function))
         yield
 
 
@@ -49,7 +52,7 @@ def _decode(coder: Any, codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
 def _resize(
     image: Tensor, min_size: int, max_size: int, target: Any = None, fixed_size: tuple[int, int] | None = None
 ) -> tuple[Tensor, Any]:
-    """In float64, as in eager mode. torchvision's traced resize is in float32, and a pixel off for some images."""
+    """torchvision's resize in float64, as in eager mode. Its traced form is in float32, and can be a pixel off."""
     size: Any = fixed_size and fixed_size[::-1]
     if size is None:
         sides = shape_as_tensor(image)[-2:].double()
@@ -59,3 +62,30 @@ def _resize(
         scaled = (sides * torch.minimum(scales[:1], scales[1:])).long()
         size = [scaled[0], scaled[1]]
     return F.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], target
+
+
+class PoolingAtAnySize(OpMode):
+    """Adaptive pooling with windows that the graph works out. ONNX has no such op, and torch fixes the windows."""
+
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not (match := re.fullmatch(r"adaptive_(avg|max)_pool(\d)d", name)):
+            return function(*args, **kwargs)
+        given = dict(zip(("input", "output_size"), args, strict=False)) | kwargs
+        x, sizes = given["input"], given["output_size"]
+        sizes = sizes if isinstance(sizes, Sequence) else [sizes] * int(match[2])
+        if match[1] == "avg" and all(type(size) is int and size == 1 for size in sizes):
+            return function(*args, **kwargs)
+        for axis, size in enumerate(sizes, start=x.ndim - len(sizes)):
+            if size is not None:
+                x = _pool_last_axis(x.transpose(axis, -1), size, is_average=match[1] == "avg").transpose(axis, -1)
+        return x.contiguous()
+
+
+def _pool_last_axis(x: Tensor, size: int, *, is_average: bool) -> Tensor:
+    length = x.shape[-1]
+    windows, entries = torch.arange(size)[:, None], torch.arange(length)
+    inside = ((entries + 1) * size > windows * length) & (entries * size < (windows + 1) * length)
+    if is_average:
+        weights = inside.to(x.dtype)
+        return x @ (weights / weights.sum(1, keepdim=True)).T
+    return x.unsqueeze(-2).masked_fill(~inside, -torch.inf).amax(-1)
