@@ -37,6 +37,7 @@ HOMES = {
     "torch.utils.data:DataLoader": "_iterator",
     "torchvision.models.detection": "_utils",
     "torchvision.models.detection.transform": "_resize_image_and_masks",
+    "huggingface_hub:ModelHubMixin": "_hub_mixin_config",
     "pytorch_lightning:LightningModule": "_trainer _fabric _compiler_ctx _on_before_batch_transfer _set_hparams",
     "pytorch_lightning:Trainer": "_run_sanity_check _logger_connector",
     "pytorch_lightning.callbacks:EarlyStopping": "_run_early_stopping_check",

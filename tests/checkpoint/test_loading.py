@@ -9,11 +9,13 @@ import pytorch_lightning as pl
 import torch
 from huggingface_hub import PyTorchModelHubMixin, save_torch_model
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import prunekit
 from prunekit import Plan, load_pruned
 from prunekit.checkpoint import load_state, store_plan
 from prunekit.checkpoint.keys import match_prefix
+from prunekit.checkpoint.resizing import resizing_on_load
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.tasks import ClassificationTask
 from tests.graph.attention_models import Stock, Transformer
@@ -266,3 +268,36 @@ def test_a_state_of_other_widths_loads_in_both_directions(has_plan):
         assert torch.equal(model(X), other(X))
     with pytest.raises(CheckpointError, match="It holds other layers"):
         load_state(model, Residual(norm=False).state_dict(), source="It")
+
+
+class HeadsOnTheHub(Transformer, PyTorchModelHubMixin):
+    def __init__(self, heads, lr=0.1):
+        super().__init__(heads=heads, depth=1)
+
+
+def test_a_folder_of_other_arguments_is_refused_though_its_shapes_fit():
+    HeadsOnTheHub(4).save_pretrained("folder")
+    load_pruned(HeadsOnTheHub(4, lr=0.5), "folder")
+    with pytest.raises(CheckpointError, match="has heads=4, and this model has 2"):
+        load_pruned(HeadsOnTheHub(2), "folder")
+
+
+class KeepsAnAverage(Module):
+    def on_load_checkpoint(self, checkpoint):
+        self.outside = [AveragedModel(Residual(width=self.hparams.width))]
+        self.outside[0].load_state_dict(checkpoint["average"])
+
+
+def test_a_copy_that_the_modules_own_hook_loads_is_resized_with_it():
+    module = saved(KeepsAnAverage(16))
+    torch.save(torch.load("saved.ckpt") | {"average": AveragedModel(module.net).state_dict()}, "saved.ckpt")
+    (average,) = load_pruned(KeepsAnAverage, "saved.ckpt").outside
+    assert torch.equal(average.eval()(X), module(X))
+    assert Plan.of(average.module).kept == Plan.of(module.net).kept
+    with resizing_on_load(Plan.of(module)):
+        average.load_state_dict(AveragedModel(Residual()).state_dict())
+        with pytest.raises(RuntimeError, match="size mismatch"):
+            nn.Linear(4, 4).load_state_dict(nn.Linear(4, 2).state_dict())
+    assert not Plan.of(average).kept
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        Residual().load_state_dict(module.net.state_dict())

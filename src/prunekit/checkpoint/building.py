@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from prunekit.checkpoint.plan import stored_plan
 from prunekit.checkpoint.reading import FOLDER_CONFIG, read_config
+from prunekit.checkpoint.resizing import resizing_on_load
 from prunekit.errors import CheckpointError, PrunekitError, warn
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, is_file, is_folder, join
@@ -41,7 +43,8 @@ def build_model(model_class: type[M], checkpoint: Mapping[str, Any], path: PathL
     if configure := getattr(model, "configure_model", None):
         configure()
     if "pytorch-lightning_version" in checkpoint and (hook := getattr(model, "on_load_checkpoint", None)):
-        hook(checkpoint)
+        with resizing_on_load(stored_plan(checkpoint, str(path))):
+            hook(checkpoint)
     return model
 
 

@@ -1,20 +1,23 @@
 """Resizing a model to the weights that it is about to load, and refusing shapes that no pruning gives."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint.inferred_attributes import infer_attributes, refuse_narrower_twin
-from prunekit.checkpoint.keys import PrefixMatch
+from prunekit.checkpoint.keys import PrefixMatch, common_prefixes
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import CheckpointError
 from prunekit.surgery import resize, shrink
 from prunekit.surgery.origins import ORIGINS, back_up_origins, origin_of, origins, set_origin
 from prunekit.surgery.parent_attributes import changed_numbers
 from prunekit.surgery.tensors import Slot, named_tensors
+from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.torch_compat import ConvNd
 
 _MOST_IMAGE_CHANNELS = 4
@@ -81,6 +84,46 @@ def resize_to_match(
             elif key in resized:
                 set_origin(module, name, None)
     back_up_origins(model)
+
+
+@contextmanager
+def resizing_on_load(plan: Plan | None) -> Iterator[None]:
+    """For the user's own load hooks: inside, `load_state_dict` first resizes a copy of the model, or of a part of it.
+
+    Weights that `plan`'s pruning cannot have given are left to torch's own error.
+    """
+    load_state_dict = nn.Module.load_state_dict
+
+    def resize_and_load(module: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if plan and isinstance(state_dict, Mapping):
+            with suppress(CheckpointError):
+                _resize_copy(module, state_dict, plan)
+        return load_state_dict(module, state_dict, *args, **kwargs)
+
+    with mock.patch.object(nn.Module, "load_state_dict", resize_and_load):
+        yield
+
+
+def _resize_copy(copy: nn.Module, weights: Mapping[str, Any], plan: Plan) -> None:
+    known, slots, source = origins(copy), named_tensors(copy), "The stored copy"
+    shapes = {key: list(weights[key].shape) for key in known if isinstance(weights.get(key), Tensor)}
+    if all(shape == list(slots[key].tensor.shape) for key, shape in shapes.items()):
+        return
+    shrunk = {without_compile_wrapper(key): shape for key, shape in shapes.items() if shape != known[key]["dense"]}
+    if not shrunk:
+        resize_to_match(copy, weights, Plan(), source=source)
+        return
+    # A copy may have keys of its own, such as a count of updates, so only the shrunk tensors say where it belongs.
+    for removed in common_prefixes(shrunk):
+        rest = next(iter(shrunk)).removeprefix(removed)
+        for added in (key.removesuffix(rest) for key in plan.kept if f".{key}".endswith(f".{rest}")):
+            match = PrefixMatch(removed, added)
+            planned = {match.rename(key): shape for key, shape in shrunk.items()}
+            if all(key in plan.kept and plan.pruned_shape(key) == shape for key, shape in planned.items()):
+                resize_to_match(copy, weights, plan, source=source, match=match)
+                return
+    if plan.kept:  # the copy may be of an earlier cut
+        resize_to_match(copy, weights, None, source=source, is_same_architecture=True)
 
 
 def _mismatch(source: str, key: str, shape: list[int], dense: list[int]) -> CheckpointError:

@@ -49,11 +49,10 @@ def boundaries(program: torch.export.ExportedProgram, traced: Sizes) -> Boundari
         return found
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     inputs = [x for name in program.graph_signature.user_inputs if isinstance(x := values.get(str(name)), Tensor)]
-    sizes: dict[FreeAxis, Any] = {free: inputs[free.positions[0][0]].shape[free.positions[0][1]] for free in traced}
-    symbols = {size.node.expr: free for free, size in sizes.items()}
-    environment = next(iter(sizes.values())).node.shape_env
-    tensors = sympy.Tuple(*{size for size in _tensor_sizes(program) if size.free_symbols <= symbols.keys()})
-    counts = [_function(size, symbols) for size in tensors]
+    symbolic: dict[FreeAxis, Any] = {free: inputs[free.positions[0][0]].shape[free.positions[0][1]] for free in traced}
+    symbols = {size.node.expr: free for free, size in symbolic.items()}
+    environment = next(iter(symbolic.values())).node.shape_env
+    counts = [_function(size, symbols) for size in set(_tensor_sizes(program)) if size.free_symbols <= symbols.keys()]
 
     def largest(sizes: Sizes) -> int:
         return max((count(sizes) for count in counts), default=0)
@@ -95,7 +94,7 @@ def _function(expression: Any, symbols: Mapping[Any, FreeAxis]) -> Callable[[Siz
 def _tensor_sizes(program: torch.export.ExportedProgram) -> Iterator[Any]:
     """The number of elements of each tensor of a pass, counting the scores inside attention."""
     for node in program.graph.nodes:
-        shapes = [tensor.shape for tensor in tensors_in(node.meta.get("val"))]
+        shapes: list[Sequence[Any]] = [tensor.shape for tensor in tensors_in(node.meta.get("val"))]
         if "scaled_dot_product" in str(node.target):
             queries, keys = (argument.meta["val"].shape for argument in node.args[:2])
             shapes.append((*queries[:-1], keys[-2]))

@@ -36,7 +36,7 @@ def quantize(prepared: PreparedModel, path: Path, exported: Exported, batches: I
         nonlocal samples
         for number, batch in enumerate([batches] if isinstance(batches, Tensor) else batches):
             for call in _calls_of(prepared, exported, batch, number):
-                samples += len(call[0]) if prepared.batch_axis and not prepared.is_detector else 1
+                samples += prepared.count_samples(call)
                 yield call
 
     with forked_rng(), tempfile.TemporaryDirectory(prefix="prunekit-") as folder:

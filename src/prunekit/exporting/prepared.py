@@ -13,7 +13,7 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ExportError
 from prunekit.exporting.free_axes import FreeAxis, Sizes, at_sizes, find_free_axes
 from prunekit.exporting.result import Shape
-from prunekit.graph.samples import per_sample
+from prunekit.graph.samples import describe_inputs, per_sample
 from prunekit.program import Program, Step, does_not_run
 from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.forwards import has_forward
@@ -121,11 +121,13 @@ class PreparedModel:
 
     @cached_property
     def batch_axis(self) -> FreeAxis | None:
-        first = self.example[0]
-        if first.ndim < 2 or (self.is_detector and first.ndim == 3):
+        with isolated():
+            inputs = describe_inputs(Program((Step("", *self.arguments(self.example)),)), self._running)
+        positions = [(index, each.batch_axis) for index, each in enumerate(inputs) if each.batch_axis is not None]
+        if not positions:
             return None
-        positions = [(index, 0) for index, tensor in enumerate(self.example) if tensor.shape[:1] == first.shape[:1]]
-        return FreeAxis("batch", tuple(positions), len(first), (2, 1))
+        index, axis = positions[0]
+        return FreeAxis("batch", tuple(positions), inputs[index].shape[axis], (2, 1))
 
     @cached_property
     def size_axes(self) -> list[FreeAxis]:
@@ -137,6 +139,12 @@ class PreparedModel:
         batch = self.batch_axis.positions if self.batch_axis else ()
         every = [(index, axis) for index, tensor in enumerate(self.example) for axis in range(tensor.ndim)]
         return find_free_axes(example, [position for position in every if position not in batch], self.takes)
+
+    def count_samples(self, tensors: Sequence[Tensor]) -> int:
+        if self.batch_axis is None or self.is_detector:
+            return 1
+        index, axis = self.batch_axis.positions[0]
+        return tensors[index].shape[axis]
 
     def axes(self, free: Free) -> list[FreeAxis]:
         batch = [self.batch_axis] if BATCH in free and self.batch_axis else []

@@ -11,13 +11,3 @@ def build(model_class: Any, config: Mapping[str, Any]) -> nn.Module:
     if "encoder_weights" in arguments:
         arguments["encoder_weights"] = None
     return model_class(**arguments).eval()
-
-
-def settings(model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    def architecture(arguments: Mapping[str, Any]) -> dict[str, Any]:
-        skipped = ("encoder_weights", "activation")  # which is often added only for inference
-        return {
-            name: x for name, x in arguments.items() if name[0] != "_" and name not in skipped and "drop" not in name
-        }
-
-    return architecture(config), architecture(getattr(model, "config", None) or {})

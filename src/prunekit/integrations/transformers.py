@@ -61,7 +61,7 @@ def settings(model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], dic
 
 
 def _flat_settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in config.items():
         if not _NOT_ARCHITECTURE.search(str(name)):
             found |= (

@@ -214,6 +214,11 @@ def shape_as_tensor(tensor: Tensor) -> Tensor:
     return torch._shape_as_tensor(tensor)
 
 
+def hub_config(model: nn.Module) -> Any:
+    """What a `PyTorchModelHubMixin` writes to its `config.json`. The mixin has no public accessor."""
+    return getattr(model, "_hub_mixin_config", None)
+
+
 # Lightning's names that are needed below trainer/, which has the others in compat.py.
 
 # What ties a module to its run, or to compiled code, and must not be copied with it. The setters check what they get.
