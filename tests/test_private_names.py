@@ -27,6 +27,8 @@ HOMES = {
     "torch.nn:MultiheadAttention": "_qkv_same_embed_dim",
     "torch.nn:RNNBase": "_init_flat_weights",
     "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
+    "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
+    "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.nn.parallel:DistributedDataParallel": "_remove_autograd_hooks _comm_hooks _module_parameters "
@@ -55,7 +57,7 @@ KNOWN = {name for names in HOMES.values() for name in names.split()}
 PUBLIC = {"_replace", "_fields", "_make", "_asdict", "_getframe", "_Element"}
 AFFIX_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix"}
 # Parts of the names of ops and of settings, which only look private.
-NOT_NAMES = {("spatial.py", "_with_indices"), ("transformers.py", "_implementation")}
+NOT_NAMES = {("failures.py", "_ALLOC_FAILED"), ("spatial.py", "_with_indices"), ("transformers.py", "_implementation")}
 
 
 def defined_in(tree):

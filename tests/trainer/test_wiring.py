@@ -8,13 +8,15 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import ModelCheckpoint, ModelPruning
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import prunekit
+from prunekit.analysis.wiring import OpLog
 from prunekit.errors import WiringError
-from tests.modules import Classifier, dataset, fit, loader
+from tests.modules import Classifier, Residual, dataset, fit, loader
 from tests.oracles import leftovers, zeroed_twin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(before the budget|over 90%|never used)")
@@ -175,6 +177,71 @@ def test_error_of_the_users_own_is_not_taken_for_a_wiring():
 
     with pytest.raises(ValueError, match="batch_size"):
         fit(Faulty(), fisher(), max_steps=12)
+
+
+def test_lightnings_unstructured_pruning_beside_a_pruner_is_no_new_wiring():
+    module = Classifier(Residual(norm=True))
+    sparsifier = ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+    assert fit(module, lasso(), sparsifier, max_epochs=3).global_step == 12
+    values = torch.cat([parameter.flatten() for parameter in module.parameters()])
+    assert module.net.a[0].out_channels < 24
+    assert (values == 0).float().mean().item() == pytest.approx(1 - 0.8**3, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [lambda layer: prune.l1_unstructured(layer, "weight", 0.5), nn.utils.parametrizations.weight_norm],
+    ids=["mask", "weight norm"],
+)
+def test_weights_that_are_computed_from_a_late_step_on_are_still_checked(rename):
+    def rename_all():
+        if module.current_epoch == 0:
+            for block in (module.net.a, module.net.b, module.net.c):
+                rename(block[0])
+
+    module = Scheduled(lambda self: "skip" if self.global_step == 9 else "plain")
+    module.on_train_epoch_end = rename_all
+    with pytest.raises(WiringError, match="At step 9"):
+        fit(module, lasso(), max_epochs=3)
+
+
+class Flip(nn.Module):
+    def forward(self, x):
+        return x.flip(1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stack: stack[0].register_forward_hook(lambda layer, args, output: output.flip(1)),
+        lambda stack: stack.append(Flip()),
+        lambda stack: vars(stack[1]).update(forward=Flip().forward),
+    ],
+    ids=["hook", "new layer", "own forward"],
+)
+def test_change_inside_a_sequential_that_has_long_run_unwatched_is_noticed(change):
+    def schedule(self):
+        if self.global_step == 6:
+            change(self.net.b)
+        return "plain"
+
+    with pytest.raises(WiringError, match="At step 6"):
+        fit(Scheduled(schedule, net=Rewired(norm=True)), lasso(), max_epochs=2)
+
+
+def test_repeated_step_needs_no_signatures_at_any_size_and_a_new_one_gets_all():
+    def logged(log, images):
+        with log.logging() as step:
+            net(images)
+        known.update(step.signatures())
+        return [(entry.name, entry.signature, [value.shape for value in entry.outputs]) for entry in step.entries]
+
+    net, known = Rewired(norm=True), set()
+    log = OpLog(net, None, known, lambda: None)
+    assert logged(log, X) == logged(log, X) != []
+    assert logged(log, X) == logged(log, X[:3, :, :5]) == []
+    for net.wiring, images in (("long skip", X), ("skip", X[:2])):
+        assert logged(log, images) == logged(OpLog(net, None, known, lambda: None), images)
 
 
 def test_check_adds_no_tensor_op():

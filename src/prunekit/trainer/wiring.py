@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 
 from prunekit.analysis.wiring import Conflict, OpLog, StepLog, find_conflicts
 from prunekit.errors import WiringError
@@ -15,6 +14,7 @@ from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.dry_step import dry_run
 from prunekit.trainer.wrapper_order import WIRING_BACKWARD_ORDER, WIRING_ORDER
 from prunekit.utils.buffers import buffer_snapshot
+from prunekit.utils.failures import is_out_of_memory, raise_machine_failure
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.names import listing
 from prunekit.utils.torch_compat import compiled_graphs, is_compiled
@@ -131,6 +131,7 @@ class WiringCheck:
         try:
             result = dry_run(self.module, method, args, kwargs, logging)
         except Exception as error:
+            raise_machine_failure(error)
             if logs:
                 self._explain(logs[0].step, method, error)
         else:
@@ -169,14 +170,14 @@ class WiringCheck:
             self.learn(logged.signatures())
 
     def conflicts(self, step: StepLog) -> list[Conflict]:
-        new = [place for place in step.new if step.entries[place].signature not in self.known]
+        new = [position for position in step.new if step.entries[position].signature not in self.known]
         return (
             find_conflicts(StepLog(step.entries, new, step.results), self.pruner.analysis, self.module) if new else []
         )
 
     def _explain(self, step: StepLog, method: str, error: Exception) -> None:
         """Raise a WiringError in place of the error of an op that got pruned channels."""
-        if step.failure and self.pruner.history and not isinstance(error, torch.OutOfMemoryError):
+        if step.failure and self.pruner.history and not is_out_of_memory(error):
             self._raise_if_wrong(self.conflicts(step.ending_in_failure()), method, error)
 
     def _raise_if_wrong(self, conflicts: list[Conflict], method: str, cause: Exception | None = None) -> None:
@@ -185,7 +186,7 @@ class WiringCheck:
             return
         if self._restore_buffers:
             self._restore_buffers()
-        names = [self.pruner.analysis.groups[place].name for place in wrong.groups]
+        names = [self.pruner.analysis.groups[index].name for index in wrong.groups]
         quoted = listing(list(map(repr, names)))
         what = f"fail there ({type(cause).__name__}: {cause})" if cause else f"would be wrong: one {wrong.what}"
         raise WiringError(

@@ -22,6 +22,10 @@ from torch.nn.modules.conv import _ConvNd as ConvNd
 from torch.nn.modules.dropout import _DropoutNd as DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
+# A function mode can be left only by ending its `with` block.
+from torch.overrides import _get_current_function_mode as current_function_mode
+from torch.overrides import _pop_mode_temporarily as without_function_mode
+
 # torch documents dispatch modes, which alone see the ops of TorchScript and of extensions, but exports none.
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
@@ -37,10 +41,12 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "current_dispatch_mode",
+    "current_function_mode",
     "without_dispatch_mode",
+    "without_function_mode",
 ]
 
-# A module's own parts. The public listings skip aliases and empty places, and are several times slower.
+# A module's own parts. The public listings skip aliases and empty slots, and are several times slower.
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -79,6 +85,11 @@ def with_versions(weights: Mapping[str, Any], module: nn.Module) -> Mapping[str,
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """The hooks before and after `forward`. torch can add hooks, but not list them."""
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """The same for the hooks that every module runs."""
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
 def bare_attributes(module: nn.Module) -> dict[str, Any]:

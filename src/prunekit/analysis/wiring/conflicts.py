@@ -8,7 +8,7 @@ from torch import nn
 
 from prunekit.analysis.analysis import Analysis
 from prunekit.analysis.wiring.replay import leading_to, replay
-from prunekit.analysis.wiring.step_log import StepLog
+from prunekit.analysis.wiring.step_log import StepLog, traced_key
 from prunekit.graph import Tracer
 from prunekit.graph.groups import UnitsByAxis
 from prunekit.graph.layers import KINDS
@@ -91,9 +91,12 @@ def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
         return [analysis.left(axes[axis]) if axis in axes else None for axis in range(ndim)]
 
     tracer, graph = Tracer(), analysis.graph
-    tracer.tensors = {
-        key: labels(graph.tensors.get(key, {}), slot.tensor.ndim) for key, slot in named_tensors(model).items()
-    }
+    for key, (_, _, tensor) in named_tensors(model).items():
+        axes = labels(graph.tensors.get(traced_key(graph, key), {}), tensor.ndim)
+        # Weight norm's lengths have one entry for a whole axis of the weight.
+        tracer.tensors[key] = [
+            x if x is not None and len(x) == size else None for x, size in zip(axes, tensor.shape, strict=True)
+        ]
     for place, calls in graph.boundaries.items():
         tracer.boundaries[place] = [{at: labels(x, max(x, default=0) + 1) for at, x in c.items()} for c in calls[:1]]
     return tracer

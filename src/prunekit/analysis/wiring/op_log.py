@@ -1,31 +1,31 @@
-"""A light record of a step: its ops' names, shapes and data flow. It runs no tensor op, and keeps no tensor alive."""
+"""A light record of a step: its ops' names, shapes and data flow. It runs no tensor op, and keeps no tensor alive.
+
+Each op extends a *fingerprint*, a hash of the step so far. While that is one of a step with nothing new in it, the ops
+are only noted, and plain stacks of layers run unwatched. At the first fingerprint that is not, the ops get their
+signatures, which say what has to be checked.
+"""
 
 import functools
+import inspect
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunekit.analysis.wiring.signatures import (
-    INDEXING,
-    bounds_of,
-    is_elementwise_op,
-    lineage_of_result,
-    signature_of,
-    stable_hash,
-)
-from prunekit.analysis.wiring.step_log import Entry, StepLog, Value
+from prunekit.analysis.wiring.plain_stacks import PlainStack, plain_stacks
+from prunekit.analysis.wiring.signatures import has_flat_arguments, numbers_of, sign, stable_hash
+from prunekit.analysis.wiring.step_log import Entry, StepLog, Value, traced_key
 from prunekit.graph import Graph
-from prunekit.graph.layers import KINDS, weight_axes
 from prunekit.surgery.tensors import named_tensors
-from prunekit.utils.forwards import CallStack, around_every_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import addressed
 from prunekit.utils.ops import OpMode
+from prunekit.utils.torch_compat import current_function_mode, own_buffers, own_parameters, without_function_mode
 from prunekit.utils.user_code import current_line
 
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
@@ -33,6 +33,18 @@ _WHOLE_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _OUTSIDE_THE_TRACER = 5  # among the wrappers of `forward`
 # A log goes to other ranks, and keeps no memory alive, so other arguments, such as storages, are left out.
 _PLAIN_DATA = (int, float, str, range, np.ndarray, np.number, type(Ellipsis), torch.dtype, torch.device)
+_FLAT = frozenset({Value, int, float, bool, str, tuple, type(None)})
+_MOST_FINGERPRINTS = 200_000  # a model that drops layers at random seldom repeats a step
+
+
+class _StackRun(NamedTuple):
+    """What a plain stack added to the log, on an input of this shape."""
+
+    shape: tuple[int, ...]
+    entries: list[Entry]
+    output: Value
+    fingerprint: int
+    count: int
 
 
 class OpLog(OpMode):
@@ -40,7 +52,7 @@ class OpLog(OpMode):
 
     Args:
         graph: None before the model has been analysed, when any channel may turn out to be prunable.
-        known: The signatures that need no check.
+        known: The signatures that need no check. It may grow.
         on_new_op: Called ahead of the first op of a step whose signature is not known.
     """
 
@@ -49,32 +61,53 @@ class OpLog(OpMode):
     ) -> None:
         super().__init__()
         self.model, self.graph, self.known, self.on_new_op = model, graph, known, on_new_op
-        self._stack = CallStack()
-        self.step = StepLog()
-        self._find_weights()
+        self._stacks = list(plain_stacks(model))
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._forwards = {_code_of_forward(kind) for kind in set(map(type, model.modules()))}
+        self._with_modules = False
         self._whole = [(path, module) for path, module in model.named_modules() if isinstance(module, _WHOLE_MODULES)]
-        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
-        self._count = 0
+        self._familiar: dict[int, str] = {}  # the fingerprints up to which no op is new, with the last op's module
+        self._stack_runs: dict[tuple[int, PlainStack, int], _StackRun] = {}
+        self._find_weights()
+        self._begin_step()
 
     def _find_weights(self) -> None:
-        self._slots = named_tensors(self.model)
-        self._weights = {id(slot.tensor): (key, slot.tensor) for key, slot in reversed(self._slots.items())}
+        slots = named_tensors(self.model)
+        self._homes = [
+            own_parameters(m) if name in own_parameters(m) else own_buffers(m) for m, name, _ in slots.values()
+        ]
+        self._names, self._tensors = [slot.name for slot in slots.values()], [slot.tensor for slot in slots.values()]
+        self._weights: dict[int, Value] = {}
+        self._has_lazy_weights = any(map(nn.parameter.is_lazy, self._tensors))
+        for serial, (key, (_, _, tensor)) in enumerate(slots.items(), start=-len(slots)):
+            if not nn.parameter.is_lazy(tensor):
+                may_shrink = self.graph is None or traced_key(self.graph, key) in self.graph.tensors
+                value = Value(serial, tensor.shape, tensor.dtype, stable_hash(key), may_shrink, True, key)
+                self._weights.setdefault(id(tensor), value)
+        self._first_fingerprint = hash(tuple((value.weight, value.shape) for value in self._weights.values()))
+
+    def _begin_step(self) -> None:
+        self.step, self._values, self._count = StepLog(), self._weights.copy(), 0
+        self._unsigned: list[Entry] = []
+        self._references: list[weakref.ref[Tensor]] = []
+        self._fingerprint, self._has_new_op = self._first_fingerprint, False
 
     @contextmanager
     def logging(self, *, with_modules: bool = False) -> Iterator[StepLog]:
         """A log that is to be merged into a trace needs the modules, whose paths name the layers."""
-        self.step, self._values, self._count = StepLog(), {}, 0
-        if not all(slot.is_current() for slot in self._slots.values()):  # as after `norm.running_mean = ...`
-            self._find_weights()
+        current = map(dict.get, self._homes, self._names)
+        if self._has_lazy_weights or not all(map(operator.is_, current, self._tensors)):
+            self._find_weights()  # as after `norm.running_mean = ...`
+        if len(self._familiar) > _MOST_FINGERPRINTS:
+            self._familiar, self._stack_runs = {}, {}
+        self._with_modules = with_modules
+        self._begin_step()
         with ExitStack() as stack:
-            if with_modules:
-                stack.enter_context(around_every_forward(self.model, self._stack.run))
+            for plain in self._stacks:
+                stack.callback(wrap_method(plain.module, "forward", functools.partial(self._stack_call, plain)))
             for path, module in self._whole:
-                stack.callback(
-                    wrap_method(
-                        module, "forward", functools.partial(self._module_call, path), order=_OUTSIDE_THE_TRACER
-                    )
-                )
+                around = functools.partial(self._module_call, path)
+                stack.callback(wrap_method(module, "forward", around, order=_OUTSIDE_THE_TRACER))
             stack.enter_context(self)
             yield self.step
 
@@ -83,30 +116,31 @@ class OpLog(OpMode):
             self.step.results.update(self._value(tensor).serial for _, tensor in addressed(result))
 
     def _value(self, tensor: Tensor) -> Value:
-        known = self._values.get(id(tensor))
-        if known is not None and known[0]() is tensor:
-            return known[1]
-        if (weight := self._weights.get(id(tensor))) is None or nn.parameter.is_lazy(tensor):
-            return self._add(tensor)
-        key = weight[0]
-        return self._add(tensor, stable_hash(key), self.graph is None or key in self.graph.tensors, True, key)
+        return self._values.get(id(tensor)) or self._add(tensor)
 
-    def _add(self, tensor: Tensor, *facts: Any) -> Value:
-        shape = () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-        value = Value(self._count, shape, tensor.dtype, *facts)
-        self._values[id(tensor)] = weakref.ref(tensor), value
+    def _add(self, tensor: Tensor) -> Value:
+        is_unsized = tensor.is_nested or (self._has_lazy_weights and nn.parameter.is_lazy(tensor))
+        value = Value(self._count, () if is_unsized else tensor.shape, tensor.dtype)
+        self._bind(tensor, value)
         self._count += 1
+        self._fingerprint = hash((self._fingerprint, len(value.shape), value.dtype))
         return value
+
+    def _bind(self, tensor: Tensor, value: Value) -> None:
+        if id(tensor) not in self._weights:  # changed in place, it is still the weight
+            self._values[id(tensor)] = value
+            self._references.append(weakref.ref(tensor, functools.partial(self._values.pop, id(tensor))))
 
     def _described(self, item: Any, found: list[Value]) -> Any:
         """`item` with a Value in place of each tensor. These are also appended to `found`."""
         if isinstance(item, Tensor):
-            found.append(self._value(item))
-            return found[-1]
+            found.append(value := self._value(item))
+            return value
         if isinstance(item, tuple | list):
-            return (list if isinstance(item, list) else tuple)([self._described(part, found) for part in item])
+            parts = [self._described(part, found) for part in item]
+            return parts if isinstance(item, list) else tuple(parts)
         if isinstance(item, dict):
-            return {name: self._described(part, found) for name, part in item.items()}
+            return {key: self._described(part, found) for key, part in item.items()}
         if isinstance(item, slice):
             return slice(*(0 if isinstance(bound, Tensor) else bound for bound in (item.start, item.stop, item.step)))
         return item if isinstance(item, _PLAIN_DATA) else None
@@ -117,72 +151,102 @@ class OpLog(OpMode):
         except (RuntimeError, IndexError, ValueError):
             self._log_failure(name, args, kwargs)
             raise
-        if isinstance(output, Tensor) or (
-            isinstance(output, tuple | list) and output and isinstance(output[0], Tensor)
-        ):
+        if isinstance(output, Tensor):
             self._log(name, args, kwargs, output)
-        elif output is None and name == "setitem":
-            self._log("setitem", args, kwargs, args[0])
+        elif isinstance(output, tuple | list) and output and isinstance(output[0], Tensor):
+            self._log(name, args, kwargs, [part for part in output if isinstance(part, Tensor)])
+        elif name == "setitem":
+            self._log(name, args, kwargs, args[0])
         return output
 
-    def _log(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], output: Any) -> None:
+    def _log(self, name: str, args: Any, kwargs: Any, output: Tensor | list[Tensor]) -> None:
         inputs: list[Value] = []
-        described = self._described(args, inputs), self._described(kwargs, inputs)
-        tensors = [output] if isinstance(output, Tensor) else [part for part in output if isinstance(part, Tensor)]
-        sized = [value for value in inputs if value.shape or value.lineage]
-        may_shrink = any(value.may_shrink for value in inputs)
-        is_static = bool(sized) and all(value.is_static for value in sized)
-        signature, lineage = None, 0
-        if any(value.lineage for value in inputs):
-            is_elementwise = is_elementwise_op(name) or (name == "view_as" and args[0] is args[1])
-            if len(set(sized)) > 1 or not is_elementwise:
-                signature = signature_of(name, described, inputs, tensors[0].ndim)
-            lineage = lineage_of_result(name, signature, is_elementwise, inputs, tuple(tensors[0].shape))
-            if signature is not None and name in INDEXING:  # new bounds need a check, and do not make what follows new
-                signature = hash((signature, bounds_of(described[0][1:])))
-        line = self._note(signature, may_shrink and not is_static)
-        may_shrink = may_shrink and self._writes_prunable(name, inputs)
-        outputs = [self._add(x, lineage and lineage + at, may_shrink, is_static) for at, x in enumerate(tensors)]
-        if id(tensors[0]) in self._weights:  # changed in place, and still the weight
-            del self._values[id(tensors[0])]
-        result = outputs[0] if isinstance(output, Tensor) else tuple(outputs)
-        self.step.entries.append(
-            Entry(name, *described, result, inputs, outputs, signature, line, self._stack.innermost)
-        )
+        given = (*args, *kwargs.values())
+        parts = tuple(map(self._values.get, map(id, given), given))
+        if has_flat_arguments(name) and _FLAT.issuperset(map(type, parts)):  # most ops, and three times as fast
+            inputs, numbers = [part for part in parts if type(part) is Value], None
+            args, kwargs = parts[: len(args)], kwargs and dict(zip(kwargs, parts[len(args) :], strict=True))
+        else:
+            args, kwargs = self._described((args, kwargs), inputs)
+            numbers = numbers_of(name, args, kwargs)
+        outputs = list(map(self._add, output)) if type(output) is list else [self._add(output)]
+        result = tuple(outputs) if type(output) is list else outputs[0]
+        self._append(Entry(name, args, kwargs, result, inputs, outputs), numbers)
 
-    def _writes_prunable(self, name: str, inputs: list[Value]) -> bool:
-        """False for a layer whose outputs stay whole, so that the loss code behind a head needs no check."""
-        if name not in KINDS or self.graph is None or len(inputs) < 2 or not inputs[1].weight:
-            return True
-        axes = self.graph.tensors.get(inputs[1].weight, {})
-        return weight_axes(KINDS[name])[1] in axes or (KINDS[name] == "conv_transpose" and bool(axes))
+    def _append(self, entry: Entry, numbers: Any = None) -> None:
+        self._unsigned.append(entry)
+        self._fingerprint = hash((self._fingerprint, entry.name, numbers, *[value.serial for value in entry.inputs]))
+        if (module := self._familiar.get(self._fingerprint)) is not None:
+            entry.module = module
+            return
+        entry.module = self._running_module() if self._with_modules else ""
+        self._sign_ops()
+        if not self._has_new_op:
+            self._familiar[self._fingerprint] = entry.module
 
-    def _note(self, signature: int | None, matters: bool) -> str:
-        """If the next entry is new, mark it and return the user's line."""
-        if signature is None or not matters or signature in self.known:
-            return ""
-        if not self.step.new:
-            self.on_new_op()
-        self.step.new.append(len(self.step.entries))
-        return current_line()
+    def _running_module(self) -> str:
+        """The path of the innermost one, from Python's stack: wrapping every `forward` would slow every step."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code in self._forwards:
+                module = frame.f_locals.get(frame.f_code.co_varnames[0])
+                if id(module) in self._paths:
+                    return self._paths[id(module)]
+        return ""
+
+    def _sign_ops(self) -> None:
+        for entry in self._unsigned:
+            entry.signature, matters = sign(entry, self.graph)
+            if matters and entry.signature not in self.known:
+                if not self.step.new:
+                    self.on_new_op()
+                self.step.new.append(len(self.step.entries))
+                self._has_new_op, entry.line = True, current_line()
+            self.step.entries.append(entry)
+        self._unsigned.clear()
 
     def _log_failure(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """A failed op gets a name that has no rule, so that a replay reports the pruned groups among its inputs."""
+        self._sign_ops()
         inputs: list[Value] = []
         self._described((args, kwargs), inputs)
         output = Value(self._count, (), torch.float32)
         self._count += 1
-        self.step.failure = Entry(f"{name}, which failed", inputs, {}, output, inputs, [output], None, current_line())
+        self.step.failure = Entry(f"{name}, which failed", inputs, {}, output, inputs, [output], line=current_line())
+
+    def _stack_call(self, stack: PlainStack, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_plain_call = len(args) == 1 and isinstance(args[0], Tensor) and not self.paused
+        if not (is_plain_call and current_function_mode() is self and stack.is_unchanged()):
+            return forward(*args, **kwargs)
+        with without_function_mode():
+            given = self._value(args[0])
+            run = self._stack_runs.get(key := (self._fingerprint, stack, given.serial))
+            if run and run.shape == given.shape:
+                output = forward(*args, **kwargs)
+                self._bind(output, run.output)
+                self._unsigned += run.entries
+                self._fingerprint, self._count = run.fingerprint, run.count
+                return output
+        start = len(self.step.entries) + len(self._unsigned)
+        output = forward(*args, **kwargs)
+        if run is None and not self._has_new_op and (made := self._values.get(id(output))):
+            self._sign_ops()
+            self._stack_runs[key] = _StackRun(
+                given.shape, self.step.entries[start:], made, self._fingerprint, self._count
+            )
+        return output
 
     def _module_call(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.paused:
             return forward(*args, **kwargs)
         with self.pause():
             given = {at: self._value(x) for at, x in addressed({**dict(enumerate(args)), **kwargs})}
-            signature = hash((stable_hash(path), *[value.lineage for value in given.values()]))
-            line = self._note(signature, True)
             output = forward(*args, **kwargs)
-            made = {at: self._add(x, stable_hash(f"{path}{at}"), True) for at, x in addressed(output)}
-        inputs, outputs = list(given.values()), list(made.values())
-        self.step.entries.append(Entry(path, given, {}, made, inputs, outputs, signature, line, is_module=True))
+            made = {at: self._add(x) for at, x in addressed(output)}
+            self._append(Entry(path, given, {}, made, list(given.values()), list(made.values()), is_module=True))
         return output
+
+
+def _code_of_forward(kind: type[nn.Module]) -> Any:
+    forward = inspect.getattr_static(kind, "forward", None)  # TorchScript's raises when it is read from the class
+    return getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None

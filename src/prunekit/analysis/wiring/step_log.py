@@ -1,13 +1,20 @@
 """What is logged of one step."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from prunekit.graph import Graph
 
-class Value(NamedTuple):
-    """Stands for a tensor of the step."""
+# How torch's pruning, weight norm and parametrizations name the tensors from which they compute a weight.
+_PART_OF_WEIGHT = re.compile(r"parametrizations\.(\w+)\..+$|(\w+)_(?:orig|mask|g|v)$")
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """Stands for a tensor of the step. Its lineage and what follows are filled in when its op is signed."""
 
     serial: int
     shape: tuple[int, ...]
@@ -18,25 +25,28 @@ class Value(NamedTuple):
     weight: str = ""  # its state_dict key, if it is one of the model's own
 
 
-class Entry(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One op of the step."""
+
     name: str  # of an op; or the path of a module that is logged whole
     args: Any
     kwargs: Any
     output: Any
     inputs: list[Value]
     outputs: list[Value]
+    module: str = ""  # the innermost one that was running, if the log follows that
     signature: int | None = None  # None for an op that cannot tie channels
     line: str = ""  # the user's, for an op whose signature was new
-    module: str = ""  # the innermost one that was running, if the log follows that
     is_module: bool = False
 
 
 @dataclass
 class StepLog:
-    """Plain data, which can be sent to another rank.
+    """Plain data, which can be sent to another rank. A step that repeats an earlier one has no entries.
 
     Attributes:
-        new: The places in `entries` of the ops that touch prunable channels in a way not seen before.
+        new: The positions in `entries` of the ops that touch prunable channels in a way not seen before.
         results: The serials of the values that the step trains on.
         failure: The last op that raised an error.
     """
@@ -52,3 +62,8 @@ class StepLog:
     def ending_in_failure(self) -> "StepLog":
         assert self.failure is not None
         return StepLog([*self.entries, self.failure], [*self.new, len(self.entries)], {self.failure.output.serial})
+
+
+def traced_key(graph: Graph, key: str) -> str:
+    """The key under which the graph knows a tensor. A weight that was masked after the trace has become several."""
+    return key if key in graph.tensors else _PART_OF_WEIGHT.sub(lambda match: match[1] or match[2], key)
