@@ -1,11 +1,11 @@
-"""Putting generated tables into the docs."""
+"""Putting generated tables into the results page."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from prunekit.utils.files import write_text
 
-DOCS = Path(__file__).parents[1] / "docs"
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 
 
 def markdown_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -14,8 +14,8 @@ def markdown_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def put(page: str | Path, name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in a page of docs/."""
-    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, rest = (DOCS / page).read_text(encoding="utf-8").split(start)
-    write_text(DOCS / page, f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+def put(name: str, text: str, page: Path | None = None) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in the results page."""
+    page, start, end = page or PAGE, f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = page.read_text(encoding="utf-8").split(start)
+    write_text(page, f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")

@@ -1,56 +1,21 @@
-"""Independent answers to compare prunekit with."""
+"""What the tests compare a model with: the shared oracles, and checks of their own."""
 
-import contextlib
 import copy
 
 import torch
+from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
-from tests.removed_channels import SkipRemoved
-
-
-def _filled_copy(dense, plan, value, tensors_of):
-    # The older weight norm keeps a computed tensor, which `deepcopy` refuses.
-    stored = [item for module in dense.modules() for item in vars(module).values() if isinstance(item, torch.Tensor)]
-    twin = copy.deepcopy(dense, {id(tensor): tensor.detach() for tensor in stored if not tensor.is_leaf})
-    tensors = tensors_of(twin)
-    with torch.no_grad():
-        for key, axes in plan.kept.items():
-            for axis, kept in axes.items() if key in tensors and tensors[key].is_floating_point() else ():
-                gone = sorted(set(range(tensors[key].shape[axis])) - set(kept))
-                tensors[key].index_fill_(axis, torch.tensor(gone, device=tensors[key].device), value)
-    return twin
-
-
-def zeroed_twin(dense, plan):
-    """The dense model with every parameter entry that the plan removes set to zero."""
-    return _filled_copy(dense, plan, 0, lambda twin: dict(twin.named_parameters(remove_duplicate=False)))
-
-
-def kept_twin(dense, plan, rescale_heads=False):
-    """The zeroed twin, but that its norms, means and maxima run over the kept channels only. For forward passes.
-
-    `rescale_heads` is for attention that loses channels within its heads and takes its scale from what is left.
-    """
-    twin = _filled_copy(dense, plan, torch.nan, lambda twin: twin.state_dict(keep_vars=True))
-
-    def forward(self, *args, **kwargs):
-        unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with torch.no_grad(), unfused, attention_written_out(), SkipRemoved(rescale_heads):
-            return type(dense).forward(self, *args, **kwargs)
-
-    twin.__class__ = type(type(dense).__name__, (type(dense),), {"forward": forward})
-    return twin
-
-
-def flat(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else []
-    return [tensor for item in items for tensor in flat(item)]
+__all__ = [
+    "assert_equals_twin",
+    "attention_written_out",
+    "flat",
+    "kept_twin",
+    "leftovers",
+    "randomized",
+    "torch_macs",
+    "zeroed_twin",
+]
 
 
 def assert_equals_twin(pruned, dense, plan, x, tolerance=1e-4, twin_of=zeroed_twin):
@@ -59,25 +24,6 @@ def assert_equals_twin(pruned, dense, plan, x, tolerance=1e-4, twin_of=zeroed_tw
         with torch.no_grad():
             actual, expected = (flat(copy.deepcopy(model).train(training)(x)) for model in (pruned, twin))
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-class _NoFastPath(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def attention_written_out():
-    """As matrix products and a softmax, in place of a fused kernel."""
-    with sdpa_kernel(SDPBackend.MATH), _NoFastPath():
-        yield
-
-
-def torch_macs(model, x):
-    """By torch's own counter."""
-    with torch.no_grad(), attention_written_out(), FlopCounterMode(display=False) as counter:
-        copy.deepcopy(model).eval().requires_grad_(False)(x)
-    return counter.get_total_flops() // 2
 
 
 def randomized(model):

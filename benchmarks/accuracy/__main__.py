@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.accuracy import plot, protocol, rows, tables
 from benchmarks.accuracy.pretrained import Flowers, FlowersDinov2, ImageNetSample, ImageNetSampleViT
 from benchmarks.accuracy.problems import Classifier, Detector
+from benchmarks.accuracy.protocol import mapping_over, prepare_process
 from benchmarks.accuracy.store import Store
-from benchmarks.accuracy.workers import mapping_over, prepare_process
 from prunekit.errors import PrunekitError
 from prunekit.utils.files import write_text
 
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(_flag(folder), type=Path, default=default, help=holds)
     parser.add_argument("--runs", type=Path, default=_REPOSITORY / "runs/accuracy", help="where finished runs stay")
     parser.add_argument("--results", type=Path, default=_REPOSITORY / "benchmarks/results", help="where the JSON goes")
-    parser.add_argument("--page", type=Path, default=_REPOSITORY / "docs/accuracy.md", help="the page to fill")
+    parser.add_argument("--page", type=Path, default=_REPOSITORY / "docs/results.md", help="the page to fill")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""A budget in time beside one in FLOPs that takes as long: ResNet-18, no fine-tuning. It fills docs/latency.md."""
+"""A budget in time beside one in FLOPs that takes as long: ResNet-18, no fine-tuning. It fills docs/results.md."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import prunekit
 from benchmarks.accuracy.meters import flops, latencies_ms
 from benchmarks.accuracy.pretrained import ImageNetSample
+from benchmarks.accuracy.protocol import prepare_process
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.training import Method, Run
-from benchmarks.accuracy.workers import prepare_process
 from benchmarks.pages import markdown_table, put
 
 BUDGETS = (0.7, 0.5)
@@ -42,13 +42,13 @@ def compared(store: Store, keep: float) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy.equal_time", description=__doc__)
-    parser.add_argument("--imagenet-sample", type=Path, default=ImageNetSample.root, help="see docs/accuracy.md")
+    parser.add_argument("--imagenet-sample", type=Path, default=ImageNetSample.root, help="see benchmarks/README.md")
     parser.add_argument("--runs", type=Path, default=Path("runs/accuracy"), help="the accuracy benchmark's")
     options = parser.parse_args()
     store = Store(ImageNetSample(options.imagenet_sample), options.runs)
     lines = [line for keep in BUDGETS for line in compared(store, keep)]
     print(table := markdown_table(["Budget", "Time kept", "FLOPs kept", "Top-1", "KL from dense"], lines))
-    put("latency.md", "equal_time", table)
+    put("equal_time", table)
 
 
 if __name__ == "__main__":

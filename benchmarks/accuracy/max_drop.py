@@ -1,4 +1,4 @@
-"""`max_drop=0.01` on the flowers, from the dense ResNet-18 of the accuracy benchmark. It fills docs/methods.md."""
+"""`max_drop=0.01` on the flowers, from the dense ResNet-18 of the accuracy benchmark. It fills docs/results.md."""
 
 import argparse
 import time
@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import prunekit
 from benchmarks.accuracy.meters import flops
 from benchmarks.accuracy.pretrained import Flowers
+from benchmarks.accuracy.protocol import prepare_process
 from benchmarks.accuracy.store import Store
-from benchmarks.accuracy.workers import prepare_process
 from benchmarks.pages import markdown_table, put
 
 LR, VALIDATIONS, SEEDS = 3e-4, 6, (0, 1)
@@ -39,23 +39,23 @@ def pruned(store: Store, seed: int) -> list[str]:
         problem.task(LR, problem.extra_steps, net), problem.loader(problem.extra_steps, 2 * seed + 1), validation
     )
     stages = ", ".join(f"{share:.0%}" for _, share in pruner.history)
-    scores = [f"{problem.score(net, split):.1f}" for split in ("val", "test")]
+    dense = store.tested(store.dense_run(seed))
+    scores = [f"{problem.score(net, split) - dense[split]:+.1f}" for split in ("val", "test")]
     seconds = time.process_time() - start
-    return [f"Seed {seed}", stages, f"{flops(problem, net) / dense_flops:.1%}", *scores, f"{seconds:.0f}"]
+    return [str(seed), stages, f"{flops(problem, net) / dense_flops:.1%}", *scores, f"{seconds:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy.max_drop", description=__doc__)
-    parser.add_argument("--flowers", type=Path, default=Flowers.root, help="see docs/accuracy.md")
+    parser.add_argument("--flowers", type=Path, default=Flowers.root, help="see benchmarks/README.md")
     parser.add_argument("--runs", type=Path, default=Path("runs/accuracy"), help="the accuracy benchmark's")
     options = parser.parse_args()
     store = Store(Flowers(options.flowers), options.runs)
-    dense = store.tested(store.dense_run(0))
-    lines = [["Dense", "", "100%", f"{dense['val']:.1f}", f"{dense['test']:.1f}"]]
+    lines = []
     for seed in SEEDS:
         lines.append(pruned(store, seed))
         print(*lines[-1], sep=" | ", flush=True)
-    put("methods.md", "max_drop", markdown_table(["Model", "Stages", "FLOPs", "Validation", "Test", "CPU s"], lines))
+    put("max_drop", markdown_table(["Seed", "Stages", "FLOPs", "Validation", "Test", "CPU s"], lines))
 
 
 if __name__ == "__main__":

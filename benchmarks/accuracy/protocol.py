@@ -1,6 +1,11 @@
 """From rows to results: search on the validation split with the first seed, then train and test every seed."""
 
-from collections.abc import Callable, Iterable, Sequence
+import logging
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -11,7 +16,7 @@ import torch
 from benchmarks.accuracy.meters import latencies_ms
 from benchmarks.accuracy.store import Record, Store
 from benchmarks.accuracy.training import Method, Run
-from benchmarks.machine import cpu_name
+from prunekit.cost.timing import cpu_name
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 _SIDES = ("reference", "Torch-Pruning", "prunekit")
@@ -126,3 +131,20 @@ def _machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         **{package: version(package) for package in ("torch", "torch-pruning")},
     }
+
+
+def prepare_process() -> None:
+    torch.set_num_threads(1)  # so that results and times do not depend on the number of jobs
+    for package in ("pytorch_lightning", "lightning.pytorch"):
+        logging.getLogger(f"{package}.utilities.rank_zero").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|but have no `val_dataloader`)")
+
+
+@contextmanager
+def mapping_over(jobs: int) -> Iterator[Callable[..., Iterable[Any]]]:
+    """A `map` that keeps so many processes busy."""
+    if jobs == 1:
+        yield map
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), prepare_process) as pool:
+        yield pool.map

@@ -38,7 +38,8 @@ def _classifier_rows(keep: float) -> list[Row]:
     early = {"widen_early": True} if keep == 0.5 else {}
     peers = [_peer("magnitude", **early), _peer("taylor", **early), _peer("taylor", "isomorphic")]
     # With round_to=8 the peer reaches 25% at no ratio: it leaves whole each layer that it would empty.
-    peers += [_peer("magnitude", round_to=8, widen_early=True)] * (keep == 0.5)
+    if keep == 0.5:
+        peers.append(_peer("magnitude", round_to=8, widen_early=True))
     lasso = Method("lasso", {"samples": 1280})
     ours = {
         **_PAIR,

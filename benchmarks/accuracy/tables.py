@@ -1,7 +1,7 @@
-"""The generated parts of docs/accuracy.md, from the results' JSON."""
+"""The accuracy tables of docs/results.md, from the results' JSON."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,6 @@ METRICS = {
     "classifier": "accuracy",
     "detector": "mAP",
 }
-_TOLERANCE = {  # how far below the dense model each budget may fall
-    ("imagenet_vit", 0.7): 4,
-    ("flowers_resnet18", 0.5): 0.5,
-    ("flowers_resnet18", 0.25): 2,
-    ("flowers_dinov2", 0.5): 1.5,
-    ("detector", 0.5): 0.5,
-    ("detector", 0.25): 1.5,
-}
-_LEAST = {("imagenet_resnet18", 0.7): 66, ("imagenet_resnet18", 0.5): 45, ("classifier", 0.5): 90.92}
 
 
 def mean(row: Row, key: str) -> float:
@@ -75,79 +66,9 @@ def scores(results: Results) -> str:
     )
 
 
-def targets(all_results: Iterable[Results]) -> str:
-    lines = []
-    for results in all_results:
-        for keep in sorted({row["keep"] for row in results["rows"]} - {1.0}, reverse=True):
-            case = f"{results['problem']}, {keep:.0%}"
-            lines += [[case, *cells, "yes" if met else "no"] for *cells, met in _comparisons(results, keep)]
-    return markdown_table(["case", "prunekit's row", "against", "difference, points", "target", "met"], lines)
-
-
-def _comparisons(results: Results, keep: float) -> Iterator[tuple[str, str, str, str, bool]]:
-    """prunekit's row is its default, where that was run. Other rows are picked by their mean on validation."""
-    rows = [row for row in results["rows"] if row["keep"] == keep]
-    own, peers = (
-        sorted((row for row in rows if row["side"] == side), key=_preference) for side in ("prunekit", "Torch-Pruning")
-    )
-    if not own:
-        return
-    ours, case = own.pop(), (results["problem"], keep)
-    label = ours["label"]
-    if case in _LEAST:
-        lead = round(mean(ours, "test") - _LEAST[case], 6)
-        yield label, f"a score of {_LEAST[case]}", f"{lead:+.2f}", "at least 0", lead >= 0
-    if case in _TOLERANCE:
-        lead = _lead(ours, _dense(results))
-        yield label, "dense", f"{lead:+.2f}", f"at least -{_TOLERANCE[case]}", lead >= -_TOLERANCE[case]
-    for other in [*peers[-1:], *own[-1:] * (ours["method"]["kind"] == "auto")]:
-        lead, noise = _lead(ours, other), max(spread(row, "test") for row in _on_shared_seeds(ours, other))
-        if other in peers:
-            yield label, other["label"], f"{lead:+.2f}", f"over the spread, {noise:.2f}", lead > noise
-        else:
-            yield label, other["label"], f"{lead:+.2f}", f"at least -{noise:.2f}, the spread", lead >= -noise
-
-
-def _on_shared_seeds(row: Row, other: Row) -> list[Row]:
-    """Both rows, with the seeds that both have. A single dense model stands for every seed."""
-    seeds = len(row["runs"]) if other["method"]["kind"] == "dense" else min(len(row["runs"]), len(other["runs"]))
-    return [{"runs": each["runs"][:seeds]} for each in (row, other)]
-
-
-def _lead(row: Row, other: Row) -> float:
-    ours, theirs = (mean(each, "test") for each in _on_shared_seeds(row, other))
-    return round(ours - theirs, 6)
-
-
-def _preference(row: Row) -> tuple[bool, float]:
-    return row["method"]["kind"] == "auto", mean(row, "val")
-
-
-def choices(all_results: Iterable[Results]) -> str:
-    lines = []
-    for results in all_results:
-        for row in results["rows"]:
-            if len(row["tried"]) > 1 or row["side"] != "reference":
-                method = row["method"]
-                settings = [f"{name}={value}" for name, value in method["options"].items()]
-                settings += [f"{weight:g} x {name}" for name, weight in method["distill"].items()]
-                case = f"{results['problem']}, {row['keep']:.0%}"
-                lines.append(
-                    [
-                        case,
-                        row["label"],
-                        str(len(row["tried"])),
-                        f"{row['lr']:g}" * is_fine_tuned(results),
-                        ", ".join(settings),
-                    ]
-                )
-    return markdown_table(["case", "row", "runs tried", "learning rate", "settings"], lines)
-
-
 def fill(page: Path, all_results: Sequence[Results]) -> None:
-    parts = {results["problem"]: scores(results) for results in all_results}
-    for name, text in {**parts, "targets": targets(all_results), "choices": choices(all_results)}.items():
-        put(page.resolve(), name, text)
+    for results in all_results:
+        put(results["problem"], scores(results), page)
 
 
 def _dense(results: Results) -> Row:
@@ -155,4 +76,6 @@ def _dense(results: Results) -> Row:
 
 
 def _figure(row: Row, key: str) -> str:
-    return f"{mean(row, key):.2f}" + f" ± {spread(row, key):.2f}" * (len(row["runs"]) > 1)
+    if len(row["runs"]) == 1:
+        return f"{mean(row, key):.2f}"
+    return f"{mean(row, key):.2f} ± {spread(row, key):.2f}"

@@ -2,7 +2,9 @@
 
 import copy
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pytorch_lightning as pl
@@ -13,9 +15,28 @@ import prunekit
 from benchmarks.accuracy.meters import flops
 from benchmarks.accuracy.peer import prune_with_peer
 from benchmarks.accuracy.problems import Problem
-from benchmarks.accuracy.terms import make_terms
+from prunekit import Term
+from prunekit.losses import CWDLoss, FeatureMSE, KLDivergence
 
+# The distillation terms that a row can name. Teacher and student are tapped at the same module.
+_TERMS = {
+    # The classifiers'
+    "kl": ("net.{last}", partial(KLDivergence, tau=4)),
+    "layer3_mse": ("net.layer3", FeatureMSE),
+    # The detector's. Its classes do not share a softmax, so its logits are compared over positions.
+    "logits_cwd": ("net.head.classification_head.cls_logits", CWDLoss),
+    "fpn_mse": ("net.backbone.fpn", FeatureMSE),
+}
 _ONE_SHOT = {"auto": prunekit.AutoPruner, "lasso": prunekit.LassoPruner}
+
+
+def make_terms(problem: Problem, weights: Mapping[str, float]) -> list[Term]:
+    terms = []
+    for name, weight in weights.items():
+        path, loss = _TERMS[name]
+        path = path.format(last=problem.output_layers[0])
+        terms.append(Term(student=path, teacher=path, loss=loss(), weight=weight, name=name))
+    return terms
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Prunes models to half their time, times them against the dense ones, and rewrites the table in docs/latency.md.
+"""Prunes models to half their time, times them against the dense ones, and rewrites the table in docs/results.md.
 
     python -m benchmarks.latency [--only MODEL ...] [--runtime RUNTIME]
 
@@ -36,10 +36,9 @@ def table(run: dict[str, Any]) -> str:
             measured.append(f"{found['seconds']:.0f} s in {runtime}")
         elif found:
             kept = [f"{found['ratio']:.3f}", f"{found['low']:.3f} to {found['high']:.3f}"]
-            met = "yes" if 0.45 <= found["ratio"] <= 0.55 else "no"
             costs = [f"{found['flops']:.0%}", f"{found['seconds']:.0f} s"]
-            rows.append([MODELS[model][0], runtime, f"{found['dense_ms']:.1f} ms", *kept, met, *costs])
-    head = ["Model", "Runtime", "Dense", "Time kept", "Spread", "0.45 to 0.55", "FLOPs kept", "Pruning took"]
+            rows.append([MODELS[model][0], runtime, f"{found['dense_ms']:.1f} ms", *kept, *costs])
+    head = ["Model", "Runtime", "Dense", "Time kept", "Spread", "FLOPs kept", "Pruning took"]
     parts = [f"**{run['machine']}.** {run['software']}.", markdown_table(head, rows)]
     if measured:
         parts.append(f"Measuring {MODELS[_MEASURED_ONLY][0]} takes {' and '.join(measured)}.")
@@ -64,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run["results"][f"{model}/{runtime}"] = found
         print(model, runtime, json.dumps(found), flush=True)
         write_text(RESULTS, json.dumps(run, indent=1) + "\n")
-        put("latency.md", "latency", table(run))
+        put("latency", table(run))
     print("\n" + table(run))
 
 

@@ -1,4 +1,4 @@
-"""Measures what pruning and distillation cost, and how fast the pruned model runs, and rewrites docs/speed.md.
+"""Measures what pruning and distillation cost, and how fast the pruned model runs, and rewrites docs/results.md.
 
     python -m benchmarks.speed [--device cuda] [--only NAME ...]
 
@@ -20,13 +20,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.machine import cpu_name
 from benchmarks.speed import inference, memory, one_line, training
 from benchmarks.speed.heap import keep_freed_memory
 from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
 from benchmarks.speed.turns import Result, pooled
-from prunekit.cost.timing import describe
+from prunekit.cost.timing import cpu_name, describe
 from prunekit.utils.files import write_text
 
 RESULTS = Path(__file__).parents[1] / "results"

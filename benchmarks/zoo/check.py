@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 
 import prunekit
 from benchmarks.zoo.models import DETECTORS, build, images, training_arguments
 from benchmarks.zoo.transformer_models import TRANSFORMERS
-from tests.modules import fit
-from tests.oracles import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 
 KEEP, TRANSFORMER_KEEP = 0.7, 0.25
 # By the word that the tables show. A model is compared with the next only if it differs from the one before.
@@ -38,6 +38,12 @@ class Wrapped(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0)  # weights held still, so that the twin is known
 
 
+def fit(module, callbacks, batches, **options):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = pl.Trainer(accelerator="cpu", callbacks=callbacks, max_epochs=1, **quiet, **options)
+    trainer.fit(module, DataLoader(batches, batch_size=None))
+
+
 def by_magnitude(name, model, batch):
     return prunekit.prune(model, batch[:1], keep=KEEP, round_to=1)
 
@@ -49,7 +55,7 @@ def with_defaults(name, model, batch):
 def by_fisher(name, model, batch):
     callback = prunekit.GroupFisherPruningCallback(keep=KEEP, round_to=1, interval=1, end_step=2)
     buffers = {key: buffer.clone() for key, buffer in model.named_buffers()}
-    fit(Wrapped(model), callback, data=[training_arguments(name, batch)] * 2, max_epochs=1)
+    fit(Wrapped(model), [callback], [training_arguments(name, batch)] * 2)
     plan = prunekit.Plan.of(model)
     for key, buffer in model.named_buffers():  # the dense BatchNorm statistics, to compare like with like
         for axis, kept in plan.kept.get(key, {}).items():

@@ -6,7 +6,7 @@ import torch
 from torchvision.models.resnet import BasicBlock, ResNet
 
 import prunekit
-from benchmarks.pages import markdown_table, put
+from benchmarks.pages import markdown_table
 
 
 def row(blocks):
@@ -21,4 +21,3 @@ if __name__ == "__main__":
     row(1)  # the first trace also loads parts of torch
     text = markdown_table(["Layers", "Seconds", "Milliseconds a layer"], [row(blocks) for blocks in (2, 8, 26)])
     print(text)
-    put("models.md", "depth", text)

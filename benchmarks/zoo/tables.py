@@ -1,11 +1,11 @@
-"""The tables of docs/models.md, from the recorded sweeps."""
+"""The recorded sweeps, and the tables of the two that the results page shows."""
 
 import json
 from pathlib import Path
 
 from benchmarks.pages import markdown_table, put
 
-TITLES = {"zoo": "Model", "transformers": "Model", "fisher": "Under Group Fisher", "further": "Further model"}
+HEADER = ["Model", "MACs kept", "Twin", "Seconds"]
 
 
 def results_path(sweep):
@@ -28,7 +28,6 @@ def heads(record):
 
 
 def write():
-    for sweep, title in TITLES.items():
-        header = [title, "MACs kept", "Twin", "Seconds", *["Heads kept"] * (sweep == "transformers")]
-        if rows := [[name, *cells(record), heads(record)][: len(header)] for name, record in read(sweep).items()]:
-            put("models.md", sweep, markdown_table(header, rows))
+    put("zoo", markdown_table(HEADER, [[name, *cells(record)] for name, record in read("zoo").items()]))
+    rows = [[name, *cells(record), heads(record)] for name, record in read("transformers").items()]
+    put("transformers", markdown_table([*HEADER, "Heads kept"], rows))

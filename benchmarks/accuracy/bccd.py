@@ -1,6 +1,6 @@
 """The README's example, beside a dense model with the same steps and a budget in FLOPs. It fills docs/results.md.
 
-    python -m benchmarks.bccd_retinanet --data path/to/bccd [--folder runs/bccd]
+    python -m benchmarks.accuracy.bccd --data path/to/bccd [--folder runs/bccd]
 
 Run it on an idle machine. A fit whose checkpoint is in the folder already is not run again.
 """
@@ -20,17 +20,17 @@ import torch
 import yaml
 
 import prunekit
-from benchmarks.machine import cpu_name
 from benchmarks.pages import markdown_table, put
 from benchmarks.sessions import timed_session
 from prunekit import cli
 from prunekit.commands.recipes import bundled
 from prunekit.commands.shared.loading import load
+from prunekit.cost.timing import cpu_name
 from prunekit.data import VOCDataModule
 from prunekit.tasks.metrics import mean_average_precision
 from prunekit.utils.files import write_text
 
-RESULTS = Path(__file__).parent / "results" / "bccd_retinanet.json"
+RESULTS = Path(__file__).parents[1] / "results" / "bccd_retinanet.json"
 DENSE, PRUNED = "bccd_retinanet", "bccd_retinanet_auto"
 FLOPS_KEEP = 0.25  # about what the budget in time comes to
 LABELS = {
@@ -55,9 +55,8 @@ def checkpoint(name: str) -> Path:
 
 def fit(name: str, data: Path) -> None:
     """The two recipes run as they stand. The other rows change the second one's callbacks alone."""
-    recipe = yaml.safe_load(
-        bundled()[f"{DENSE}.yaml" if name == DENSE else f"{PRUNED}.yaml"].read_text().replace(PRUNED, name)
-    )
+    source = bundled()[f"{DENSE if name == DENSE else PRUNED}.yaml"]
+    recipe = yaml.safe_load(source.read_text(encoding="utf-8").replace(PRUNED, name))
     callbacks = recipe["trainer"]["callbacks"]
     if name == "continued":
         del callbacks[:-1]
@@ -150,7 +149,7 @@ def main() -> None:
     software = f"torch {torch.__version__.split('+')[0]}, onnxruntime {onnxruntime.__version__}"
     results = {"machine": f"{cpu_name()}, {torch.get_num_threads()} threads; {software}", "rows": measure(data)}
     write_text(RESULTS, json.dumps(results, indent=1) + "\n")
-    put("results.md", "bccd", table(results))
+    put("bccd", table(results))
     print(table(results))
 
 

@@ -18,10 +18,9 @@ from benchmarks.accuracy import store as store_module
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.peer import prune_with_peer
 from benchmarks.accuracy.problems import Classifier
-from benchmarks.accuracy.protocol import Row
+from benchmarks.accuracy.protocol import Row, mapping_over
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.training import Method, Run, train
-from benchmarks.accuracy.workers import mapping_over
 from prunekit import count
 from prunekit.tasks.small_models import small_resnet
 
@@ -31,7 +30,7 @@ ROWS = [
     Row("dense", "reference", 1.0, [Method("dense")]),
     Row("ours", "prunekit", 0.5, [Method("fisher", {"interval": 1, "end_step": 2})]),
 ]
-PAGE = "".join(f"kept\n<!-- {name} -->old<!-- /{name} -->\n" for name in ("classifier", "targets", "choices"))
+PAGE = "kept\n<!-- classifier -->old<!-- /classifier -->\nkept\n"
 
 
 @pytest.fixture
@@ -118,12 +117,11 @@ def result_row(label, side, keep, val, tests):
     return {"label": label, "side": side, "keep": keep, "method": method, "lr": 0.1, "tried": [{}], "runs": runs}
 
 
-def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validation(tmp_path):
+def test_the_page_is_filled_from_the_json(tmp_path):
     rows = [
         result_row("dense", "reference", 1.0, 92, [91, 92, 93]),
         result_row("peer", "Torch-Pruning", 0.5, 88, [88, 88.5, 89]),
         result_row("chosen", "prunekit", 0.5, 91, [88, 90, 92]),
-        result_row("lucky", "prunekit", 0.5, 90, [95, 95, 95]),
     ]
     machine = dict.fromkeys(("cpu", "vectors", "threads", "torch", "torch-pruning"), "x")
     results = {"problem": "classifier", "machine": machine, "rows": rows}
@@ -134,9 +132,7 @@ def test_the_page_is_filled_from_the_json_and_the_best_row_is_chosen_on_validati
     assert main(["--only", "docs", "--results", str(tmp_path), "--page", str(page)]) == 0
     text = page.read_text()
     assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
-    assert "| chosen | a score of 90.92 | -0.92 | at least 0 | no |" in text
-    assert "| chosen | peer | +1.50 | over the spread, 2.00 | no |" in text
-    assert (text.count("kept"), text.count("old")) == (3, 0)
+    assert (text.count("kept"), text.count("old")) == (2, 0)
     tables.fill(page, [results])
     assert page.read_text() == text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
@@ -156,7 +152,7 @@ def test_new_rows_join_stored_ones_only_where_the_dense_models_are_the_same():
     assert protocol.merged(stored, other := results([90], *rows)) == other
 
 
-def test_a_row_with_fewer_seeds_is_compared_on_those_seeds():
+def test_a_row_with_fewer_seeds_keeps_the_stored_ones_that_still_hold():
     def results(dense_tests, row):
         return {
             "problem": "detector",
@@ -165,11 +161,6 @@ def test_a_row_with_fewer_seeds_is_compared_on_those_seeds():
         }
 
     stored = results([30, 32, 40], result_row("peer", "Torch-Pruning", 0.5, 1, [20, 21, 22]))
-    text = tables.targets(
-        [protocol.merged(stored, results([30, 32], result_row("ours", "prunekit", 0.5, 1, [30, 31])))]
-    )
-    assert "| ours | dense | -0.50 | at least -0.5 | yes |" in text
-    assert "| ours | peer | +10.00 | over the spread, 0.71 | yes |" in text
     fewer = protocol.merged(stored, results([30], result_row("ours", "prunekit", 0.5, 1, [30])))
     assert [run["test"] for run in fewer["rows"][0]["runs"]] == [30, 32, 40]
     for score, expected in ((20, [20, 21, 22]), (25, [25])):  # a changed score makes the stored seeds stale
@@ -246,4 +237,4 @@ def test_each_pretrained_case_runs_at_a_tiny_size(kind, network, table, tmp_path
     for row in results["rows"]:
         assert row["keep"] - 0.15 < row["runs"][0]["flops"] / dense["flops"] <= row["keep"]
     assert ("KL from dense" in tables.scores(results)) != is_flowers
-    assert "| prunekit Auto" in tables.targets([results])
+    assert "| prunekit Auto" in tables.scores(results)

@@ -52,7 +52,7 @@ def test_an_interrupted_run_continues_and_fills_the_page(monkeypatch):
 
     calls, page = [], Path("speed.md")
     page.write_text("top\n<!-- speed -->\nstale\n<!-- /speed -->\nbottom\n")
-    monkeypatch.setattr(pages, "DOCS", Path())
+    monkeypatch.setattr(pages, "PAGE", page)
     for name, value in {"MEASUREMENTS": {"a": first, "b": second}, "RESULTS": Path("results")}.items():
         monkeypatch.setattr(speed, name, value)
     with pytest.raises(KeyboardInterrupt):
@@ -62,8 +62,8 @@ def test_an_interrupted_run_continues_and_fills_the_page(monkeypatch):
     assert calls == ["first", "second", "second", "second"]
     assert len(json.loads(Path("results/speed-cpu-fp32.json").read_text())["results"]) == 2
     text = page.read_text()
-    assert "| 1.200x | 1.100 to 1.300 | 9 | at most 1.08x | no |" in text
-    assert "| 1.800x | 1.600 to 1.900 | 9 | at least 1.70x | yes, within the spread |" in text
+    assert "| 1.200x | 1.100 to 1.300 | 9 |" in text
+    assert "| 1.800x | 1.600 to 1.900 | 9 |" in text
     assert "No GPU figure has been measured" in text
     assert (text[:4], text[-7:], "stale" in text) == ("top\n", "bottom\n", False)
 

@@ -1,6 +1,6 @@
 """YOLOv8n from scratch on BCCD, pruned to half its FLOPs by recipes/prune_yolo.py, and measured by Ultralytics.
 
-    python -m benchmarks.yolo_bccd --data path/to/bccd [--folder runs/yolo_bccd]
+    python -m benchmarks.accuracy.yolo --data path/to/bccd [--folder runs/yolo_bccd]
 
 A stage whose weights are in the folder already is not run again. The test split is read only for the final table.
 """
@@ -23,13 +23,12 @@ import torch
 import yaml
 
 import prunekit
-from benchmarks.machine import cpu_name
 from benchmarks.pages import markdown_table, put
 from benchmarks.speed.heap import keep_freed_memory
 from prunekit.commands.recipes import bundled
-from prunekit.cost.timing import Spread
+from prunekit.cost.timing import Spread, cpu_name
 
-RESULTS = Path(__file__).parent / "results" / "yolo_bccd.json"
+RESULTS = Path(__file__).parents[1] / "results" / "yolo_bccd.json"
 CLASSES = ["Platelets", "RBC", "WBC"]
 SIZE, DENSE_EPOCHS, PRUNED_EPOCHS = 256, 40, 15
 # Many small steps and mild augmentation converge soonest. The images are all 4:3, so `rect` only drops their padding.
@@ -154,7 +153,7 @@ def main() -> None:
         rows[name]["ms"] = list(spread)
     setting = {"cpu": cpu_name(), "torch": torch.__version__, "onnxruntime": onnxruntime.__version__}
     RESULTS.write_text(json.dumps(setting | rows, indent=1) + "\n")
-    put("guides/ultralytics.md", "bccd", table(rows))
+    put("yolo", table(rows))
     print(table(rows))
 
 

@@ -1,24 +1,28 @@
 from types import SimpleNamespace
 
 import pytest
+import pytorch_lightning as pl
 import torch
+from oracles.twins import flat
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit
 from benchmarks.speed import memory
 from benchmarks.zoo import models as zoo
+from benchmarks.zoo.check import fit
 from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback
-from tests.modules import Classifier, fit, trainer
-from tests.oracles import flat
 
 pytestmark = pytest.mark.slow
 
 
-class AnyModel(Classifier):
+class AnyModel(pl.LightningModule):
     def __init__(self, name):
-        super().__init__(zoo.build(name), lr=1e-5)
-        self.name, self.losses = name, []
+        super().__init__()
+        self.net, self.name, self.losses = zoo.build(name), name, []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-5, momentum=0.9)
 
     def training_step(self, batch, batch_idx):
         outputs = flat(self.net(*zoo.training_arguments(self.name, batch)))
@@ -36,7 +40,7 @@ def test_the_pair_fits_one_model_of_each_family(name):
     callback = AutoPruningCallback(keep=0.8, samples=8, round_to=1)
     batches = [zoo.images(name, module.net, 2) for _ in range(4)]
     # Unclipped, an untrained SSD300 diverges in three steps, with or without the callbacks.
-    fit(module, callback, DistillationCallback(), data=batches, max_steps=3, gradient_clip_val=1.0)
+    fit(module, [callback, DistillationCallback()], batches, max_steps=3, gradient_clip_val=1.0)
     assert 0.7 < prunekit.count(module.net, example).flops / dense <= 0.801
     assert torch.stack(module.losses).isfinite().all()
 
@@ -62,10 +66,11 @@ def test_calibration_takes_the_memory_of_a_training_step(name, batch, size, prec
         device="cpu",
         network=network,
         loader=lambda _: DataLoader(data, batch),
-        trainer=lambda *callbacks: trainer(*callbacks, max_steps=5, precision=precision),
+        trainer=lambda *callbacks: pl.Trainer(
+            accelerator="cpu", callbacks=list(callbacks), max_steps=5, precision=precision, barebones=True
+        ),
     )
     callback = PRUNERS[name]()
     plain, (_, calibrating) = max(memory._peaks(setting, "")), memory._peaks(setting, "", callback)
     assert callback.done
-    print(calibrating / plain, plain)
     assert calibrating <= 1.2 * plain
