@@ -6,7 +6,10 @@ from torch import nn
 
 import prunekit
 from prunekit.program import Program, Result, Step
+from prunekit.pruning.importance import checked_scores
 from prunekit.utils.isolation import exact_float32
+from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import OpMode
 from tests.modules import Residual, dataset
 
 X = dataset(8).tensors[0]
@@ -83,6 +86,44 @@ LENGTHS, ON_DEVICE, FIRST = torch.tensor([3, 2]), X.to("meta"), Result(0, (0,))
 def test_inputs_given_on_the_cpu_beside_others_on_the_device_stay_there(calls, expected):
     program = Program(tuple(Step("", inputs) for inputs in calls))
     assert [tensor.device.type for tensor in program.run(Devices())] == expected
+
+
+class WithoutFloat64(OpMode):
+    """As on MPS, which every tensor stands for until `cpu()` has made it."""
+
+    def __init__(self):
+        super().__init__()
+        self.on_host = []
+
+    def run_op(self, function, name, args, kwargs):
+        output, inputs = function(*args, **kwargs), tensors_in((args, kwargs))
+        if name == "cpu":
+            output = output.clone()
+        if name == "cpu" or (inputs and all(any(x is y for y in self.on_host) for x in inputs)):
+            self.on_host += tensors_in(output)
+        elif any(tensor.dtype == torch.float64 for tensor in tensors_in(output)):
+            raise TypeError(f"{name} made float64 on the device")
+        return output
+
+
+@pytest.mark.parametrize("margin", [3, 30], ids=["unsure", "saturated"])
+def test_automatic_terms_need_no_float64_on_the_device(margin):
+    net, x, y = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.eye(4), torch.arange(4)
+    net[0].weight.data = margin * torch.eye(4)
+    with WithoutFloat64(), prunekit.Distiller(net) as distiller:
+        for _ in range(2):
+            with distiller.watch():
+                loss = 7 * nn.functional.cross_entropy(net(x), y)
+            distiller.losses(loss)
+    assert distiller.terms[0].weight == pytest.approx(7, rel=0.01)
+
+
+def test_a_users_importance_is_read_without_float64_on_the_device():
+    net = Residual()
+    analysis = prunekit.trace(net, X)
+    with WithoutFloat64():
+        scores = checked_scores(lambda _, analysis: torch.ones(len(analysis.alive)), net, analysis)
+    assert (scores == 1).all()
 
 
 def precisions():

@@ -11,9 +11,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.detection import FasterRCNN
 
+import prunekit
 from prunekit import Distiller, PrunekitError, PrunekitWarning, Tap
 from prunekit.losses import KLDivergence, RelativeMSE, SigmoidKLDivergence
-from prunekit.surgery import shrink
+from prunekit.surgery import apply_cut, shrink
 from prunekit.surgery.cut import Cut
 from prunekit.tasks.small_models import small_resnet, small_ssd
 from tests.distill.support import Net, assert_clean, seeded
@@ -294,6 +295,38 @@ def test_a_cut_before_the_first_step_is_followed():
             losses = distiller.losses(loss)
     expected = distiller.terms[1].weight * RelativeMSE()(student[0].a(X), distiller.teacher[0].a(X)[:, [1, 4, 5]])
     torch.testing.assert_close(losses["distill_0.a"], expected)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("teacher", ["default", "given"])
+def test_a_student_that_is_cut_before_its_first_step_gets_the_dense_ones_terms(teacher, resumes):
+    def trained():
+        return confident(resnet().eval(), 6)
+
+    def options():
+        return {"teacher": trained()} if teacher == "given" else {}
+
+    student, expected = trained(), choose(trained(), **options())[0].terms
+    distiller = Distiller(student, **options())
+    analysis = prunekit.trace(student, X)
+    alive = analysis.alive.copy()
+    for group in analysis.groups[:-1]:
+        alive[group.first : group.first + group.size // 2] = False
+    apply_cut(student, cut := analysis.graph.cut(analysis.alive, alive))
+    student.fc.weight.data.zero_()  # it knows nothing now, and its teacher does
+    distiller.follow(cut)
+    if resumes:
+        torch.save(distiller.state_dict(), "state.pt")
+        distiller = Distiller(student, state=torch.load("state.pt"), unpruned=resnet(), **options())
+    with distiller:
+        for _ in range(2):
+            with distiller.watch():
+                loss = classify(student)
+            losses = distiller.losses(loss)
+    assert [term.student for term in distiller.terms] == [term.student for term in expected]
+    assert [term.weight for term in distiller.terms] == pytest.approx([term.weight for term in expected], rel=0.01)
+    target = trained()[:-3](X)[:, prunekit.Plan.of(student).kept["fc.weight"][1]]
+    torch.testing.assert_close(losses["distill_layer3"], expected[-1].weight * RelativeMSE()(student[:-3](X), target))
 
 
 def test_a_checkpoint_can_name_only_the_known_losses():

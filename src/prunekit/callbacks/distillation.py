@@ -12,11 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.pruning import PruningCallback
+from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill import Delivery, Distiller, Term
-from prunekit.distill.alignment.connector_axes import term_modules
-from prunekit.distill.teacher import load_resized
+from prunekit.distill.alignment import term_modules
 from prunekit.distill.terms import check_terms
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
@@ -183,7 +183,7 @@ class DistillationCallback(PrunekitCallback):
             isinstance(value, Tensor) and not is_lazy(value) and today[key].shape != value.shape
             for key, value in dense.items()
         ):
-            load_resized(modules, dense, "connectors")
+            load_state(modules, dense, source="The first set of connectors")
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

@@ -24,7 +24,8 @@ from prunekit.errors import ConfigError, escape_controls
 from prunekit.graph import Group
 from prunekit.graph.reasons import RISK
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.resources import Resource, as_resource
+from prunekit.pruning.latency import as_resource
+from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import release_held_groups
 from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned

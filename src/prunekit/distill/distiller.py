@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
-from prunekit.distill.automatic import Choice, TermSearch
+from prunekit.distill.automatic import TermChoice, TermSearch
 from prunekit.distill.step_recording import StepRecording
-from prunekit.distill.teacher import load_teacher, make_teacher, placement
+from prunekit.distill.teacher.making import device_and_dtype, make_teacher
 from prunekit.distill.term_losses import TermLosses
 from prunekit.distill.terms import Delivery, Term, check_terms
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
@@ -74,19 +75,21 @@ class Distiller:
                     "To distil from the dense model, give its file as teacher_checkpoint."
                 )
         self._hooks: ExitStack | None = None
-        self._choice: Choice | None = None
+        self._choice: TermChoice | None = None
         self._steps = 0
         self._warned: set[str] = set()
         if state and state.get("choice"):
-            self._use_choice(Choice.from_state(state["choice"]))
+            self._use_choice(TermChoice.from_state(state["choice"]))
         else:
             self._use(list(terms or ()), deliveries)
-        self._place()
+        self._move_to_student()
         if state:
             self._losses.load_state_dict(state)
             if self.teacher is not None and self.saves_teacher:
-                plan = state.get("teacher_plan")
-                load_teacher(self.teacher, state["teacher"], Plan.from_dict(plan) if plan else None)
+                plan = Plan.from_dict(state["teacher_plan"]) if state.get("teacher_plan") else None
+                load_state(self.teacher, state["teacher"], plan, source="The checkpoint's teacher")
+            if isinstance(self._recording, TermSearch) and "search" in state:
+                self._recording.load_state_dict(state["search"])
 
     def _use(self, terms: list[Term], deliveries: Sequence[Delivery]) -> None:
         self._losses = TermLosses(self.student, terms, deliveries)
@@ -109,7 +112,7 @@ class Distiller:
                 teacher_step=self._teacher_step,
             )
 
-    def _use_choice(self, choice: Choice) -> None:
+    def _use_choice(self, choice: TermChoice) -> None:
         self._choice = choice
         if choice.repeats_step:
             self._teacher_forward = self._teacher_forward or self._teacher_step
@@ -175,7 +178,9 @@ class Distiller:
 
     def warn_of_idle_terms(self) -> None:
         """Warn, once each, of the terms that have taught the student nothing. `losses` does so after ten steps."""
-        for name, reason in self._losses.idle_terms().items() if self._steps and self._ranks.rank == 0 else ():
+        if not self._steps or self._ranks.rank != 0:
+            return
+        for name, reason in self._losses.idle_terms().items():
             if name not in self._warned:
                 self._warned.add(name)
                 warn(f"The distillation term {name!r} {reason}")
@@ -215,14 +220,14 @@ class Distiller:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _place(self) -> None:
-        self._device, dtype = placement(self.student)
+    def _move_to_student(self) -> None:
+        self._device, dtype = device_and_dtype(self.student)
         for module in (self.modules, self.teacher):
             if module is not None:
                 module.to(self._device, dtype)
 
     def _attach(self, recording: StepRecording) -> None:
-        self._place()
+        self._move_to_student()
         self.modules.train()
         with ExitStack() as hooks:
             if is_compiled(self.student) or is_compiled(recording.teacher.network):
@@ -244,6 +249,8 @@ class Distiller:
             state["teacher_plan"] = plan.to_dict()  # a pruned attention's number of heads is in no tensor
         if self._is_automatic:
             state["choice"] = self._choice and self._choice.to_state()
+        if isinstance(self._recording, TermSearch):
+            state["search"] = self._recording.state_dict()
         return state
 
     def _check(self, state: Mapping[str, Any], names: list[str]) -> None:

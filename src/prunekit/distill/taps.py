@@ -17,11 +17,11 @@ from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.utils.nested import Address, addressed
 from prunekit.utils.torch_compat import in_autograd_function, in_backward, uncompiled, version_of
 
-Place = tuple[int, Address]  # which call of a module, and where in its input or output
+Location = tuple[int, Address]  # which call of a module, and where in its input or output
 
 
 class Feature(NamedTuple):
-    place: Place
+    location: Location
     tensor: Tensor
 
 
@@ -151,7 +151,7 @@ class Taps:
                 f"No gradient can reach {tap}: it is inside reentrant activation checkpointing or another "
                 "autograd.Function. Pass use_reentrant=False to checkpoint(), or tap the block's output."
             )
-        return Feature(feature.place, original)
+        return Feature(feature.location, original)
 
     def _deliver(self, tap: Tap, value: Any, new: Any) -> Any:
         if tap.input and not tap.address:

@@ -14,7 +14,7 @@ from prunekit.utils.options import check_choice
 
 @dataclass(frozen=True)
 class Tap:
-    """A place in a network.
+    """A module's input or output, which a term or a delivery reads.
 
     Args:
         path: A module's path, or "" for the network itself.
@@ -106,8 +106,8 @@ class Delivery:
             raise ConfigError("A delivery happens before the last call is known: count its calls from 0.")
 
 
-def as_tap(place: str | Tap) -> Tap:
-    return place if isinstance(place, Tap) else Tap(place)
+def as_tap(given: str | Tap) -> Tap:
+    return given if isinstance(given, Tap) else Tap(given)
 
 
 def check_terms(terms: Sequence[Term] | None, deliveries: Sequence[Delivery]) -> list[str]:

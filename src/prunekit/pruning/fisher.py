@@ -6,15 +6,18 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunekit.analysis import Analysis
 from prunekit.cost.widths import RESOURCES
-from prunekit.errors import ConfigError, warn
+from prunekit.errors import ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
+from prunekit.pruning.allocation import lowest_few, lowest_until
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.fisher_selection import PATIENCE, FisherSelection
-from prunekit.pruning.importance.gradient_taps import Taps, gradient_taps, likely_layer_owners
+from prunekit.pruning.importance.fisher import FisherScores
+from prunekit.pruning.importance.gradient_taps import GradientTaps, gradient_taps, likely_layer_owners
 from prunekit.pruning.pruner import Pruner
 from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.repair import repair
@@ -27,6 +30,7 @@ from prunekit.utils.ranks import Ranks
 NORMALIZERS = (*RESOURCES, "none")
 _PATIENCE_WITH_SCALER = 30  # a new GradScaler overflows until it has halved its scale often enough
 _REPAIR_BATCHES = 8  # on each rank, at each event
+_PATIENCE = 10  # how many non-finite batches in a row end the run
 
 
 class GroupFisherPruner(Pruner):
@@ -67,7 +71,7 @@ class GroupFisherPruner(Pruner):
         self.schedule, self.normalize = Schedule(interval, start_step, end_step, channels_per_event), normalize
         self.repair = repair
         self._hooks = ExitStack()
-        self._taps: Taps | None = None
+        self._taps: GradientTaps | None = None
         self._tapped: set[str] = set()
         if model is not None and end_step is None and channels_per_event is None:
             raise ConfigError("Without a Trainer the run's length is not known. Give end_step or channels_per_event.")
@@ -115,7 +119,7 @@ class GroupFisherPruner(Pruner):
             super().prepare()
             self._run_schedule.check_pace(self.analysis, self.budget, self.run.total_steps)
             self.selection = FisherSelection(self.analysis, self.budget, self._run_schedule, self.normalize, device)
-        self.selection.patience = _PATIENCE_WITH_SCALER if self.run.may_scale_loss else PATIENCE
+        self.selection.patience = _PATIENCE_WITH_SCALER if self.run.may_scale_loss else _PATIENCE
 
     def is_scoring(self, step: int) -> bool:
         return not self.done and step >= self._run_schedule.start_step
@@ -204,3 +208,65 @@ class GroupFisherPruner(Pruner):
             self.selection = FisherSelection(self.analysis, self.budget, self._run_schedule, self.normalize, cpu)
             self.selection.last_event = state["last_event"]
             self.selection.scores.sums, self.selection.scores.bad_batches = state["scores"], state["bad_batches"]
+
+
+class FisherSelection:
+    """Decides, at each event of a schedule, which units go."""
+
+    def __init__(
+        self, analysis: Analysis, budget: Budget, schedule: Schedule, normalize: str, device: torch.device
+    ) -> None:
+        self.analysis, self.budget, self.schedule, self.normalize = analysis, budget, schedule, normalize
+        self.scores = FisherScores(analysis, device)
+        self.last_event = schedule.start_step
+        self.patience = _PATIENCE
+
+    def tapped_modules(self) -> set[str]:
+        return {layer.module for layer in self.scores.layers.values()}
+
+    def priorities(self, step: int, ranks: Ranks) -> np.ndarray | None:
+        """Each unit's priority at this event, or None if nothing is to go yet."""
+        left_out, _, longest = self.scores.bad_batches
+        totals = torch.cat([self.scores.sums, torch.stack([left_out, (longest >= self.patience).float()])])
+        ranks.add_up(totals)
+        *_, left_out_count, is_hopeless = values = totals.cpu().numpy().astype(float)
+        if is_hopeless:
+            raise TrainingError(
+                f"By step {step}, {self.patience} batches in a row gave NaN or infinite gradients, so channels cannot "
+                "be scored. Lower the learning rate, or check the data and the loss."
+            )
+        if left_out_count:
+            warn(f"{left_out_count:.0f} batch(es) with NaN or infinite gradients were left out of the Fisher scores.")
+        fisher = values[:-2]
+        if not fisher[1:].any():
+            if left_out_count or step < (self.schedule.end_step or math.inf):
+                return None
+            warn(
+                f"By end_step ({step}) every gradient was zero, so the budget is met by cutting all groups alike, "
+                "without scores. Check that the loss depends on the network."
+            )
+        return self._priority(fisher)
+
+    def lowest(self, priority: np.ndarray, step: int) -> Units:
+        """The units that go at this event."""
+        if self.schedule.channels_per_event:
+            return lowest_few(self.analysis, self.budget, priority, self.schedule.channels_per_event)
+        target = self.schedule.target(step, self.analysis.share(self.budget.resource), self.budget.keep)
+        return lowest_until(self.analysis, self.budget, priority, target)
+
+    def _priority(self, fisher: np.ndarray) -> np.ndarray:
+        analysis, group_of = self.analysis, self.analysis.graph.group_of
+        counts = analysis.counts()
+        savings = np.ones(len(counts)) if self.normalize == "none" else analysis.costs[self.normalize].savings(counts)
+        priority = fisher / np.append(np.maximum(savings, 1), 1)[group_of]
+        # No evidence is not evidence of worthlessness: such a group stays whole unless the budget needs it.
+        has_evidence = np.bincount(group_of, fisher)[:-1] > 0
+        lowest = self.budget.floors(analysis)
+        is_needed = not self.budget.is_met(analysis, np.where(has_evidence, lowest, counts))
+        scored = priority[analysis.alive & np.append(has_evidence & (lowest < counts), False)[group_of]]
+        for group_index in np.flatnonzero(~has_evidence):
+            group = analysis.groups[group_index]
+            is_unrounded = counts[group_index] < group.size and counts[group_index] % group.stride(self.budget.round_to)
+            typical = np.quantile(scored if len(scored) else [0.0, 1.0], np.linspace(1, 0, group.size))
+            priority[group.units] = typical if is_needed or is_unrounded else np.inf
+        return priority

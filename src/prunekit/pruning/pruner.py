@@ -19,8 +19,9 @@ from prunekit.graph.groups import Units
 from prunekit.program import Program
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.latency import as_resource
 from prunekit.pruning.reconstruction import Repair
-from prunekit.pruning.resources import Resource, as_resource
+from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.pruning.run import Run
 from prunekit.surgery import apply_cut

@@ -7,9 +7,7 @@ import numpy as np
 from torch import nn
 
 from prunekit.analysis import Analysis
-from prunekit.cost.widths import RESOURCES
 from prunekit.pruning.budget import Budget
-from prunekit.utils.options import check_choice
 
 CostFunction = Callable[[np.ndarray], float]
 
@@ -46,15 +44,3 @@ class Resource:
     def correct(self, model: nn.Module, analysis: Analysis, measurements: Any, counts: np.ndarray, keep: float) -> Any:
         """Check `counts`, which meet `keep` by `cost_function`. Returns better measurements, or None."""
         return None
-
-
-def as_resource(resource: str | Resource) -> Resource | None:
-    """The object behind the option; None for what every analysis counts."""
-    if isinstance(resource, Resource):
-        return resource
-    check_choice("resource", resource, (*RESOURCES, "latency"))
-    if resource == "latency":
-        from prunekit.pruning.latency import Latency  # which subclasses Resource
-
-        return Latency()
-    return None

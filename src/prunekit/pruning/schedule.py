@@ -77,10 +77,10 @@ class Schedule:
         per_event = savings * np.ceil(self.channels_per_event / widths)
         events = (total - self.start_step) // self.interval
         can_save = 0.0
-        for place in np.argsort(-per_event):
-            if savings[place] > 0:
-                used = min(events, (counts[place] - lowest[place]) * savings[place] / per_event[place])
-                can_save, events = can_save + used * per_event[place], events - used
+        for index in np.argsort(-per_event):
+            if savings[index] > 0:
+                used = min(events, (counts[index] - lowest[index]) * savings[index] / per_event[index])
+                can_save, events = can_save + used * per_event[index], events - used
         reach = analysis.share(budget.resource) * (1 - can_save / analysis.costs[budget.resource](counts))
         if reach > budget.keep + 1e-9:
             raise ConfigError(

@@ -6,8 +6,8 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from prunekit.checkpoint import load_state
 from prunekit.distill import Distiller
-from prunekit.distill.teacher import load_resized
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.added_loss import AddedLoss
 from prunekit.trainer.distillation_ranks import average_gradients, broadcast, unshare
@@ -39,7 +39,7 @@ class DistillationRun:
     def start_training(self, trainer: pl.Trainer) -> None:
         if self._teacher_is_provisional and self.distiller.teacher is not None:
             # The module's own `on_fit_start` comes after the callbacks', and may have loaded weights.
-            load_resized(self.distiller.teacher, self.distiller.student.state_dict(), "layers")
+            load_state(self.distiller.teacher, self.distiller.student.state_dict(), source="The student")
         self._teacher_is_provisional = False
         self._join_optimizer(trainer)
 
@@ -64,7 +64,7 @@ class DistillationRun:
         if start_step and distiller.saves_teacher and distiller.teacher is not None and not distiller.terms:
             self._loss.is_paused = step < start_step
             if not self._loss.is_paused:
-                load_resized(distiller.teacher, distiller.student.state_dict(), "layers")
+                load_state(distiller.teacher, distiller.student.state_dict(), source="The student")
 
     def start_batch(self, *, detached: bool) -> None:
         self._loss.is_detached, self._trains_modules = detached, not detached

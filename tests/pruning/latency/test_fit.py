@@ -1,5 +1,6 @@
 import copy
 import io
+import json
 
 import jsonargparse
 import pytest
@@ -79,7 +80,7 @@ def reloaded(program):
 
 
 def test_a_recorded_step_survives_a_weights_only_checkpoint():
-    net, x = nn.Sequential(nn.Linear(4, 8)), torch.rand(3, 4)
+    net, x = nn.Sequential(nn.Linear(4, 8)), torch.zeros(3, 4)
     steps = (
         Step("0", (x,)),
         Step(torch.Tensor.__getitem__, (Result(0, ()), (..., slice(None, 4)))),
@@ -95,6 +96,58 @@ def test_a_checkpoint_holds_the_shape_of_an_image_and_not_the_image():
     [stored] = reloaded(Program.of([image])).steps[0].args[0]
     assert stored.shape == image.shape
     assert abs(torch.corrcoef(torch.stack([stored.flatten(), image.flatten()]))[0, 1]) < 0.2
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.hidden, self.out = nn.Embedding(9000, 64), nn.Linear(64, 512), nn.Linear(512, 4)
+
+    def forward(self, ids):
+        return self.out(self.hidden(self.embed(ids)).relu().mean(1))
+
+
+def numbers_in(value):
+    if isinstance(value, torch.Tensor):
+        return set(value.flatten().tolist())
+    if isinstance(value, dict):
+        value = list(value.values())
+    return set().union(*map(numbers_in, value)) if isinstance(value, list | tuple) else {value}
+
+
+@pytest.mark.parametrize(
+    ("net", "rows"),
+    [
+        (lambda: nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 4)), torch.rand(4, 64) + 3),
+        (Tokens, torch.randint(5000, 9000, (4, 12))),
+    ],
+    ids=["table", "token ids"],
+)
+def test_checkpoint_and_cache_hold_no_sample_and_the_run_resumes(clock, tmp_path, net, rows):
+    clock.unprofiled, data = lambda net: 0, [(rows, torch.arange(4))] * 8
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
+    fit(Classifier(net(), lr=0), fisher(), saver, data=data, max_steps=8)
+    states = torch.load(tmp_path / "step=4.ckpt", weights_only=True)["callbacks"]
+    (state,) = (state for key, state in states.items() if "Fisher" in key)
+    cached = [json.loads(file.read_text()) for file in (tmp_path / "cache").rglob("*.json")]
+    assert cached
+    assert not numbers_in([state, cached]) & numbers_in(rows)
+    assert str(tmp_path) not in repr([state, cached])
+    fit(Classifier(net(), lr=0), resumed := fisher(), data=data, max_steps=8, ckpt_path=tmp_path / "step=4.ckpt")
+    assert resumed.done
+
+
+def test_a_checkpoint_holds_the_form_of_python_values_and_not_their_content():
+    given = {"texts": ["Ann"], "file": "/home/ann/1.wav", "ids": [[7, 8, 9, 5, 6]], "age": 37.0}
+    given |= {"mode": "fast", "size": (24, 32), "lengths": torch.tensor([9]), "mask": torch.tensor([[True, False]])}
+    stored = reloaded(Program.of(given)).steps[0].kwargs
+    assert (stored.pop("lengths").tolist(), stored.pop("mask").tolist()) == ([8], [[True, True]])
+    assert stored == {"texts": ["xxx"], "file": "x" * 15, "ids": [[1] * 5], "age": 64, "mode": "fast", "size": (24, 32)}
+
+
+def test_a_batch_on_the_second_axis_is_grown_there():
+    grown = inputs.batched(Program((Step("", (torch.rand(5, 2, 3),)),), samples=2), nn.GRU(3, 4), 7)
+    assert (grown.input_shapes(), grown.samples) == ([[5, 7, 3]], 7)
 
 
 def test_yaml_builds_a_latency_budget():

@@ -60,8 +60,8 @@ class AttributeSearch:
 
     def _heads(self, units: Units) -> int:
         """How many heads the group of these units has; 0 unless there is one such group."""
-        places = self.graph.groups_in(units)
-        return self.graph.groups[places[0]].heads if len(places) == 1 else 0
+        group_indices = self.graph.groups_in(units)
+        return self.graph.groups[group_indices[0]].heads if len(group_indices) == 1 else 0
 
     def _first_guess(self, module: nn.Module, name: str, options: dict[Source, Units], splits: bool) -> Source | None:
         attribute = uses.attribute_of(name)
@@ -80,26 +80,26 @@ class AttributeSearch:
         followed = {key: number.options[number.follows] for key, number in self._numbers.items() if number.follows}
         self.graph.attributes = {**self._buffers, **followed}
 
-    def mend(self, place: int, passes: Callable[[], bool]) -> bool:
-        """Look for the fewest changes to what follows the group at `place` with which its cut `passes`."""
-        candidates = self._changes_for(place)
+    def mend(self, group_index: int, passes: Callable[[], bool]) -> bool:
+        """Look for the fewest changes to what follows the group at `group_index` with which its cut `passes`."""
+        candidates = self._changes_for(group_index)
         for count in range(1, _MOST_CHANGES + 1):
             for changes in combinations(candidates, count):
-                if changes not in self._failed and self._attempt(dict(changes), place, passes):
+                if changes not in self._failed and self._attempt(dict(changes), group_index, passes):
                     self.changes += 1
                     return True
                 self._failed.add(changes)
         return False
 
-    def _changes_for(self, place: int) -> list[Change]:
+    def _changes_for(self, group_index: int) -> list[Change]:
         changes: dict[Kind, Source | None] = {}
         for _, number in sorted(self._numbers.items(), key=lambda item: _unlikeliness(item[0])):
-            held = [source for source, units in number.options.items() if place in self.graph.groups_in(units)]
+            held = [source for source, units in number.options.items() if group_index in self.graph.groups_in(units)]
             if held and number.is_read and not number.is_proven:
                 changes.setdefault(number.kind, None if number.follows in held else held[0])
         return list(changes.items())[:_MOST_KINDS]
 
-    def _attempt(self, changes: dict[Kind, Source | None], place: int, passes: Callable[[], bool]) -> bool:
+    def _attempt(self, changes: dict[Kind, Source | None], group_index: int, passes: Callable[[], bool]) -> bool:
         numbers = [number for number in self._numbers.values() if number.kind in changes and not number.is_proven]
         before = [number.follows for number in numbers]
         for number in numbers:
@@ -108,7 +108,7 @@ class AttributeSearch:
         self._write()
         if passes():
             for number in numbers:
-                number.is_proven = any(place in self.graph.groups_in(units) for units in number.options.values())
+                number.is_proven = any(group_index in self.graph.groups_in(units) for units in number.options.values())
             return True
         for number, source in zip(numbers, before, strict=True):
             number.follows = source

@@ -104,9 +104,9 @@ def _channel_affine_only(x: Tensor, args: Sequence[Any], kwargs: dict[str, Any])
 def _copy_surviving(value: Tensor, dense_value: Tensor, dense: Tensor, shape: Sequence[int], reduced: set[int]) -> None:
     """A weight may have lost filters as well as inputs. Its twin, `dense`, has zeros there."""
     remaining = [axis for axis in range(dense.ndim) if value.ndim == dense.ndim or axis not in reduced]
-    for place, axis in enumerate(remaining):
+    for position, axis in enumerate(remaining):
         if axis not in reduced and dense.shape[axis] != shape[axis]:
             survives = dense.movedim(axis, 0).flatten(1).any(dim=1)
-            dense_value = dense_value.index_select(place, survives.nonzero()[:, 0])
+            dense_value = dense_value.index_select(position, survives.nonzero()[:, 0])
     if dense_value.shape == value.shape:
         value.copy_(dense_value)

@@ -5,9 +5,10 @@ alike in both, a signal that dies in an untrained network can be revived, and a 
 """
 
 import contextlib
+import functools
 import math
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.analysis.rehearsal.neutral_ops import SKIPPED, STAND_INS, TwinStatistics
-from prunekit.analysis.rehearsal.twin import Masks, zero_removed
 from prunekit.graph import Graph
 from prunekit.graph.layers import LayerCall
 from prunekit.graph.multihead import sees_into_attention
@@ -25,6 +25,7 @@ from prunekit.graph.reasons import REHEARSAL, FreezeReason
 from prunekit.graph.recurrent import unrolled
 from prunekit.program import Program
 from prunekit.surgery import apply_cut
+from prunekit.surgery.cut import KeptAxes
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.failures import raise_machine_failure
@@ -33,10 +34,17 @@ from prunekit.utils.isolation import exact_float32, isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.ops import SIZED_RESHAPES, OpMode
+from prunekit.utils.torch_compat import put_tensor
 from prunekit.utils.user_code import line_of
+
+Masks = Mapping[Tensor, Callable[[Tensor], Tensor]]
+
+_LARGE = 2**14  # elements
 
 
 class Route(NamedTuple):
+    """A program with its mode, training or eval, as it is rehearsed."""
+
     program: Program
     training: bool
     seed: int = 0
@@ -46,13 +54,17 @@ class Route(NamedTuple):
 
 @dataclass
 class Failure:
+    """Why and where a trial went wrong."""
+
     reason: FreezeReason
     route: Route
     weights: list[str]  # of the layers just before and after the fault
     layers_run: int  # up to and including those
 
 
-class _Step(NamedTuple):
+class _LayerResult(NamedTuple):
+    """What one layer call gave in the twin."""
+
     weight: str
     output: Tensor
     scale: float
@@ -79,12 +91,12 @@ def try_cut(
         expected = None
         try:
             expected = _run(twin, route, recording, masks)
-            if not _same_outputs(_run(shrunk, route, replay, {}), expected) or replay.position < len(recording.steps):
+            if not _same_outputs(_run(shrunk, route, replay, {}), expected) or replay.position < len(recording.results):
                 raise _Mismatch("the model's outputs change")
         except (Exception, _Mismatch) as error:
             raise_machine_failure(error)
-            position = len(recording.steps) if expected is None else replay.position  # the twin may fail too
-            near = recording.steps[max(0, position - 1) : position + 1]
+            position = len(recording.results) if expected is None else replay.position  # the twin may fail too
+            near = recording.results[max(0, position - 1) : position + 1]
             return Failure(_describe(error), route, [step.weight for step in near], position + 1)
     return None
 
@@ -124,6 +136,8 @@ def _same_outputs(actual: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 class _LayerMode(OpMode):
+    """Runs a model with the neutral ops, and shows each layer's result to the subclass."""
+
     after_statistic: Callable[..., Any]
     narrows_heads = False
 
@@ -153,11 +167,13 @@ class _LayerMode(OpMode):
 
 
 class _Recording(_LayerMode):
+    """The twin's run."""
+
     def __init__(self, twin: nn.Module, cut_keys: Container[str], most_layers: float) -> None:
         super().__init__()
         self.most_layers = most_layers
         self._cut_keys, self._is_past_cut = cut_keys, False
-        self.steps: list[_Step] = []
+        self.results: list[_LayerResult] = []
         self.statistics = TwinStatistics()
         self.after_statistic = self.statistics.record
         self.reshapes: list[tuple[torch.Size, torch.Size]] = []
@@ -169,10 +185,10 @@ class _Recording(_LayerMode):
         key = self._keys.get(id(call.weight), "")
         self._is_past_cut |= not key or key in self._cut_keys
         if self._is_past_cut:
-            self.steps.append(_Step(key, output, scale, _surviving_outputs(call)))
+            self.results.append(_LayerResult(key, output, scale, _surviving_outputs(call)))
         else:  # a frozen backbone's activations would take more memory than its training does
-            self.steps.append(_Step(key, _sample(output), scale, None))
-        if len(self.steps) >= self.most_layers:
+            self.results.append(_LayerResult(key, _sample(output), scale, None))
+        if len(self.results) >= self.most_layers:
             raise StopForward
         return output * scale
 
@@ -194,9 +210,11 @@ def _surviving_outputs(call: LayerCall) -> Tensor:
 
 
 class _Replay(_LayerMode):
+    """The shrunk copy's run, which must match a recording."""
+
     def __init__(self, recording: _Recording) -> None:
         super().__init__()
-        self.steps, self.most_layers, self.position = recording.steps, recording.most_layers, 0
+        self.results, self.most_layers, self.position = recording.results, recording.most_layers, 0
         self._reshapes = iter(recording.reshapes)
         self.after_statistic = recording.statistics.replay
 
@@ -207,9 +225,9 @@ class _Replay(_LayerMode):
             raise _Mismatch("a reshape changes more axes than its input does")
 
     def after_layer(self, call: LayerCall, output: Tensor) -> Tensor:
-        if self.position == len(self.steps):
+        if self.position == len(self.results):
             raise _Mismatch("other layers run")
-        weight, expected, scale, kept = self.steps[self.position]
+        weight, expected, scale, kept = self.results[self.position]
         if kept is not None and expected.shape != output.shape and expected.ndim == output.ndim:
             expected = expected.index_select(call.channel_axis, kept)
         if not _close(_sample(output) if kept is None else output, expected):
@@ -218,3 +236,32 @@ class _Replay(_LayerMode):
         if self.position >= self.most_layers:
             raise StopForward
         return (output if kept is None else output.copy_(expected)).mul_(scale)
+
+
+def zero_removed(model: nn.Module, kept: Mapping[str, KeptAxes], layer_weights: Container[str]) -> Masks:
+    """Replace the small tensors of a copy. Returns the masks of the large ones, for `computed_weights` to apply."""
+    slots = named_tensors(model)
+    zeroed, masks = {}, {}
+    for key, axes in kept.items():
+        tensor = slots[key].tensor
+        if not isinstance(tensor, nn.Parameter) and key not in layer_weights:
+            continue  # a norm divides by its running variance
+        if tensor.numel() > _LARGE:
+            masks[tensor] = functools.partial(_masked, axes=axes)
+        else:
+            values = _masked(tensor.detach(), axes)
+            zeroed[tensor] = nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
+    for module, name, tensor in slots.values():
+        if tensor in zeroed:
+            put_tensor(module, name, zeroed[tensor])
+    return masks
+
+
+def _masked(tensor: Tensor, axes: KeptAxes) -> Tensor:
+    values = tensor
+    for axis, indices in axes.items():
+        mask = tensor.new_zeros(tensor.shape[axis])
+        mask[indices] = 1
+        mask = mask.view(-1, *[1] * (tensor.ndim - axis - 1))
+        values = values * mask if values is tensor else values.mul_(mask)
+    return values

@@ -19,7 +19,7 @@ from prunekit.surgery.tensors import named_tensors
 
 
 class Conflict(NamedTuple):
-    """`groups` are places in the analysis. `is_wrong` says that the cuts so far have already broken this step."""
+    """An op that does not fit the groups at these indices. `is_wrong`: the cuts so far have already broken it."""
 
     groups: list[int]
     what: str
@@ -33,16 +33,18 @@ def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[
     # An op that only feeds a log or a plot may see fewer channels.
     into_layers = (v.serial for entry in step.entries if entry.name in KINDS or entry.is_module for v in entry.inputs)
     matters = leading_to(step, [*step.results, *into_layers])
-    matters.update(place for place in step.new if step.entries[place].name in KINDS or step.entries[place].is_module)
+    matters.update(
+        position for position in step.new if step.entries[position].name in KINDS or step.entries[position].is_module
+    )
 
     root, judge = ledger.roots(), _Judge(analysis)
     # Ids past the units are those of new tensors, such as `zeros`. Each stands for the unit that it is tied to, if any.
     unit_of = np.where(np.arange(len(root)) < len(analysis.alive), np.arange(len(root)), root)
     conflicts = []
-    for place, left, right, reason in ledger.set_aside:
-        entry, units = step.entries[place], unit_of[left]
+    for position, left, right, reason in ledger.set_aside:
+        entry, units = step.entries[position], unit_of[left]
         if right is None:
-            found = judge.frozen(units) if place in matters else None
+            found = judge.frozen(units) if position in matters else None
         else:
             units, others = np.sort([units, unit_of[right]], axis=0)
             is_free = others >= len(analysis.alive)
@@ -61,8 +63,8 @@ def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewOpsLe
     ledger = tracer.ledger = _NewOpsLedger(len(analysis.alive), step)
     made_by: list[int] = []  # the entry behind each reshape whose ties wait for the end of the pass
 
-    def begin(place: int) -> None:
-        made_by.extend([ledger.place] * (len(tracer.factorings) - len(made_by)))
+    def begin(position: int) -> None:
+        made_by.extend([ledger.position] * (len(tracer.factorings) - len(made_by)))
         while tracer.cropped:  # a bound past the end of today's axis may lie within the dense one
             units = tracer.cropped.pop()
             is_known = [
@@ -70,17 +72,16 @@ def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewOpsLe
             ]
             if not all(is_known):
                 ledger.freeze(units, FreezeReason(OP, "is sliced by a bound that does not follow its width"))
-        ledger.place = place
+        ledger.position = position
 
     replay(step, tracer, model, begin)
     factorings = tracer.factorings
-    for place in [-1, *sorted(set(made_by) & set(step.new))]:
-        own = (maker == place or (place == -1 and maker not in step.new) for maker in made_by)
-        tracer.factorings, ledger.place = list(itertools.compress(factorings, own)), place
+    for position in [-1, *sorted(set(made_by) & set(step.new))]:
+        own = (maker == position or (position == -1 and maker not in step.new) for maker in made_by)
+        tracer.factorings, ledger.position = list(itertools.compress(factorings, own)), position
         apply_layouts(tracer)
-        tracer.products = [
-            product._replace(features=[]) for product in tracer.products
-        ]  # the first round has dealt with those
+        # The first round has dealt with the features.
+        tracer.products = [product._replace(features=[]) for product in tracer.products]
     return ledger
 
 
@@ -97,8 +98,8 @@ def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
         tracer.tensors[key] = [
             x if x is not None and len(x) == size else None for x, size in zip(axes, tensor.shape, strict=True)
         ]
-    for place, calls in graph.boundaries.items():
-        tracer.boundaries[place] = [{at: labels(x, max(x, default=0) + 1) for at, x in c.items()} for c in calls[:1]]
+    for end, calls in graph.boundaries.items():
+        tracer.boundaries[end] = [{at: labels(x, max(x, default=0) + 1) for at, x in c.items()} for c in calls[:1]]
     return tracer
 
 
@@ -109,18 +110,18 @@ class _NewOpsLedger(Ledger):
         super().__init__()
         self.fresh(units - 1, Birth.LAYER)
         self.set_aside: list[tuple[int, Labels, Labels | None, FreezeReason | None]] = []
-        self.place = -1  # of the entry that is being replayed
+        self.position = -1  # of the entry that is being replayed
         self._new = set(step.new)
 
     def tie(self, left: Labels, right: Labels) -> None:
-        if self.place not in self._new:
+        if self.position not in self._new:
             super().tie(left, right)
         elif (left != right).any():
-            self.set_aside.append((self.place, left.ravel(), right.ravel(), None))
+            self.set_aside.append((self.position, left.ravel(), right.ravel(), None))
 
     def freeze(self, labels: Labels, reason: FreezeReason) -> None:
-        if self.place in self._new:
-            self.set_aside.append((self.place, labels.ravel(), None, reason))
+        if self.position in self._new:
+            self.set_aside.append((self.position, labels.ravel(), None, reason))
 
 
 class _Judge:
@@ -131,18 +132,18 @@ class _Judge:
         self.is_cut = analysis.counts() < [group.size for group in analysis.groups]
 
     def _groups(self, units: np.ndarray) -> list[int]:
-        places = np.unique(self.group_of[units[(units > 0) & (units < len(self.group_of))]]).tolist()
+        indices = np.unique(self.group_of[units[(units > 0) & (units < len(self.group_of))]]).tolist()
         groups = self.analysis.groups
-        return [p for p in places if self.is_cut[p] or not groups[p].freeze_reason or groups[p].is_frozen_by(RISK)]
+        return [i for i in indices if self.is_cut[i] or not groups[i].freeze_reason or groups[i].is_frozen_by(RISK)]
 
     def frozen(self, units: np.ndarray) -> tuple[list[int], bool]:
-        places = self._groups(units)
-        return places, bool(self.is_cut[places].any())
+        indices = self._groups(units)
+        return indices, bool(self.is_cut[indices].any())
 
     def tied(self, left: np.ndarray, right: np.ndarray) -> tuple[list[int], bool]:
         left, right = left[left != right], right[left != right]
-        places, is_cut = self.frozen(np.concatenate([left, right]))
-        return places, is_cut and not self._were_cut_alike(left, right)
+        indices, is_cut = self.frozen(np.concatenate([left, right]))
+        return indices, is_cut and not self._were_cut_alike(left, right)
 
     def _were_cut_alike(self, left: np.ndarray, right: np.ndarray) -> bool:
         """Whether two groups meet position by position, and happen to have lost the same positions."""

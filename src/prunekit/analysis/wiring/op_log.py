@@ -44,7 +44,7 @@ class _StackRun(NamedTuple):
     entries: list[Entry]
     output: Value
     fingerprint: int
-    count: int
+    next_serial: int
 
 
 class OpLog(OpMode):
@@ -87,7 +87,7 @@ class OpLog(OpMode):
         self._first_fingerprint = hash(tuple((value.weight, value.shape) for value in self._weights.values()))
 
     def _begin_step(self) -> None:
-        self.step, self._values, self._count = StepLog(), self._weights.copy(), 0
+        self.step, self._values, self._next_serial = StepLog(), self._weights.copy(), 0
         self._unsigned: list[Entry] = []
         self._references: list[weakref.ref[Tensor]] = []
         self._fingerprint, self._has_new_op = self._first_fingerprint, False
@@ -120,9 +120,9 @@ class OpLog(OpMode):
 
     def _add(self, tensor: Tensor) -> Value:
         is_unsized = tensor.is_nested or (self._has_lazy_weights and nn.parameter.is_lazy(tensor))
-        value = Value(self._count, () if is_unsized else tensor.shape, tensor.dtype)
+        value = Value(self._next_serial, () if is_unsized else tensor.shape, tensor.dtype)
         self._bind(tensor, value)
-        self._count += 1
+        self._next_serial += 1
         self._fingerprint = hash((self._fingerprint, len(value.shape), value.dtype))
         return value
 
@@ -169,8 +169,8 @@ class OpLog(OpMode):
         else:
             args, kwargs = self._described((args, kwargs), inputs)
             numbers = numbers_of(name, args, kwargs)
-        outputs = list(map(self._add, output)) if type(output) is list else [self._add(output)]
-        result = tuple(outputs) if type(output) is list else outputs[0]
+        outputs = [self._add(output)] if isinstance(output, Tensor) else list(map(self._add, output))
+        result = outputs[0] if isinstance(output, Tensor) else tuple(outputs)
         self._append(Entry(name, args, kwargs, result, inputs, outputs), numbers)
 
     def _append(self, entry: Entry, numbers: Any = None) -> None:
@@ -210,8 +210,8 @@ class OpLog(OpMode):
         self._sign_ops()
         inputs: list[Value] = []
         self._described((args, kwargs), inputs)
-        output = Value(self._count, (), torch.float32)
-        self._count += 1
+        output = Value(self._next_serial, (), torch.float32)
+        self._next_serial += 1
         self.step.failure = Entry(f"{name}, which failed", inputs, {}, output, inputs, [output], line=current_line())
 
     def _stack_call(self, stack: PlainStack, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -225,14 +225,14 @@ class OpLog(OpMode):
                 output = forward(*args, **kwargs)
                 self._bind(output, run.output)
                 self._unsigned += run.entries
-                self._fingerprint, self._count = run.fingerprint, run.count
+                self._fingerprint, self._next_serial = run.fingerprint, run.next_serial
                 return output
         start = len(self.step.entries) + len(self._unsigned)
         output = forward(*args, **kwargs)
         if run is None and not self._has_new_op and (made := self._values.get(id(output))):
             self._sign_ops()
             self._stack_runs[key] = _StackRun(
-                given.shape, self.step.entries[start:], made, self._fingerprint, self._count
+                given.shape, self.step.entries[start:], made, self._fingerprint, self._next_serial
             )
         return output
 

@@ -15,21 +15,23 @@ from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.nested import map_nested
 
 
-def replay(step: StepLog, tracer: Tracer, model: nn.Module, before: Callable[[int], None] = lambda place: None) -> None:
-    """`before` is told the place of each entry in turn, and -1 after the last."""
-    places, tensors = named_tensors(model), dict[int, Tensor]()
+def replay(
+    step: StepLog, tracer: Tracer, model: nn.Module, before: Callable[[int], None] = lambda position: None
+) -> None:
+    """Show `step` to `tracer`. `before` is told the position of each entry in turn, and -1 after the last."""
+    slots, tensors = named_tensors(model), dict[int, Tensor]()
     for entry in step.entries:
         for value in (*entry.inputs, *entry.outputs):
             if value.serial not in tensors:
-                own = places.get(value.weight)
+                own = slots.get(value.weight)
                 tensors[value.serial] = own.tensor if own else torch.zeros((), dtype=value.dtype).expand(value.shape)
     # What is computed from weights and read by nothing, such as a moving average's update, ties no channels.
     computing = (value.serial for entry in step.entries for value in entry.outputs if not value.is_static)
     needed = leading_to(step, computing)
     with torch.no_grad(), tracer.watch(model) as watch:
-        for place in sorted(needed):
-            entry = step.entries[place]
-            before(place)
+        for position in sorted(needed):
+            entry = step.entries[position]
+            before(position)
             parts = entry.args, entry.kwargs, entry.output
             args, kwargs, output = map_nested(lambda value: tensors[value.serial], parts, Value)
             if entry.name == "setitem":
@@ -43,13 +45,13 @@ def replay(step: StepLog, tracer: Tracer, model: nn.Module, before: Callable[[in
 
 
 def leading_to(step: StepLog, serials: Iterable[int]) -> set[int]:
-    """The places of the entries that these values are computed by."""
-    wanted, places = set(serials), set()
-    for place, entry in reversed(list(enumerate(step.entries))):
+    """The positions of the entries that these values are computed by."""
+    wanted, positions = set(serials), set()
+    for position, entry in reversed(list(enumerate(step.entries))):
         if any(value.serial in wanted for value in entry.outputs):
-            places.add(place)
+            positions.add(position)
             wanted.update(value.serial for value in entry.inputs)
-    return places
+    return positions
 
 
 def _returning(name: str, output: Any) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from prunekit.distill.losses.base import DistillationLoss
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.mse import RelativeMSE
 from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
-from prunekit.distill.taps import Place
+from prunekit.distill.taps import Location
 from prunekit.distill.terms import Delivery, Tap, Term
 from prunekit.errors import CheckpointError
 from prunekit.utils.names import listing
@@ -20,13 +20,15 @@ _LOSSES = {loss.__name__: loss for loss in (KLDivergence, RelativeMSE, SigmoidKL
 
 @dataclass
 class ChosenTerm:
+    """A `Term` as plain data."""
+
     student: Tap
     teacher: Tap
     kind: str  # what the tensors are, in words
     loss: str  # a class's name
     options: dict[str, Any]
     weight: float
-    shapes: dict[Place, tuple[int, ...]]  # of the student's tensors, before any cut
+    shapes: dict[Location, tuple[int, ...]]  # of the student's tensors, before any cut
 
     def make_loss(self) -> DistillationLoss:
         if self.loss not in _LOSSES:
@@ -41,7 +43,9 @@ class ChosenTerm:
 
 
 @dataclass
-class Choice:
+class TermChoice:
+    """All that the first step decided."""
+
     terms: list[ChosenTerm]
     deliveries: list[Delivery] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -56,7 +60,7 @@ class Choice:
         return asdict(self)
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Choice":
+    def from_state(cls, state: Mapping[str, Any]) -> "TermChoice":
         def with_taps(item: Mapping[str, Any]) -> dict[str, Any]:
             return {**item, "student": Tap(**item["student"]), "teacher": Tap(**item["teacher"])}
 

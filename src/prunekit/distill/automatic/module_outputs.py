@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from prunekit.distill.intercept import hookable_modules, intercept
-from prunekit.distill.taps import Place
+from prunekit.distill.taps import Location
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments
 from prunekit.utils.nested import Address, addressed, tensors_in
@@ -21,6 +21,8 @@ from prunekit.utils.torch_compat import in_backward, own_children
 
 @dataclass(eq=False)
 class ModuleCall:
+    """One call of a module in the pass."""
+
     path: str
     number: int  # among the calls of its module
     module: nn.Module
@@ -28,7 +30,7 @@ class ModuleCall:
     input_shapes: list[torch.Size]
     first_output: int  # how many outputs the pass had when the call began
     arguments: Arguments | None  # only while it runs
-    outputs: list["Output"] = field(default_factory=list)
+    outputs: list["ModuleOutput"] = field(default_factory=list)
     read_nodes: list[Any] = field(default_factory=list)  # of a layer's inputs, while it runs
     boxes: Tap | None = None  # for a module that pools one row a box: where it takes the boxes
     boxes_source: Tap | None = None  # and where an enclosing module took the same boxes
@@ -41,11 +43,13 @@ class ModuleCall:
 
 
 @dataclass(eq=False)
-class Output:
+class ModuleOutput:
+    """One tensor that a call returned."""
+
     call: ModuleCall
     address: Address
     shape: torch.Size
-    edge: GradientEdge | None  # its place in the autograd graph; the teacher has none
+    edge: GradientEdge | None  # where it lies in the autograd graph; the teacher has none
     value: Tensor | None  # the student's is dropped once a later layer has read it
     is_from_layer: bool
     is_passed_on: bool  # the module returns its own input
@@ -58,7 +62,7 @@ class Output:
         return self.edge and self.edge.node
 
     @property
-    def place(self) -> Place:
+    def location(self) -> Location:
         return self.call.number, self.address
 
 
@@ -76,11 +80,11 @@ class ModuleOutputs:
         self.clear()
 
     def clear(self) -> None:
-        self.outputs: list[Output] = []
+        self.outputs: list[ModuleOutput] = []
         self.calls: Counter[str] = Counter()
         self.input_shape: torch.Size | None = None  # what the first layer took
         self._running: ModuleCall | None = None
-        self._by_node: dict[Any, list[Output]] = defaultdict(list)
+        self._by_node: dict[Any, list[ModuleOutput]] = defaultdict(list)
         self._read_nodes: set[Any] = set()
         self._layers = 0
         self._width, self._axis = 0, 1  # the channels of the latest convolution or linear layer
@@ -95,7 +99,7 @@ class ModuleOutputs:
                 intercept(self.network, module, partial(self._enter, path, module), self._leave, order=2)
             )
 
-    def tap(self, output: Output) -> Tap:
+    def tap(self, output: ModuleOutput) -> Tap:
         """The tap that takes this output and no other."""
         key = output.address[0] if len(output.address) == 1 else output.address or None
         return Tap(output.call.path, key=key, call=output.call.number if self.calls[output.call.path] > 1 else None)
@@ -119,9 +123,8 @@ class ModuleOutputs:
         self._running = call.parent
         if self._counts(call):
             returned = tensors_in(result)
-            if not returned or any(
-                tensor.ndim > 1 for tensor in returned
-            ):  # else it is a loss, with weights of its own
+            is_loss = bool(returned) and all(tensor.ndim <= 1 for tensor in returned)  # with weights of its own
+            if not is_loss:
                 self._mark_as_read(call.read_nodes)
             self._note_boxes(call, result)
             self._note_outputs(call, result)
@@ -158,7 +161,7 @@ class ModuleOutputs:
             origin = (axis, self._layers)
             if edge and (known := self._by_node.get(edge.node)):  # an inner module has returned the same tensor
                 origin = (known[0].channel_axis, known[0].layers_before)
-            output = Output(call, address, tensor.shape, edge, value, is_layer, is_passed_on, *origin, is_read)
+            output = ModuleOutput(call, address, tensor.shape, edge, value, is_layer, is_passed_on, *origin, is_read)
             call.outputs.append(output)
             self.outputs.append(output)
             if edge:

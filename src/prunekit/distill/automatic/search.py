@@ -1,17 +1,16 @@
 """The first step of automatic distillation, which shows what to compare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prunekit.distill.automatic.choice import Choice
-from prunekit.distill.automatic.loss_graph import LossGraph
-from prunekit.distill.automatic.matching import Matching
+from prunekit.distill.automatic.choice import TermChoice
+from prunekit.distill.automatic.heads import LossGraph, find_heads
+from prunekit.distill.automatic.matching import Matching, prefixes_of_copy
 from prunekit.distill.automatic.module_outputs import ModuleOutputs
-from prunekit.distill.automatic.outputs import find_heads
 from prunekit.distill.automatic.selection import TermSelection, no_terms
 from prunekit.distill.step_recording import StepRecording
 from prunekit.distill.terms import Delivery
@@ -46,7 +45,9 @@ class TermSearch(StepRecording):
     ) -> None:
         super().__init__(student, teacher, [], [], teacher_forward)
         self.cuts: list[Cut] = []
-        self._is_own_copy, self._teacher_step = is_own_copy, teacher_step
+        self._teacher_step = teacher_step
+        # Now, since a cut may come before the first step.
+        self._prefixes = ([], []) if is_own_copy else prefixes_of_copy(student, teacher)
         self._ours, self._theirs = ModuleOutputs(student, in_graph=True), ModuleOutputs(teacher, in_graph=False)
 
     def attach(self, undo: ExitStack) -> None:
@@ -59,11 +60,23 @@ class TermSearch(StepRecording):
         self._ours.clear()
         self._theirs.clear()
 
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint from between a cut and the first step: what each cut left of the modules' outputs."""
+        paths = [path for path, _ in self.student.network.named_modules(remove_duplicate=False)]
+        cuts = [{path: cut.kept_at(path, False) for path in paths} for cut in self.cuts]
+        return {"prefixes": self._prefixes, "cuts": cuts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def of_outputs(kept: Mapping[str, Any]) -> Cut:
+            return Cut({}, lambda path, is_input: [] if is_input else kept.get(path, []))
+
+        self._prefixes, self.cuts = state["prefixes"], list(map(of_outputs, state["cuts"]))
+
     def _set_active(self, active: bool) -> None:
         super()._set_active(active)
         self._ours.active = active
 
-    def choose(self, task_loss: Tensor, ranks: Ranks) -> Choice | None:
+    def choose(self, task_loss: Tensor, ranks: Ranks) -> TermChoice | None:
         """Rank 0's terms for the watched step; None if its loss is not finite, as when every label is ignored."""
         self._set_active(False)
         graph = LossGraph(task_loss)
@@ -76,12 +89,13 @@ class TermSearch(StepRecording):
             repeats_step = obstacle is not None and self._repeat_step()
         self._theirs.active = False
 
-        def select() -> Choice | None:
+        def select() -> TermChoice | None:
             if not task_loss.isfinite().all():
                 return None
             if not heads:
                 raise no_terms("the loss reads no output of a trainable layer of the student")
-            matching = Matching(self._ours, self._theirs, graph, self.cuts, self._is_own_copy)
+            prefixes = self._prefixes or prefixes_of_copy(self.student.network, self.teacher.network)
+            matching = Matching(self._ours, self._theirs, graph, self.cuts, prefixes)
             selection = TermSelection(self._ours, self._theirs, graph, matching)
             with torch.enable_grad(), torch.autocast(task_loss.device.type, enabled=False):
                 choice = selection.choose(task_loss.sum(), heads, None if repeats_step else obstacle)

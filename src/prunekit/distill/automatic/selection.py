@@ -1,23 +1,25 @@
 """Making terms of the outputs and features that both networks have."""
 
+import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from prunekit.distill.automatic.choice import Choice, ChosenTerm
-from prunekit.distill.automatic.features import stage_ends
-from prunekit.distill.automatic.loss_graph import LossGraph
+from prunekit.distill.automatic.choice import ChosenTerm, TermChoice
+from prunekit.distill.automatic.heads import Head, LossGraph
 from prunekit.distill.automatic.matching import Matching
-from prunekit.distill.automatic.module_outputs import ModuleOutputs, Output
-from prunekit.distill.automatic.outputs import Head
-from prunekit.distill.automatic.weights import FEATURES_WEIGHT, output_loss, teacher_factor
+from prunekit.distill.automatic.module_outputs import ModuleCall, ModuleOutput, ModuleOutputs
+from prunekit.distill.automatic.weights import FEATURES_WEIGHT, best_fit, output_loss, teacher_factor
 from prunekit.distill.terms import Tap
 from prunekit.errors import ConfigError, warn
 from prunekit.utils.names import listing
+from prunekit.utils.torch_compat import DropoutNd
 
-Pairs = dict[Output, Output]  # the student's tensors at one tap, and the teacher's counterparts
+Pairs = dict[ModuleOutput, ModuleOutput]  # the student's tensors at one tap, and the teacher's counterparts
 _NEGLIGIBLE = 1e-6  # of all outputs' `loss_range`
+_STAGES = 3  # earlier ones are large to compare, and far from what the task needs
 
 
 class TermSelection:
@@ -25,16 +27,15 @@ class TermSelection:
 
     def __init__(self, ours: ModuleOutputs, theirs: ModuleOutputs, graph: LossGraph, matching: Matching) -> None:
         self._ours, self._theirs, self._graph, self._matching = ours, theirs, graph, matching
-        self._choice = Choice([])
+        self._choice = TermChoice([])
 
-    def choose(self, task_loss: Tensor, heads: list[Head], obstacle: ConfigError | None) -> Choice:
+    def choose(self, task_loss: Tensor, heads: list[Head], obstacle: ConfigError | None) -> TermChoice:
         """`obstacle` says why a part of the teacher has not run."""
         choice, is_copy = self._choice, self._matching.is_copy
         taps = self._output_taps(heads)
         losses = [output_loss(task_loss, head, outputs, list(pairs.values())) for head, outputs, pairs in taps]
         loss_range = sum(loss.loss_range for loss in losses) or abs(task_loss.item()) or 1.0
-        best_fit = max((loss.fit for loss in losses if loss.fit is not None), default=None)
-        factor = teacher_factor(best_fit) if is_copy else 1.0
+        factor = teacher_factor(best_fit(loss.fit for loss in losses)) if is_copy else 1.0
 
         for (_, outputs, pairs), loss in zip(taps, losses, strict=True):
             if pairs:
@@ -67,9 +68,9 @@ class TermSelection:
             )
         return choice
 
-    def _output_taps(self, heads: list[Head]) -> list[tuple[Head, list[Output], Pairs]]:
+    def _output_taps(self, heads: list[Head]) -> list[tuple[Head, list[ModuleOutput], Pairs]]:
         """One entry a term. A head that is shared by the levels of a pyramid, or by several views, is one term."""
-        by_tap: dict[Tap, tuple[Head, dict[Output, Output | None]]] = {}
+        by_tap: dict[Tap, tuple[Head, dict[ModuleOutput, ModuleOutput | None]]] = {}
         for head in heads:
             is_logits = head.has_softmax or head.has_sigmoid
             options = [(form, self._matching.by_name(form)) for form in head.forms]
@@ -105,7 +106,7 @@ class TermSelection:
         student, teacher = self._ours.tap(output), self._theirs.tap(match)
         if len(pairs) > 1:
             student, teacher = replace(student, call=None), replace(teacher, call=None)
-        shapes = {output.place: tuple(match.shape) for output, match in pairs.items()}
+        shapes = {output.location: tuple(match.shape) for output, match in pairs.items()}
         # Rounded, so that the printed weight is the one in use.
         self._choice.terms.append(ChosenTerm(student, teacher, kind, loss, options, float(f"{weight:.4g}"), shapes))
 
@@ -115,3 +116,29 @@ def no_terms(reason: str) -> ConfigError:
         f"No distillation terms could be chosen: {reason}. Say what to compare with "
         "terms=[Term(student=..., teacher=..., loss=...)], with a connector where the shapes differ."
     )
+
+
+def stage_ends(candidates: list[ModuleOutput], calls: Counter[str], samples: int) -> list[ModuleOutput]:
+    """For each of the last resolutions, the latest feature among those that the outermost modules return."""
+    # The teacher drops nothing, so the student would learn to shrink what it keeps.
+    noisy = {out.node for out in candidates if isinstance(out.call.module, DropoutNd) and out.call.module.p}
+    best: dict[int, tuple[tuple[int, bool], ModuleOutput]] = {}
+    for output in candidates:
+        if not output.feeds_layer or output.is_passed_on or output.node in noisy or output.shape[0] != samples:
+            continue
+        positions = math.prod(output.shape[1:]) // output.shape[output.channel_axis]
+        enclosing = list(output.call.enclosing())
+        if positions == 1 or any(map(_is_block, enclosing)):
+            continue
+        rank = (len(enclosing), calls[output.call.path] > 1)
+        if positions not in best or rank <= best[positions][0]:
+            best[positions] = (rank, output)
+    ends = sorted((output for _, output in best.values()), key=candidates.index)
+    ends = [output for output in ends if output.layers_before > 1] or ends  # a stem alone is no stage
+    last_calls = {output.call for output in ends[-_STAGES:]}  # a pyramid comes with all its levels
+    return [output for output in ends if output.call in last_calls]
+
+
+def _is_block(call: ModuleCall) -> bool:
+    """Whether the module keeps its input's shape. Inside it lie windows, heads and other shapes that are no stages."""
+    return any(output.feeds_layer and output.shape in call.input_shapes[:1] for output in call.outputs)

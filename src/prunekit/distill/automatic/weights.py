@@ -6,15 +6,15 @@ on the loss, a sum over pixels, or a division by the number of objects.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prunekit.distill.automatic.module_outputs import Output
-from prunekit.distill.automatic.outputs import Head, softmax_axis
+from prunekit.distill.automatic.heads import Head, softmax_axis
+from prunekit.distill.automatic.module_outputs import ModuleOutput
 from prunekit.distill.losses.kl import KLDivergence
 from prunekit.distill.losses.sigmoid_kl import SigmoidKLDivergence
 from prunekit.utils.failures import raise_machine_failure
@@ -29,6 +29,8 @@ _SATURATED = 1e-5
 
 @dataclass
 class OutputLoss:
+    """The loss that suits one output, by its class's name, and the weight to give it."""
+
     kind: str
     loss: str
     options: dict[str, Any]
@@ -42,16 +44,23 @@ def teacher_factor(fit: float | None) -> float:
     return 1.0 if fit is None else min(1.0, max(_LEAST_FACTOR, max(fit / _TRAINED_FIT, 0) ** 2))
 
 
-def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], matches: list[Output]) -> OutputLoss:
+def best_fit(fits: Iterable[float | None]) -> float | None:
+    return max((fit for fit in fits if fit is not None), default=None)
+
+
+def output_loss(task_loss: Tensor, head: Head, outputs: list[ModuleOutput], matches: list[ModuleOutput]) -> OutputLoss:
     """The loss for the `outputs` of one tap. `matches` are the teacher's, if it has any."""
     values = [output.value.float() for output in outputs if output.value is not None]
     edges = [output.edge for output in outputs]
+    theirs = [match.value.float() for match in matches if match.value is not None]
+    # A student that has just been cut says little of how well its teacher was trained.
+    judged = [values, theirs] if [x.shape for x in theirs] == [x.shape for x in values] else [values]
     # Keeps the gradients of float16 outputs from underflowing.
     scale = 2.0 ** (8 - math.frexp(task_loss.item())[1])
     slopes = _gradients(task_loss.float() * scale, edges, values, create_graph=True)
     gradients = [slope.detach().float() / scale for slope in slopes]
     if head.has_softmax and (found := _saturated(values, gradients)):
-        return _softmax(found[0], values, gradients, found[1])
+        return _softmax(found[0], judged, gradients, found[1])
     axis = softmax_axis(gradients) if head.has_softmax else None
     if axis is not None or head.has_sigmoid:
         loss = SigmoidKLDivergence() if axis is None else KLDivergence(1, "positionmean", axis)
@@ -60,9 +69,9 @@ def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], matches: l
         ours = _curvature(_gradients(term, students, values, create_graph=True), students, values)
         weight = _curvature(slopes, edges, values) / scale / ours if ours else 0
         if 0 < weight < math.inf:
-            return _sigmoid(weight, values, gradients) if axis is None else _softmax(weight, values, gradients, axis)
+            return _sigmoid(weight, judged, gradients) if axis is None else _softmax(weight, judged, gradients, axis)
     # To first order, the loss rises by its slope times the size of the values. A new student's are still small.
-    known = [out.value.float() for out in outputs + matches if out.value is not None]
+    known = values + theirs
     size = max(float(value.square().mean().sqrt()) for value in known)
     spread = max(float(value.std(correction=0)) for value in known) or size  # an offset is learnt at no cost
     slope = sum(float(gradient.abs().sum()) for gradient in gradients)
@@ -70,25 +79,27 @@ def output_loss(task_loss: Tensor, head: Head, outputs: list[Output], matches: l
     return OutputLoss("boxes or other values", "RelativeMSE", {}, size / len(values), spread)
 
 
-def _softmax(weight: float, logits: list[Tensor], gradients: list[Tensor], axis: int) -> OutputLoss:
-    classes = logits[0].shape[axis]
-    chances = [values.softmax(axis) for values in logits]
-    targets = [p - g * (p.numel() / classes / weight) for p, g in zip(chances, gradients, strict=True)]
+def _softmax(weight: float, judged: list[list[Tensor]], gradients: list[Tensor], axis: int) -> OutputLoss:
+    """`judged` has the student's logits, and the teacher's if they are known."""
+    logits, classes = judged[0], judged[0][0].shape[axis]
+    chances = [[values.softmax(axis) for values in each] for each in judged]
+    targets = [p - g * (p.numel() / classes / weight) for p, g in zip(chances[0], gradients, strict=True)]
+    fits = [_fit(each, targets) for each in chances]
     if sum(map(torch.numel, logits)) < _FEWEST_ROWS * classes:  # one mistake says little, but confidence shows training
-        targets = [(p == p.amax(axis, keepdim=True)).float() for p in chances]
+        fits = [_fit(each, [(p == p.amax(axis, keepdim=True)).float() for p in each]) for each in chances]
     options: dict[str, Any] = {"tau": _TEMPERATURE}
     if logits[0].numel() > len(logits[0]) * classes or axis != 1:
         options = {"reduction": "positionmean"} | ({} if axis == 1 else {"axis": axis})
     loss_range = weight * len(logits) * math.log(classes)
-    return OutputLoss("softmax logits", "KLDivergence", options, weight, loss_range, _fit(chances, targets))
+    return OutputLoss("softmax logits", "KLDivergence", options, weight, loss_range, best_fit(fits))
 
 
-def _sigmoid(weight: float, logits: list[Tensor], gradients: list[Tensor]) -> OutputLoss:
-    chances = [values.sigmoid() for values in logits]
-    targets = [p - g * (p.numel() / weight) for p, g in zip(chances, gradients, strict=True)]
-    mean = _joined(chances).mean()
-    loss_range = weight * len(logits) * float(torch.special.entr(mean) + torch.special.entr(1 - mean))
-    return OutputLoss("sigmoid logits", "SigmoidKLDivergence", {}, weight, loss_range, _fit(chances, targets))
+def _sigmoid(weight: float, judged: list[list[Tensor]], gradients: list[Tensor]) -> OutputLoss:
+    chances = [[values.sigmoid() for values in each] for each in judged]
+    targets = [p - g * (p.numel() / weight) for p, g in zip(chances[0], gradients, strict=True)]
+    mean, fit = _joined(chances[0]).mean(), best_fit(_fit(each, targets) for each in chances)
+    loss_range = weight * len(targets) * float(torch.special.entr(mean) + torch.special.entr(1 - mean))
+    return OutputLoss("sigmoid logits", "SigmoidKLDivergence", {}, weight, loss_range, fit)
 
 
 def _fit(chances: list[Tensor], targets: list[Tensor]) -> float | None:

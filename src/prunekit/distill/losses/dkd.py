@@ -30,8 +30,8 @@ class DKDLoss(DistillationLoss):
                 f"{tuple(student.shape)} and {labels.dtype} labels of shape {tuple(labels.shape)}."
             )
         target = labels.long()[:, None]
-        places = torch.arange(student.shape[1] - 1, device=student.device)
-        others = places + (places >= target)
+        order_of = torch.arange(student.shape[1] - 1, device=student.device)
+        others = order_of + (order_of >= target)
         (student_binary, student_rest), (teacher_binary, teacher_rest) = (
             _split((logits / self.tau).log_softmax(1), target, others) for logits in (student, teacher)
         )

@@ -19,7 +19,7 @@ class KLDivergence(DistillationLoss):
         axis: The axis of the classes.
     """
 
-    axis = 1  # for a loss that was pickled before it had the option
+    axis = 1  # for a loss among the hyperparameters of a format 1 checkpoint
 
     def __init__(self, tau: float = 1.0, reduction: str = "batchmean", axis: int = 1) -> None:
         super().__init__()

@@ -11,12 +11,12 @@ from prunekit.distill.intercept import modules_by_path
 from prunekit.distill.taps import Taps
 from prunekit.distill.teacher.recording import Record
 from prunekit.errors import ConfigError
-from prunekit.program import Result, Weight
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import forked_rng
-from prunekit.utils.nested import Address, addressed, map_nested
+from prunekit.utils.names import listing
+from prunekit.utils.nested import Address, addressed
 from prunekit.utils.ops import op_name
 from prunekit.utils.torch_compat import uncompiled
 
@@ -82,18 +82,14 @@ class TeacherReplay:
                 f"the step gives {name} a tensor that the student may have computed outside torch's own functions, "
                 "as in NumPy or TorchScript"
             )
-
-        def counterpart(value: Result | Weight) -> Tensor:
-            if isinstance(value, Weight):
-                path, _, attribute = value.key.rpartition(".")
-                return getattr(self.teacher.get_submodule(path), attribute)
-            if value.address not in self._results[value.step]:
-                source = _name(records[value.step])
-                raise _unclear_call(f"in eval mode the teacher's {source} does not return what the student's does")
-            return self._results[value.step][value.address]
-
+        try:
+            args, kwargs = record.step.arguments(self.teacher, self._results)
+        except KeyError:
+            sources = listing([_name(records[index]) for index in sorted(record.needs)])
+            raise _unclear_call(
+                f"in eval mode the teacher's {sources} does not return what the student's does"
+            ) from None
         target = record.step.target
-        args, kwargs = map_nested(counterpart, (record.step.args, record.step.kwargs), (Result, Weight))
         if isinstance(target, str):
             target = self._module(target)
         elif "training" in kwargs and not (op_name(target) == "batch_norm" and args[1] is None):

@@ -45,9 +45,9 @@ def likely_layer_owners(model: nn.Module) -> list[str]:
 
 
 @contextmanager
-def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> Iterator["Taps"]:
+def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> Iterator["GradientTaps"]:
     """In each backward, call `receive(layer name, input, gradient)` for the layers that these modules run."""
-    taps = Taps(model, receive)
+    taps = GradientTaps(model, receive)
     with ExitStack() as stack:
         for path in paths:
             module = model.get_submodule(path)
@@ -58,7 +58,7 @@ def gradient_taps(model: nn.Module, paths: Iterable[str], receive: Receiver) -> 
         yield taps
 
 
-class Taps(OpMode):
+class GradientTaps(OpMode):
     """A stock layer is tapped at its input. Other modules run under this mode, which finds their functional layers."""
 
     def __init__(self, model: nn.Module, receive: Receiver) -> None:

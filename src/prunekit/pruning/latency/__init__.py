@@ -1,5 +1,5 @@
 """A budget in measured time."""
 
-from prunekit.pruning.latency.resource import Latency
+from prunekit.pruning.latency.resource import Latency, as_resource
 
-__all__ = ["Latency"]
+__all__ = ["Latency", "as_resource"]

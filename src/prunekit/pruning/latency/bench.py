@@ -1,9 +1,13 @@
 """Timing copies of a model at other widths, on the target."""
 
 import functools
+import hashlib
+import json
 import os
 import platform
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +18,12 @@ from prunekit.analysis import Analysis
 from prunekit.cost import timing
 from prunekit.errors import TraceError
 from prunekit.program import Program, does_not_run
-from prunekit.pruning.latency import cache
 from prunekit.pruning.latency.inputs import batched
-from prunekit.pruning.latency.profile import Profile
-from prunekit.pruning.latency.table import Table, fit
+from prunekit.pruning.latency.table import Profile, Table, fit
 from prunekit.pruning.latency.torch_runtime import TorchRunner
-from prunekit.surgery import apply_cut
-from prunekit.surgery.widening import with_dense_shapes
+from prunekit.surgery import apply_cut, with_dense_shapes
 from prunekit.utils.failures import raise_machine_failure
+from prunekit.utils.files import write_text
 from prunekit.utils.model_copies import scratch_copy, working_copy
 
 PROFILES = 12
@@ -60,7 +62,7 @@ class Bench:
         tensors = [(key, x.shape, str(x.dtype), x.stride()) for key, x in self._model.named_parameters()]
         groups = [(group.name, group.size) for group in analysis.groups]
         machine = platform.node(), timing.cpu_name(), os.cpu_count(), timing.describe(device), torch.get_num_threads()
-        self._key = cache.digest([_METHOD, runtime, version, machine, sample.input_shapes(), tensors, groups, network])
+        self._key = _digest([_METHOD, runtime, version, machine, sample.input_shapes(), tensors, groups, network])
 
     def table(self, floors: np.ndarray, strides: np.ndarray, on_profile: Callable[[], object]) -> Table:
         def measure() -> Table:
@@ -73,7 +75,7 @@ class Bench:
         return self._cached(["table", floors.tolist(), strides.tolist()], measure)
 
     def postprocessing_share(self) -> float:
-        """Of the dense model's time."""
+        """The share of the dense model's time that is spent after its last layer."""
         return self._cached(["postprocessing", self._postprocessing], lambda: self._dense[1].postprocessing_share)
 
     def ratio(self, counts: np.ndarray) -> tuple[float, float]:
@@ -91,11 +93,16 @@ class Bench:
         return ratio, seconds
 
     def _cached(self, key: list[Any], measure: Callable[[], Any]) -> Any:
-        value = cache.read([self._key, *key])
-        if value is None:
-            value = measure()
-            if self.noise is None:
-                cache.write([self._key, *key], value)
+        """A measurement, from disk if it is there. A file that is damaged, or cannot be written, only costs time."""
+        key = [self._key, *key]
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            entry = json.loads(_cache_file(key).read_bytes())
+            if entry["digest"] == _digest([key, entry["value"]]):
+                return entry["value"]
+        value = measure()
+        if self.noise is None:
+            with suppress(OSError):
+                write_text(_cache_file(key), json.dumps({"digest": _digest([key, value]), "value": value}))
         return value
 
     @functools.cached_property
@@ -114,6 +121,16 @@ class Bench:
         copy = scratch_copy(self._model, share_parameters=True)  # a cut replaces them, and writes into none
         apply_cut(copy, self.analysis.graph.cut(before, after))
         return copy
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _cache_file(key: Any) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    root = Path(os.environ.get("PRUNEKIT_CACHE") or caches / "prunekit")
+    return Path(os.path.expanduser(root), "latency", f"{_digest(key)[:32]}.json")
 
 
 def _probes(floors: np.ndarray, counts: np.ndarray, strides: np.ndarray) -> list[np.ndarray]:

@@ -14,12 +14,11 @@ from prunekit.errors import ConfigError
 from prunekit.exporting import export, onnx_file
 from prunekit.exporting.prepared import BATCH, SIZE, FlatModel, PreparedModel, has_torchscript
 from prunekit.program import Program
-from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
+from prunekit.pruning.latency.table import PROFILED_RUNS, Profile, TimedOp, profile_of
 from prunekit.pruning.latency.torch_runtime import TorchRunner
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.model_copies import scratch_copy
-from prunekit.utils.nested import tensors_in
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _PRODUCTS = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "GRU", "RNN")
@@ -27,7 +26,7 @@ _CONTROL_FLOW = ("If", "Loop", "Scan")  # the nodes inside them are listed too
 
 
 class _Node(NamedTuple):
-    place: int
+    position: int
     layer: str | None  # the key of the last weight that was read
 
 
@@ -64,7 +63,7 @@ class OnnxRunner:
         session.run(None, feed)
 
     def profile(self) -> Profile:
-        """By torch where onnxruntime's does not name the layers, or on a GPU, where it times the launches alone."""
+        """onnxruntime's profile. It is torch's where that names no layers, and on a GPU, where it times launches."""
         if self.device.type == "cpu" and self._traced is not None:
             return self._loaded[2]
         model = scratch_copy(self.model).to(self.device)
@@ -72,7 +71,7 @@ class OnnxRunner:
 
     @functools.cached_property
     def _traced(self) -> Any:
-        """The tracer takes a tenth of the time of torch.export, and leaves the weights their names."""
+        """The traced ONNX model, or None. Tracing is faster than torch.export, and keeps the weights' names."""
         import onnx
 
         prepared, module = self._prepared, FlatModel(self._prepared)
@@ -119,19 +118,21 @@ class OnnxRunner:
         return session, feed, profile_of(_timed_ops(events, self._nodes())[1:])
 
     def _nodes(self) -> dict[str, _Node]:
-        """By the name of each node, and of its results."""
-        places = named_tensors(self._prepared.model.get_submodule("model"))
-        keys = {id(slot.tensor): key for key, slot in places.items() if key in self.weights}
-        constants = {f"model.model.{key}": keys.get(id(slot.tensor)) for key, slot in places.items()}
+        """The traced model's nodes, by their names and those of their results."""
+        if self._traced is None:
+            return {}
+        slots = named_tensors(self._prepared.model.get_submodule("model"))
+        keys = {id(slot.tensor): key for key, slot in slots.items() if key in self.weights}
+        constants = {f"model.model.{key}": keys.get(id(slot.tensor)) for key, slot in slots.items()}
         nodes: dict[str, _Node] = {}
         layer = None
-        for place, node in enumerate(self._traced.graph.node if self._traced else ()):
+        for position, node in enumerate(self._traced.graph.node):
             weight = next(filter(None, map(constants.get, node.input)), None)
             if all(name in constants for name in node.input):
                 constants |= dict.fromkeys(node.output, weight)
             else:
                 layer = weight or layer
-                nodes |= dict.fromkeys((node.name, *node.output), _Node(place, layer))
+                nodes |= dict.fromkeys((node.name, *node.output), _Node(position, layer))
         return nodes
 
 
@@ -142,14 +143,14 @@ def _timed_ops(events: Sequence[Any], nodes: Mapping[str, _Node]) -> list[list[T
     for event in events:
         kind = event["args"].get("op_name", "")
         if event["name"] == "model_run":
-            runs.append([op for _, op in sorted(ops, key=lambda placed: placed[0])])
+            runs.append([op for _, op in sorted(ops, key=lambda pair: pair[0])])
             ops, node = [], _Node(0, None)
         elif event["name"].endswith("_kernel_time") and kind not in _CONTROL_FLOW:
             # A fused node adds to the name of one of its parts. One that onnxruntime inserts goes with the last.
             name = event["name"].removeprefix("fused ")
             node = next((nodes[name[:end]] for end in range(len(name), 0, -1) if name[:end] in nodes), node)
             is_product = any(word in kind for word in _PRODUCTS)
-            ops.append((node.place, TimedOp(node.layer if is_product else None, is_product, event["dur"] / 1e6)))
+            ops.append((node.position, TimedOp(node.layer if is_product else None, is_product, event["dur"] / 1e6)))
     return runs
 
 
@@ -159,7 +160,7 @@ class _Network(nn.Module):
     def __init__(self, model: nn.Module, program: Program) -> None:
         super().__init__()
         self.model, self.program = model, program
-        self.inputs = tensors_in([(step.args, step.kwargs) for step in program.steps])
+        self.inputs = program.tensors()
 
     def forward(self, *tensors: Tensor) -> Any:
         supply = iter(tensors)

@@ -12,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from prunekit.analysis import Analysis
+from prunekit.cost.widths import RESOURCES
 from prunekit.errors import ConfigError, TraceError, warn
 from prunekit.graph.reasons import RISK
 from prunekit.program import Program
@@ -162,8 +163,16 @@ class Latency(Resource):
         return device
 
 
+def as_resource(resource: str | Resource) -> Resource | None:
+    """The object behind a pruner's option; None for what every analysis counts."""
+    if isinstance(resource, Resource):
+        return resource
+    check_choice("resource", resource, (*RESOURCES, "latency"))
+    return Latency() if resource == "latency" else None
+
+
 def _floors(analysis: Analysis, budget: Budget) -> np.ndarray:
-    """With the groups that an earlier budget has spared, since this one may need them."""
+    """The smallest counts, also of the groups that an earlier budget has spared, since this one may need them."""
     groups = [replace(group, freeze_reason=None) if group.is_frozen_by(RISK) else group for group in analysis.groups]
     return budget.floors(replace(analysis, graph=replace(analysis.graph, groups=groups)))
 
@@ -175,7 +184,7 @@ def _was_pruned_before(model: nn.Module, analysis: Analysis) -> bool:
 
 
 def _guess(model: nn.Module, analysis: Analysis) -> Program:
-    """For a run that is resumed from a checkpoint without a stored input: the model, or what holds its layers."""
+    """A program for a resumed run whose checkpoint has none: noise, given to the model or to what holds its layers."""
     copy = working_copy(model)
     paths = [layer.module.split(".") for layer in analysis.graph.layers.values()]
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))

@@ -6,20 +6,62 @@ runtime keeps its tensors padded between layers.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prunekit.graph import Graph
-from prunekit.pruning.latency.profile import Profile
 
+PROFILED_RUNS = 4  # after one to warm up
 Table = dict[str, Any]  # "layers": by weight key, its two steps and its four coefficients; "fixed": the other seconds
 
 _NO_STEPS = 1, 1  # of the linear terms, and of the product
 _STEPS = (_NO_STEPS, *((linear, step) for step in (8, 16, 32, 64) for linear in (step, 1)))
 _CLEAR_GAIN = 0.95  # a wider step must leave less than this share of the error
 _TERMS = np.array(list(itertools.product((0.0, 1.0), repeat=4))[1:])
+
+
+class TimedOp(NamedTuple):
+    weight: str | None  # the key of the layer's weight, if it reads one
+    is_product: bool  # a convolution or a matrix product
+    seconds: float
+
+    @property
+    def is_layer(self) -> bool:
+        return self.is_product or self.weight is not None
+
+
+class Profile(NamedTuple):
+    """The seconds of one forward pass, divided among the layers.
+
+    Attributes:
+        layers: By the key of a layer's weight: the layer, and the norms, activations, pooling or attention that follow
+            it and so have its width. What comes before the first layer is under "".
+        postprocessing: All that follows the last layer, such as box decoding and NMS.
+    """
+
+    layers: dict[str, float]
+    postprocessing: float
+
+    @property
+    def postprocessing_share(self) -> float:
+        total = self.postprocessing + sum(self.layers.values())
+        return self.postprocessing / total if total else 0.0
+
+
+def profile_of(runs: Iterable[Sequence[TimedOp]]) -> Profile:
+    """A profile of each op's shortest time, since whatever else the machine does can only add to it."""
+    *others, ops = runs
+    seconds = np.min([[op.seconds for op in run] for run in (*others, ops) if len(run) == len(ops)], axis=0).tolist()
+    end = max((index + 1 for index, op in enumerate(ops) if op.is_layer), default=len(ops))
+    layers: dict[str, float] = defaultdict(float)
+    layer = ""
+    for op, taken in zip(ops[:end], seconds, strict=False):
+        layer = op.weight or layer
+        layers[layer] += taken
+    return Profile(dict(layers), sum(seconds[end:]))
 
 
 class _Widths:
@@ -43,7 +85,7 @@ class _Widths:
 
 
 def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile]) -> Table:
-    """From the profile at each of `counts`."""
+    """The table that best explains the profile at each of `counts`."""
     kinds = {layer.weight: layer.kind for layer in graph.layers.values()}
     weights = [key for key in kinds if all(profile.layers.get(key) for profile in profiles)]
     fixed = float(np.median([sum(t for key, t in p.layers.items() if key not in weights) for p in profiles]))
@@ -67,7 +109,9 @@ def fit(graph: Graph, counts: Sequence[np.ndarray], profiles: Sequence[Profile])
 def _drift(terms: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """How slow the machine was during each profile: what all its layers are off by together."""
     drift = np.ones(seconds.shape[1])
-    for _ in range(3 if len(seconds) > 4 else 0):
+    if len(seconds) <= 4:
+        return drift
+    for _ in range(3):
         expected = np.einsum("lpt,lt->lp", terms, _nonnegative_fit(terms, seconds / drift)[0])
         drift = np.median(seconds / expected, axis=0)
     return drift / np.median(drift)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from prunekit.cost import timing
 from prunekit.graph.layers import DEFORMABLE, KINDS
 from prunekit.program import Program
-from prunekit.pruning.latency.profile import PROFILED_RUNS, Profile, TimedOp, profile_of
+from prunekit.pruning.latency.table import PROFILED_RUNS, Profile, TimedOp, profile_of
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.ops import OpMode

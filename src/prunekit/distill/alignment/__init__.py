@@ -1,1 +1,0 @@
-"""Following a pruner's cuts: in the teacher's features, and in connectors and trainable losses."""
