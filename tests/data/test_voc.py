@@ -166,6 +166,11 @@ def test_resized_image_is_announced():
     assert "<size> is not the image's size" in read(voc(a=voc_xml(voc_object(), size=(80, 60)))).warnings[0]
 
 
+def test_boxes_of_an_image_that_was_shrunk_after_labelling_are_refused():
+    with pytest.raises(DataError, match=r"a\.xml has boxes for an image of 80x60, but JPEGImages/a\.jpg is 40x30"):
+        read(voc(a=voc_xml(voc_object(box=(30, 20, 70, 50)), size=(80, 60))))
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -142,3 +142,8 @@ def test_batch_norm_that_cannot_be_frozen_is_named():
     pytest.importorskip("timm")
     with pytest.warns(PrunekitWarning, match="go on training: bn1"):
         ClassificationTask("timm/lcnet_035", 2, frozen_batch_norm=True)
+
+
+def test_a_network_too_large_for_memory_is_not_called_a_wrong_option():
+    with pytest.raises(RuntimeError, match="allocate"):
+        ClassificationTask("small_resnet", 2, model_args={"widths": [1 << 45]})

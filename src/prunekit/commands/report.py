@@ -31,6 +31,7 @@ from prunekit.report.measuring import one_sample
 from prunekit.report.record import Point, Stage
 from prunekit.report.table import totals
 from prunekit.tasks.base import ReadyTask
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import file_name, is_folder
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy, working_copy
@@ -147,5 +148,6 @@ def _recorded(loaded: Loaded, path: str, flops_kept: float) -> tuple[History, An
         if history.timeline and (last := int(checkpoint.get("global_step", 0))) > history.timeline[-1].step:
             history.timeline.append(Point(last, history.timeline[-1].flops_kept))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise_machine_failure(error)
         raise CheckpointError(f"The callbacks' state in {path} is damaged ({error!r}). Save it again.") from error
     return history, analysis

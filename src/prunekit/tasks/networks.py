@@ -13,6 +13,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.errors import ConfigError, PrunekitError, nearest, warn
 from prunekit.tasks.small_models import small_resnet, small_retinanet, small_ssd
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.names import listing
 from prunekit.utils.options import matching_modules
 from prunekit.utils.torch_compat import BatchNorm
@@ -82,6 +83,7 @@ def _build(name: str, builder: Callable[..., nn.Module], num_classes: int, argum
     except PrunekitError:
         raise
     except (TypeError, ValueError, IndexError, RuntimeError, AssertionError) as error:
+        raise_machine_failure(error)
         raise ConfigError(f"{name} cannot be built with model_args {dict(arguments)}: {error}") from error
 
 

@@ -15,6 +15,7 @@ from prunekit.checkpoint.keys import may_be_absent, weights_for
 from prunekit.checkpoint.reading import FOLDER_WEIGHTS
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.names import listing
 from prunekit.utils.torch_compat import with_versions
 
@@ -47,6 +48,7 @@ def fetch(source: str, architecture: str | None) -> Mapping[str, Any]:
             # Through the builder, which renames the keys of torchvision's older files.
             return models.get_model(architecture, weights=entry).state_dict()
         except (OSError, RuntimeError) as error:
+            raise_machine_failure(error)
             raise CheckpointError(f"Cannot download {entry.url} ({error}). Fetch it, and give its path.") from error
     is_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith(_FILE_SUFFIXES)
     return read_weights(_download(source) if is_repository and not Path(source).exists() else source)[0]
@@ -69,6 +71,7 @@ def _download(repository: str) -> str:
                 "is private."
             ) from error
         except Exception as error:  # The hub's errors share no base with those of its HTTP client.
+            raise_machine_failure(error)
             # The hub reports a lost connection as a missing entry too. The cache may still hold the next file.
             if not isinstance(error, errors.EntryNotFoundError) or isinstance(error, errors.LocalEntryNotFoundError):
                 failures.append(error)

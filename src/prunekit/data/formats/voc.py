@@ -165,6 +165,13 @@ def _pair_with_images(listing: Listing, annotations: list[_Annotation], warnings
 
 def _sizes(root: Path, annotations: list[_Annotation], warnings: list[str]) -> np.ndarray:
     sizes = [image_size(root / a.image, a.size) if a.image else a.size or (np.inf, np.inf) for a in annotations]
+    for annotation, size in zip(annotations, sizes, strict=True):
+        reach = np.array([box[2:] for _, box, _ in annotation.objects]).reshape(-1, 2).max(0, initial=0)
+        if annotation.size and (reach <= annotation.size).all() and (reach > np.multiply(size, 1.05)).any():
+            raise DataError(
+                f"{root / annotation.file} has boxes for an image of {annotation.size[0]}x{annotation.size[1]}, but "
+                f"{annotation.image} is {size[0]}x{size[1]}. Scale the boxes, or restore the image that was labelled."
+            )
     if wrong := [a.file for a, size in zip(annotations, sizes, strict=True) if a.size and a.size != size]:
         warnings.append(
             f"<size> is not the image's size in {counted(len(wrong), 'file')}: {first_few(wrong)}. The boxes are "
