@@ -1,5 +1,8 @@
+import subprocess
+import sys
 import warnings
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -167,3 +170,10 @@ def test_schedules(name, expected):
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx(expected, abs=1e-6)
+
+
+def test_tasks_and_data_import_in_a_project_with_its_own_lightning_py():
+    Path("lightning.py").write_text("raise SystemExit('imported')")
+    script = "import prunekit.tasks; from prunekit.data import VOCDataModule"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

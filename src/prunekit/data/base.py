@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +19,10 @@ from prunekit.data.splits import SplitNames, choose_splits
 from prunekit.errors import ConfigError, DataError, escape_controls, nearest, warn
 from prunekit.trainer.compat import set_hyperparameters
 from prunekit.utils.files import PathLike
+from prunekit.utils.libraries import has_lightning_package
 from prunekit.utils.options import check_whole
 
-if TYPE_CHECKING or find_spec("lightning") is None:
+if TYPE_CHECKING or not has_lightning_package():
     _LightningDataModule = pl.LightningDataModule
 else:
     import lightning.pytorch

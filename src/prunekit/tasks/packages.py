@@ -2,10 +2,11 @@
 
 import inspect
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
+
+from prunekit.utils.libraries import has_lightning_package
 
 
 def attached_trainer(module: pl.LightningModule) -> Any:
@@ -15,7 +16,7 @@ def attached_trainer(module: pl.LightningModule) -> Any:
     return None
 
 
-if TYPE_CHECKING or find_spec("lightning") is None:
+if TYPE_CHECKING or not has_lightning_package():
     EitherLightningModule = pl.LightningModule
 else:
     import lightning.pytorch

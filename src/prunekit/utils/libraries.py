@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 
@@ -22,3 +23,10 @@ def library_function(model_class: type, name: str) -> Callable[..., Any] | None:
 def _integration(package: str) -> Any:
     module = f"prunekit.integrations.{package}"
     return import_module(module) if package.isidentifier() and find_spec(module) else None
+
+
+def has_lightning_package() -> bool:
+    """Whether `lightning.pytorch` can be imported. A project may have a lightning.py, or a folder, of its own."""
+    spec = find_spec("lightning")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(Path(folder, "pytorch", "callbacks", "callback.py").is_file() for folder in folders)
