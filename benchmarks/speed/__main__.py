@@ -36,6 +36,7 @@ MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
     "scoring_retinanet": partial(pooled, training.scoring, "retinanet", 30),
     "phase": training.pruning_phase,
     "after_pruning": partial(pooled, training.after_pruning, "mobilenet_v2", 50),
+    "after_pruning_32px": partial(pooled, training.after_pruning_small_images, "mobilenet_v2", 20),
     "after_distillation": partial(pooled, training.after_distillation, "mobilenet_v2", 50),
     "wiring": training.wiring_check,
     "memory": memory.peak_memory,

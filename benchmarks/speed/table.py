@@ -17,6 +17,7 @@ ROWS = {
     "phase/whole": "The whole pruning phase to 50%, over as many dense steps",
     "phase/after_tracing": "The same without the first turn, which traces and rehearses",
     "after/pruning": "A step after the budget is met, over no callback",
+    "after/pruning_32px": "The same at 32 px",
     "wiring": "A plain step with the check for new wiring, over one without",
     "after/distillation": "A step after distillation stops, over no callback",
     "memory/scoring": "Peak memory while scoring, over plain training",

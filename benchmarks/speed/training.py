@@ -1,6 +1,7 @@
 """The time of a training step under each callback, against the same step without it."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,6 +68,11 @@ def after_pruning(setting: Setting, model: str, seconds: float) -> dict[str, Res
         ours()
         assert pruner.done
         return {"after/pruning": _against(setting, ours, Training(scratch_copy(module.net)), model, seconds)}
+
+
+def after_pruning_small_images(setting: Setting, model: str, seconds: float) -> dict[str, Result]:
+    """At 32 px Python's time is much of a step's, so the wiring check shows."""
+    return {"after/pruning_32px": after_pruning(replace(setting, size=32), model, seconds)["after/pruning"]}
 
 
 def wiring_check(setting: Setting, model: str = "resnet50", seconds: float = 6) -> dict[str, Result]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from prunekit import Delivery, DistillationCallback, Distiller, PrunekitError, Tap, Term
+from prunekit import Delivery, DistillationCallback, Distiller, GroupFisherPruningCallback, PrunekitError, Tap, Term
 from prunekit.losses import DKDLoss, FeatureMSE, KLDivergence
 from tests.distill.support import Net, Plain, assert_clean, assert_same, fit, seeded
 
@@ -106,6 +106,27 @@ def test_step_that_calls_its_layers_one_by_one_writes_each_row_once(terms):
     logged = fit(Writing(norm=False), DistillationCallback(terms)).callback_metrics
     assert [row[0] for row in csv.reader(Path("rows.csv").read_text().split())] == list("01234567")
     assert logged["distill_net.fc"] > 0
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [lambda maps: maps.flatten(2).mean(2), lambda maps: maps.view(len(maps), maps.shape[1], -1).mean(2)],
+    ids=["axes", "sizes"],
+)
+def test_code_between_calls_is_replayed_at_the_teachers_widths_beside_a_pruner(pool):
+    def logits(net, x):
+        return net.fc(pool(net.body(net.stem(x).relu())))
+
+    class Glued(Plain):
+        def training_step(self, batch, batch_idx):
+            last[:] = batch[0], logits(self.net, batch[0])
+            return F.cross_entropy(last[1], batch[1])
+
+    module, last, term = Glued(norm=False), [], Term("net.fc", "net.fc", KLDivergence(), name="kd")
+    pruner = GroupFisherPruningCallback(keep=0.6, interval=2, end_step=4, round_to=1)
+    logged = fit(module, pruner, DistillationCallback([term])).callback_metrics
+    assert pruner.done
+    torch.testing.assert_close(logged["kd"], KLDivergence()(last[1], logits(Plain(norm=False).net, last[0])).detach())
 
 
 def overwrite(model, x):

@@ -128,9 +128,9 @@ class GroupFisherPruner(Pruner):
         if not self.is_scoring(step):
             self.remove_hooks()
             return
-        wanted = self.selection.tapped_modules() if self.selection else set()
+        wanted = self.selection.scores.modules if self.selection else set()
         if traced:  # any layer may turn out to matter, but a tap in an excluded one would keep its activations
-            wanted |= set(likely_layer_owners(self.model)) - excluded_paths(self.model, self.exclude)
+            wanted = wanted | (set(likely_layer_owners(self.model)) - excluded_paths(self.model, self.exclude))
         if self._taps is None or wanted != self._tapped:
             self.remove_hooks()
             self._hooks.enter_context(eager())
@@ -220,9 +220,6 @@ class FisherSelection:
         self.scores = FisherScores(analysis, device)
         self.last_event = schedule.start_step
         self.patience = _PATIENCE
-
-    def tapped_modules(self) -> set[str]:
-        return {layer.module for layer in self.scores.layers.values()}
 
     def priorities(self, step: int, ranks: Ranks) -> np.ndarray | None:
         """Each unit's priority at this event, or None if nothing is to go yet."""

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.analysis.wiring.plain_stacks import PlainStack, plain_stacks
-from prunekit.analysis.wiring.signatures import has_flat_arguments, numbers_of, sign, stable_hash
+from prunekit.analysis.wiring.signatures import has_flat_arguments, may_make_channels, numbers_of, sign, stable_hash
 from prunekit.analysis.wiring.step_log import Entry, StepLog, Value, traced_key
 from prunekit.graph import Graph
 from prunekit.surgery.tensors import named_tensors
@@ -74,7 +74,8 @@ class OpLog(OpMode):
     def _find_weights(self) -> None:
         slots = named_tensors(self.model)
         self._homes = [
-            own_parameters(m) if name in own_parameters(m) else own_buffers(m) for m, name, _ in slots.values()
+            own_parameters(module) if name in own_parameters(module) else own_buffers(module)
+            for module, name, _ in slots.values()
         ]
         self._names, self._tensors = [slot.name for slot in slots.values()], [slot.tensor for slot in slots.values()]
         self._weights: dict[int, Value] = {}
@@ -116,12 +117,15 @@ class OpLog(OpMode):
             self.step.results.update(self._value(tensor).serial for _, tensor in addressed(result))
 
     def _value(self, tensor: Tensor) -> Value:
-        return self._values.get(id(tensor)) or self._add(tensor)
+        return self._values.get(id(tensor)) or self._new_value(tensor)
 
     def _add(self, tensor: Tensor) -> Value:
+        self._bind(tensor, value := self._new_value(tensor))
+        return value
+
+    def _new_value(self, tensor: Tensor) -> Value:
         is_unsized = tensor.is_nested or (self._has_lazy_weights and nn.parameter.is_lazy(tensor))
         value = Value(self._next_serial, () if is_unsized else tensor.shape, tensor.dtype)
-        self._bind(tensor, value)
         self._next_serial += 1
         self._fingerprint = hash((self._fingerprint, len(value.shape), value.dtype))
         return value
@@ -162,8 +166,10 @@ class OpLog(OpMode):
     def _log(self, name: str, args: Any, kwargs: Any, output: Tensor | list[Tensor]) -> None:
         inputs: list[Value] = []
         given = (*args, *kwargs.values())
+        if not (self._holds_logged(given) or may_make_channels(name)):
+            return  # work on data alone, such as matching anchors to boxes
         parts = tuple(map(self._values.get, map(id, given), given))
-        if has_flat_arguments(name) and _FLAT.issuperset(map(type, parts)):  # most ops, and three times as fast
+        if has_flat_arguments(name) and _FLAT.issuperset(map(type, parts)):  # the common case, without recursion
             inputs, numbers = [part for part in parts if type(part) is Value], None
             args, kwargs = parts[: len(args)], kwargs and dict(zip(kwargs, parts[len(args) :], strict=True))
         else:
@@ -172,6 +178,11 @@ class OpLog(OpMode):
         outputs = [self._add(output)] if isinstance(output, Tensor) else list(map(self._add, output))
         result = outputs[0] if isinstance(output, Tensor) else tuple(outputs)
         self._append(Entry(name, args, kwargs, result, inputs, outputs), numbers)
+
+    def _holds_logged(self, items: Sequence[Any]) -> bool:
+        if not self._values.keys().isdisjoint(map(id, items)):
+            return True
+        return any(self._holds_logged(item) for item in items if isinstance(item, (list, tuple)))
 
     def _append(self, entry: Entry, numbers: Any = None) -> None:
         self._unsigned.append(entry)

@@ -54,6 +54,12 @@ def has_flat_arguments(name: str) -> bool:
     return name in KINDS or name.endswith("_norm") or _is_elementwise(name)
 
 
+@functools.cache
+def may_make_channels(name: str) -> bool:
+    """True for the ops that are told their result's sizes, one of which the code may have read from a feature."""
+    return RULES.get(name) in (factory, repeat)
+
+
 def numbers_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, str]:
     """The axes that an op names. And an index's bounds, but for those on the first axis, which follow the batch."""
     axes: list[Any] = []

@@ -23,6 +23,7 @@ class FisherScores:
         self.sums = torch.zeros(len(analysis.alive), dtype=torch.float32, device=device)
         self.bad_batches = torch.zeros(3, dtype=torch.float32, device=device)
         self.layers = {name: x for name, x in analysis.graph.layers.items() if analysis.graph.groups_in(x.inputs)}
+        self.modules = {layer.module for layer in self.layers.values()}  # that run those layers
         self._pending: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
         self._indices: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
 
@@ -81,7 +82,7 @@ def _dots_by_row_and_channel(layer: Layer, x: Tensor, gradient: Tensor) -> Tenso
         x, gradient = (t.movedim(layer.batch_axis, 0).movedim(-1, 1) for t in (x, gradient))
     rows, channels = x.shape[:2]
     if x.dtype == torch.float32 and x.device.type == "cpu" and x.is_contiguous() and gradient.is_contiguous():
-        flat = rows * channels
+        flat = rows * channels  # one pass over both, and no product in memory
         return torch.bmm(x.view(flat, 1, -1), gradient.view(flat, 1, -1).mT).view(rows, channels)
     # In float16 the products themselves would overflow under loss scaling.
     products = x.float() * gradient if x.dtype == torch.float16 else x * gradient
