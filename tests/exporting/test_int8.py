@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import prunekit
 from prunekit.errors import ConfigError, PrunekitWarning
+from prunekit.exporting.int8.quantizer import Histogram
 from tests.exporting.test_detectors import DETECTORS
 from tests.exporting.test_export import SAMPLE, in_onnxruntime, pruned, run_file, stored_entry
 
@@ -101,3 +102,42 @@ def test_the_error_is_over_the_outputs_spread_and_not_their_offset():
     assert written.int8.error == pytest.approx(
         float((actual - expected).square().mean().sqrt() / expected.std()), rel=0.05
     )
+
+
+class Unbalanced(nn.Sequential):
+    """One channel behind layer 4 is a thousand times the others, which one range for the tensor cannot serve."""
+
+    def __init__(self):
+        super().__init__(*(layer for _ in range(7) for layer in (nn.Linear(16, 16, bias=False), nn.ReLU())))
+        with torch.no_grad():
+            for layer in self[::2]:
+                layer.weight.copy_(torch.eye(16) + torch.randn(16, 16) / 20)
+            self[4].weight[0] *= 1000
+            self[6].weight[:, 0] /= 1000
+
+    def __getitem__(self, at):
+        return list(self)[at]
+
+
+def test_the_layers_that_int8_hurts_are_left_in_float_and_named():
+    net, x, unseen = Unbalanced(), torch.rand(128, 16), torch.rand(200, 16)
+    written = prunekit.export(net, x[:1], "net.onnx", int8=x)
+    assert (written.int8.float_layers, written.int8.layers) == (["4", "6"], 5)
+    assert written.int8.speedup > 0
+    assert (run_file("net.onnx", unseen) - net(unseen)).norm() < 0.05 * net(unseen).norm()
+    kinds = [tensor.data_type for tensor in onnx.load("net.onnx").graph.initializer if list(tensor.dims) == [16, 16]]
+    assert (kinds.count(onnx.TensorProto.INT8), kinds.count(onnx.TensorProto.FLOAT)) == (5, 2)
+
+
+def test_a_range_has_the_least_error_that_a_direct_search_finds():
+    values, histogram = torch.distributions.Laplace(0.5, 1.0).sample([1_000_000]), Histogram()
+    for part in values.chunk(3):
+        histogram.add(part.numpy())
+
+    def error(low, high):
+        step = (high - low) / 255
+        return float((torch.fake_quantize_per_tensor_affine(values, step, round(-low / step), 0, 255) - values).norm())
+
+    low, high = float(values.min()), float(values.max())
+    best = min(error(low * a / 10, high * b / 10) for a in range(5, 11) for b in range(5, 11))
+    assert error(*histogram.best_range()) < 1.02 * best < 0.95 * error(low, high)

@@ -11,6 +11,7 @@ from torch import nn
 from prunekit.checkpoint.keys import prefixes
 from prunekit.errors import CheckpointError
 from prunekit.surgery import attribute_uses as uses
+from prunekit.surgery.mirrored_widths import mirrored_names
 from prunekit.surgery.parent_attributes import constant_buffers, dense_numbers_of, key_of
 
 Shapes = Mapping[str, list[int]]
@@ -34,7 +35,8 @@ def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) 
     changed = [key for key in new if new[key] != dense[key]]
     for path, module in model.named_modules(remove_duplicate=False) if changed else ():
         prefix = key_of(path, "")
-        numbers = {name: value for name, value in dense_numbers_of(module).items() if value > 1}
+        mirrored = mirrored_names(module)  # which follow by themselves
+        numbers = {name: n for name, n in dense_numbers_of(module).items() if n > 1 and name not in mirrored}
         if not numbers:
             continue
         # A module without tensors, such as a norm without weights, is judged by those around it.

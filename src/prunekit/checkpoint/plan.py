@@ -12,7 +12,7 @@ from prunekit.checkpoint.keys import PrefixMatch, dotted, match_prefix
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError
 from prunekit.surgery import shrink
-from prunekit.surgery.origins import Origin, origins
+from prunekit.surgery.origins import Origin, has_rebuilt_layers, masked_origins, origins
 from prunekit.surgery.parent_attributes import changed_numbers, dense_numbers_of, key_of
 from prunekit.utils.files import PathLike, read_bytes, write_text
 from prunekit.utils.names import listing, without_compile_wrapper
@@ -29,8 +29,8 @@ class Plan:
         kept: `{state_dict key: {axis: kept indices in the dense tensor}}`, for the tensors that changed.
         shapes: The shapes of those tensors before pruning.
         input_shapes: The shapes of the input on which the budget was measured.
-        from_dense: False if pruning started from weights that were pruned before and came without their plan.
-            The indices then refer to that model.
+        from_dense: False if pruning started from weights that were pruned before and came without their plan,
+            so that the indices refer to that model; or if layers were folded or replaced after the cut.
         attributes: The numbers that parents keep about their children and that changed, such as
             `{"blocks.0.attn.num_heads": 5}`.
         dense_attributes: Those numbers before pruning.
@@ -47,12 +47,13 @@ class Plan:
     def of(cls, model: nn.Module, input_shapes: list[list[int]] | None = None) -> "Plan":
         """Everything that has been cut from `model` so far; empty for a dense one."""
         plan = cls(input_shapes=input_shapes or [])
-        for own_key, origin in origins(model).items():
+        for own_key, origin in (origins(model) | masked_origins(model)).items():
             plan.from_dense &= origin["base"] == origin["dense"]
             if origin["kept"]:
                 key = without_compile_wrapper(own_key)
                 plan.kept[key] = {axis: list(kept) for axis, kept in sorted(origin["kept"].items())}
                 plan.shapes[key] = list(origin["base"])
+        plan.from_dense &= not has_rebuilt_layers(model)
         for own_key, (dense, today) in changed_numbers(model).items():
             key = without_compile_wrapper(own_key)
             plan.dense_attributes[key], plan.attributes[key] = dense, today

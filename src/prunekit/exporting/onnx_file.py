@@ -63,15 +63,24 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
 
 
 def load(path: Path, prepared: PreparedModel) -> Runner:
+    return runner(path.read_bytes(), prepared)
+
+
+def session(content: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
-    used = {argument.name for argument in session.get_inputs()}
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads slow whatever runs next
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def runner(content: bytes, prepared: PreparedModel) -> Runner:
+    loaded = session(content)
+    used = {argument.name for argument in loaded.get_inputs()}
 
     def run(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.as_tensor(array) for array in session.run(None, feed(prepared, tensors, used))]
+        return [torch.as_tensor(array) for array in loaded.run(None, feed(prepared, tensors, used))]
 
     return run
 
@@ -103,7 +112,23 @@ def _from_program(prepared: PreparedModel, free: Free) -> tuple[Any, Boundaries]
     assert converted is not None
     graph = converted.model_proto
     _name_axes(graph.graph, prepared.free_axes(free))
+    _name_nodes(graph.graph)
     return graph, boundaries(program, traced_sizes(prepared, free))  # only now: the conversion adds guards
+
+
+def _name_nodes(graph: Any) -> None:
+    """Name each node after its module, as the tracer does: "/model/layer1/0/conv1/Conv_12"."""
+    for number, node in enumerate(graph.node):
+        notes = {note.key: note.value for note in node.metadata_props}
+        if scopes := re.findall(r"'(model\b[^']*)'", notes.get("pkg.torch.onnx.name_scopes", "")):
+            node.name = f"/{scopes[-1].replace('.', '/')}/{node.op_type}_{number}"
+
+
+def layer_path(node: Any) -> str:
+    """The path of the module that a convolution or a product came from, if its weight's name or its own tells."""
+    if weight := re.fullmatch(r"model\.(.+)\.weight", node.input[1]):
+        return weight[1]
+    return ".".join(node.name.split("/")[2:-1])
 
 
 def _remove_notes(message: Any) -> None:

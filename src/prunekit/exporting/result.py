@@ -16,12 +16,16 @@ class Quantized:
             output. For a detector, that of the scores of the objects that both files find.
         agreement: The share of samples that get the same top class, if the first output is one row for each sample.
             For a detector, the share of the float file's confident objects that the INT8 file finds too.
+        float_layers: The layers that were left in float, since INT8 hurt them most.
+        speedup: The float file's time over the INT8 file's, on the example and on this processor.
     """
 
     samples: int
     layers: int
     error: float
     agreement: float | None = None
+    float_layers: list[str] = field(default_factory=list)
+    speedup: float = 1.0
 
 
 @dataclass

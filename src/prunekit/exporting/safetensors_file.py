@@ -13,6 +13,7 @@ from prunekit.exporting.agreement import verify
 from prunekit.exporting.prepared import PreparedModel, metadata
 from prunekit.exporting.result import Exported
 from prunekit.surgery import regrow
+from prunekit.surgery.origins import has_rebuilt_layers
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.names import listing, without_compile_wrapper
@@ -49,9 +50,10 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
 
 
 def _blank(model: nn.Module) -> nn.Module:
-    """The dense architecture with no weights, as a new process would build it."""
+    """The architecture with no weights; dense, as a new process would build it, where its dense sizes are known."""
     copy = scratch_copy(model)
-    regrow(copy)
+    if not has_rebuilt_layers(copy):
+        regrow(copy)
     with torch.inference_mode(False), torch.no_grad():
         for parameter in copy.parameters():
             parameter.zero_()

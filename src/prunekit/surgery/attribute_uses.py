@@ -7,15 +7,21 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from types import CodeType
 from typing import Any
 
 from torch import nn
 
-_TAKE_SIZES = {"view", "reshape", "unflatten", "rearrange", "split", "split_with_sizes", "tensor_split", "narrow"}
-_TAKE_SIZES |= {"expand", "zeros", "new_zeros", "layer_norm", "rms_norm"}
+from prunekit.utils.ops import SIZED_RESHAPES, SIZED_SPLITS
+
+_TAKE_SIZES = SIZED_RESHAPES | SIZED_SPLITS | {"rearrange", "narrow", "expand", "zeros", "new_zeros"}
+_TAKE_SIZES |= {"layer_norm", "rms_norm"}
+_RUNS_THE_MODEL = re.compile(r"forward.*|__call__|.*_step")
+_REBUILDS = re.compile(r"fuse|reparam|merge|fold|deploy|reset|equivalent")
+_BUILDERS = {"Conv1d", "Conv2d", "Conv3d", "Linear", "BatchNorm1d", "BatchNorm2d", "zeros", "eye"}
 
 _HEAD_COUNT = re.compile(r"(?!.*dim)(.*heads|(.*_)?(n|num)?head|head_(num|count)|n_?h|h)", re.IGNORECASE)
 _QUERIES = re.compile(r"(^|[._])(q|qk|qkv|query|queries|wq|in_proj)([._]|$)", re.IGNORECASE)
@@ -40,7 +46,7 @@ def names_queries(key: str) -> bool:
 
 
 def names_attention_width(name: str) -> bool:
-    """As `attn_dim` and `all_head_size` do, and `head_dim` too: only the value tells those apart."""
+    """Whether a name is like `attn_dim` or `all_head_size`. So is `head_dim`: only the value tells those apart."""
     return bool(_ALL_HEADS.search(name)) and not names_head_count(name)
 
 
@@ -68,13 +74,13 @@ def size_arguments(module: nn.Module) -> dict[str, frozenset[str]]:
 
 @functools.lru_cache(maxsize=512)
 def _names_read(kind: type) -> frozenset[str]:
-    return frozenset(name for code in _methods(kind) for name in code.co_names)
+    return frozenset(name for _, code in _methods(kind) for name in code.co_names)
 
 
 @functools.lru_cache(maxsize=512)
 def _size_arguments(kind: type) -> dict[str, frozenset[str]]:
     found: dict[str, frozenset[str]] = {}
-    for code in _methods(kind):
+    for _, code in _methods(kind):
         if _TAKE_SIZES.isdisjoint(code.co_names):
             continue
         instructions, in_call = list(dis.get_instructions(code)), False
@@ -88,12 +94,42 @@ def _size_arguments(kind: type) -> dict[str, frozenset[str]]:
     return found
 
 
-def _methods(kind: type) -> Iterator[CodeType]:
+def read_only_to_rebuild(kind: type) -> set[str]:
+    """The attributes of `self` that methods read to fold or replace layers, and that no forward pass or step reads."""
+    reads: dict[str, set[str]] = defaultdict(set)
+    rebuilding = set()
+    for name, code in _methods(kind):
+        reads[name].update(_read_from_self(code))
+        if _REBUILDS.search(name) or not _BUILDERS.isdisjoint(code.co_names):
+            rebuilding.add(name)
+
+    def reached_from(methods: Iterable[str]) -> set[str]:
+        found = set(methods)
+        while more := {name for method in found for name in reads.get(method, ())} - found:
+            found |= more
+        return found
+
+    return reached_from(rebuilding) - reached_from(filter(_RUNS_THE_MODEL.fullmatch, reads))
+
+
+def _read_from_self(code: CodeType) -> Iterator[str]:
+    instructions = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for this, following in pairwise(instructions):
+        loaded = this.argval[-1:] if isinstance(this.argval, tuple) else (this.argval,)  # Python 3.13 loads two at once
+        if loaded == ("self",) and following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield following.argval
+
+
+def _methods(kind: type) -> Iterator[tuple[str, CodeType]]:
+    """The code of each method by its name, and that of the functions inside it."""
     for base in kind.__mro__:
-        for name, member in vars(base).items() if base is not nn.Module else ():
+        if base is nn.Module:
+            continue
+        for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else member
             if name not in ("__init__", "__repr__", "extra_repr") and inspect.isfunction(function):
-                yield from _with_nested(getattr(inspect.unwrap(function), "__code__", function.__code__))
+                code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+                yield from ((name, each) for each in _with_nested(code))
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

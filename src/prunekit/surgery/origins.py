@@ -16,6 +16,8 @@ from prunekit.utils.torch_compat import own_buffers, own_children, own_parameter
 
 ORIGINS = "_prunekit_origins"
 _CHILDREN = "_prunekit_child_origins"
+_SHRUNK_CHILDREN = "_prunekit_shrunk_children"  # for each child by name, whether it held a shrunk tensor at any depth
+_REBUILT = "_prunekit_rebuilt"
 
 
 class Origin(TypedDict):
@@ -44,8 +46,8 @@ def origin_of(module: nn.Module, name: str) -> Origin:
 
 def has_dense_shapes(module: nn.Module) -> bool:
     """Whether none of the module's own tensors is smaller than it was built."""
-    shapes = _shapes(module)
-    return all(shapes.get(name) in (None, origin["dense"]) for name, origin in vars(module).get(ORIGINS, {}).items())
+    records = vars(module).get(ORIGINS, {})
+    return all(_shapes(module).get(name) in (None, origin["dense"]) for name, origin in records.items())
 
 
 def next_origin(before: Origin, shape: Sequence[int], cut: AxisIndices | None) -> Origin:
@@ -66,16 +68,59 @@ def set_origin(module: nn.Module, name: str, kept: dict[int, list[int]] | None) 
     vars(module)[ORIGINS] = {**vars(module).get(ORIGINS, {}), name: {**before, "base": base, "kept": kept or {}}}
 
 
-def back_up_origins(model: nn.Module) -> None:
-    """Give every parent a copy of its children's records, with the shapes that they describe."""
-    for parent in model.modules():
-        copies = {
-            name: (vars(child)[ORIGINS], _shapes(child))
-            for name, child in own_children(parent).items()
-            if child is not None and ORIGINS in vars(child)
-        }
-        if copies:
-            vars(parent)[_CHILDREN] = copies
+def masked_origins(model: nn.Module) -> dict[str, Origin]:
+    """The origins of the tensors that `torch.nn.utils.prune` has renamed since, by the keys that they get back."""
+    return {
+        f"{path}.{name}".removeprefix("."): origin
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, origin in vars(module).get(ORIGINS, {}).items()
+        if f"{name}_orig" in own_parameters(module) and f"{name}_mask" in own_buffers(module)
+    }
+
+
+def has_rebuilt_layers(model: nn.Module) -> bool:
+    """Whether new layers have taken the place of shrunk ones, as after folding. Their dense sizes are unknown."""
+    return any(vars(parent).get(_REBUILT) or _is_rebuilt(parent) for parent in model.modules())
+
+
+def remember_rebuilt_layers(model: nn.Module) -> None:
+    """Call it before a cut, which would give the new layers records that take their present sizes for dense."""
+    for parent in filter(_is_rebuilt, model.modules()):
+        vars(parent)[_REBUILT] = True
+
+
+def _is_rebuilt(parent: nn.Module) -> bool:
+    before = vars(parent).get(_SHRUNK_CHILDREN)
+    if not before:
+        return False
+    children = _children(parent)
+    lost = {name for name, was_shrunk in before.items() if was_shrunk and not _has_record(children.get(name))}
+    new = [child for name, child in children.items() if name in lost or name not in before]
+    return bool(lost) and any(_has_weights_of_its_own(child) for child in new)
+
+
+def _has_weights_of_its_own(module: nn.Module) -> bool:
+    """False for a mere wrapper around a layer that has its record."""
+    return not _has_record(module) and (bool(_shapes(module)) or any(map(_has_weights_of_its_own, module.children())))
+
+
+def _has_record(module: nn.Module | None) -> bool:
+    return module is not None and (ORIGINS in vars(module) or _SHRUNK_CHILDREN in vars(module))
+
+
+def _children(parent: nn.Module) -> dict[str, nn.Module]:
+    return {name: child for name, child in own_children(parent).items() if child is not None}
+
+
+def back_up_origins(model: nn.Module) -> bool:
+    """Give every parent a copy of its children's records. Returns whether `model` holds a shrunk tensor."""
+    children = _children(model)
+    shrunk = {name: back_up_origins(child) for name, child in children.items()}
+    if any(shrunk.values()) or _SHRUNK_CHILDREN in vars(model):
+        vars(model)[_SHRUNK_CHILDREN] = shrunk
+    if copies := {name: (vars(x)[ORIGINS], _shapes(x)) for name, x in children.items() if ORIGINS in vars(x)}:
+        vars(model)[_CHILDREN] = copies
+    return any(shrunk.values()) or not has_dense_shapes(model)
 
 
 def recover_origins(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from prunekit.errors import UnsupportedError
 from prunekit.utils.torch_compat import ConvNd, NormBase, own_buffers, own_parameters, unsaved_buffers
 
 DENSE_VALUES = "_prunekit_dense_values"  # on each module whose numbers have changed, by name
+MIRRORED_VALUES = "_prunekit_mirrored_values"  # the same for those that mirrored_widths.py changes
 
 _FOLLOW_THEIR_TENSORS = (ConvNd, NormBase, nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 _LONGEST_SEQUENCE = 16
@@ -47,8 +48,8 @@ def numbers_of(module: nn.Module) -> dict[str, int]:
 
 
 def dense_numbers_of(module: nn.Module) -> dict[str, int]:
-    """As `numbers_of`, with the values from before any cut."""
-    return {**numbers_of(module), **vars(module).get(DENSE_VALUES, {})}
+    """The module's numbers, as `numbers_of` finds them, with their values from before any cut."""
+    return {**numbers_of(module), **vars(module).get(MIRRORED_VALUES, {}), **vars(module).get(DENSE_VALUES, {})}
 
 
 def _value(module: nn.Module, name: str) -> int:
@@ -82,7 +83,8 @@ def locate(model: nn.Module, values: Mapping[str, int]) -> list[tuple[nn.Module,
 
 
 def set_number(module: nn.Module, name: str, value: int) -> None:
-    dense = {name: _value(module, name), **vars(module).get(DENSE_VALUES, {})}
+    before = vars(module).get(MIRRORED_VALUES, {}).get(name, _value(module, name))
+    dense = {name: before, **vars(module).get(DENSE_VALUES, {})}
     vars(module)[DENSE_VALUES] = {other: was for other, was in dense.items() if (other, was) != (name, value)}
     attribute, _, index = name.removesuffix("]").partition("[")
     old: Any = getattr(module, attribute)

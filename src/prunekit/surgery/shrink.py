@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from prunekit.surgery.attributes import resized_attributes, update_derived
 from prunekit.surgery.cut import Cut
+from prunekit.surgery.mirrored_widths import mirrored_names, update_mirrored_widths
 from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
 from prunekit.surgery.origins import (
@@ -19,6 +20,7 @@ from prunekit.surgery.origins import (
     origin_of,
     origins,
     recover_origins,
+    remember_rebuilt_layers,
 )
 from prunekit.surgery.parent_attributes import changed_numbers, locate, set_number
 from prunekit.surgery.tensors import AxisIndices, in_layout_of, named_tensors, select
@@ -80,6 +82,7 @@ def _install(
     model: nn.Module, new: Mapping[Tensor, Tensor], cuts: Mapping[Tensor, AxisIndices], numbers: Mapping[str, int]
 ) -> None:
     recover_origins(model)
+    remember_rebuilt_layers(model)
     located = locate(model, numbers)
     changed: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
     for module, name, tensor in named_tensors(model).values():
@@ -102,8 +105,10 @@ def _install(
     for module in model.modules():
         is_attention = isinstance(module, nn.MultiheadAttention)
         follow = fit_to_tensors if is_attention else library_function(type(module), "after_resize")
-        if follow and not changed.keys().isdisjoint(module.modules()):
-            follow(module, is_dense=all(map(has_dense_shapes, module.modules())))
+        if (follow or mirrored_names(module)) and not changed.keys().isdisjoint(module.modules()):
+            update_mirrored_widths(module)
+            if follow:
+                follow(module, is_dense=all(map(has_dense_shapes, module.modules())))
     back_up_origins(model)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prunekit.errors import warn
 from prunekit.exporting.agreement import shaped_like
 from prunekit.exporting.prepared import PreparedModel
 
@@ -50,7 +49,7 @@ def _between_tensors(ours: Outputs, theirs: Outputs) -> tuple[float, float | Non
 def _between_detections(
     ours: Sequence[dict[str, Tensor]], theirs: Sequence[dict[str, Tensor]]
 ) -> tuple[float, float | None]:
-    """An object counts as confident if it scores at least half as high as the best of its image."""
+    """The two figures over the confident objects: those that score at least half as high as their image's best."""
     from torchvision.ops import box_iou
 
     pairs, confident = [], 0
@@ -65,7 +64,6 @@ def _between_detections(
             both = torch.stack([actual["scores"][partner], expected["scores"][sure]])
             pairs.append(both[:, overlap >= _SAME_OBJECT_IOU])
     if not confident:
-        warn("The float file finds no object in the calibration images, so the INT8 file could not be compared.")
         return 0.0, None
     scores = torch.cat([torch.zeros(2, 0), *pairs], dim=1)
     return _relative_error(*scores), scores.shape[1] / confident
