@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
@@ -99,3 +100,24 @@ def test_odd_local_names_are_taken_as_they_are(name):
     prunekit.Plan(input_shapes=[[1]]).save(path := name.format(Path.cwd()))
     assert os.listdir() == [name.rpartition("/")[2]]
     assert prunekit.Plan.load(path).input_shapes == [[1]]
+
+
+class WithoutTransactions(MemoryFileSystem):
+    """Refuses them as the Hugging Face hub's file system does."""
+
+    protocol = "nocommit"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("nocommit://"))
+
+    def _open(self, path, mode="rb", autocommit=True, **kwargs):
+        if not autocommit:
+            raise NotImplementedError("Transactional commits are not supported.")
+        return super()._open(path, mode, **kwargs)
+
+
+def test_a_store_without_transactions_is_written_to(remote):
+    fsspec.register_implementation("nocommit", WithoutTransactions)
+    prunekit.export(model := pruned(Residual()), X, url := "nocommit://bucket/net.safetensors")
+    assert torch.equal(prunekit.load_pruned(Residual(), url).eval()(X), model(X))

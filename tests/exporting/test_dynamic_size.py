@@ -1,3 +1,4 @@
+import traceback
 from pathlib import Path
 
 import pytest
@@ -188,3 +189,13 @@ def test_ids_and_their_mask_share_a_free_length_also_in_int8():
 def test_exactly_the_axes_that_the_model_lets_vary_are_free(net, shape, free, other, path):
     assert prunekit.export(net, torch.rand(shape), path, dynamic_size=True).inputs == {"input": ["batch", *free]}
     torch.testing.assert_close(run_file(path, x := torch.rand(other)), net(x))
+
+
+def test_a_failed_export_gives_one_short_message_and_prints_nothing(capfd):
+    with pytest.raises(ExportError) as caught:
+        prunekit.export(
+            Then(lambda y: torch.linalg.eigvalsh(y @ y.mT)), torch.rand(1, 3, 4, 4), "m.onnx", dynamic_size=True
+        )
+    assert len(str(caught.value)) < 600
+    assert "graph(" not in "".join(traceback.format_exception(caught.value))
+    assert capfd.readouterr() == ("", "")

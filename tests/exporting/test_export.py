@@ -276,3 +276,18 @@ def test_running_out_of_memory_is_not_taken_for_a_model_that_cannot_be_exported(
         prunekit.export(
             Custom(lambda y: y if torch.compiler.is_exporting() else exhausted(y)), torch.ones(1, 4), "m.pt2"
         )
+
+
+@pytest.mark.parametrize("place", [torch.float64, pytest.param("cuda", marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("path", ["m.safetensors", "m.pt2"])
+def test_a_plain_tensor_attribute_goes_where_the_weights_go(path, place):
+    class Mixed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) @ self.mixing
+
+    net, again, x = Mixed(4, 4).to(place), Mixed(4, 4), torch.randn(3, 4)
+    again.mixing = torch.randn(4, 4)
+    net.mixing = again.mixing.to(place)
+    prunekit.export(net, x[:1].to(place), path)
+    loaded = torch.export.load(path).module() if path == "m.pt2" else prunekit.load_pruned(again, path)
+    torch.testing.assert_close(loaded(x), net(x.to(place)).cpu().float(), rtol=1e-2, atol=1e-2)

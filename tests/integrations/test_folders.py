@@ -139,3 +139,11 @@ def test_a_timm_folder_of_another_architecture_with_the_same_shapes_is_refused()
     pytest.importorskip("timm.models._hub").save_for_hf(timm.create_model("tf_mobilenetv3_small_100"), "folder")
     with pytest.raises(CheckpointError, match="architecture='tf_mobilenetv3_small_100'"):
         prunekit.load_pruned(timm.create_model("mobilenetv3_small_100"), "folder")
+
+
+def test_a_class_takes_the_folders_dtype_and_a_built_model_keeps_its_own():
+    (model := pruned(vit()).bfloat16()).save_pretrained("folder")
+    loaded = prunekit.load_pruned(type(model), "folder")
+    assert loaded.dtype == torch.bfloat16
+    assert torch.equal(loaded(X).logits, model(X).logits)
+    assert prunekit.load_pruned(vit(), "folder").dtype == torch.float32

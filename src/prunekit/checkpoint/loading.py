@@ -15,7 +15,7 @@ from prunekit.checkpoint.resizing import resize_to_match
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery import resize
 from prunekit.surgery.tensors import named_tensors
-from prunekit.utils.files import PathLike
+from prunekit.utils.files import PathLike, is_folder
 from prunekit.utils.names import listing, without_compile_wrapper
 from prunekit.utils.torch_compat import with_versions
 
@@ -46,6 +46,8 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
         )
     weights = {key: state[match.rename(key)] for key in built.state_dict() if match.rename(key) in state}
     resize_to_match(built, weights, plan, source=source, match=match, is_same_architecture=is_described)
+    if isinstance(model, type) and is_folder(path):
+        _take_dtypes(built, weights)
     whole = with_versions({**built.state_dict(), **weights}, built)
     built.load_state_dict(whole, **({} if _is_strict(built) else {"strict": False}))
     return built
@@ -81,8 +83,15 @@ def load_state(model: nn.Module, state: Mapping[str, Any], plan: Plan | None = N
                 slot.tensor.copy_(state[key])
 
 
+def _take_dtypes(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Give each tensor the precision that it was saved in, as `from_pretrained` does."""
+    for key, slot in named_tensors(model).items():
+        if key in weights and slot.tensor.is_floating_point() and weights[key].is_floating_point():
+            slot.tensor.data = slot.tensor.data.to(weights[key].dtype)
+
+
 def _is_strict(model: nn.Module) -> bool:
-    """A LightningModule that leaves weights out of its checkpoints, such as a frozen encoder's, says so."""
+    """Whether every weight must be in the file. A LightningModule may leave some out, such as a frozen encoder's."""
     return getattr(model, "strict_loading", True) is not False
 
 

@@ -2,8 +2,9 @@
 
 import io
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,10 +120,21 @@ def silenced() -> Iterator[None]:
     try:
         # With gradients on, attention avoids its fused kernel, which no exporter knows. torch.cond has to compile.
         with isolated(), torch.enable_grad(), torch.compiler.set_stance("default"):  # noqa: SIM117
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), _native_stdout_discarded():
                 yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def _native_stdout_discarded() -> Iterator[None]:
+    """The tracer prints from C++, past `sys.stdout`."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a process may have no terminal
+            stack.callback(os.close, original := os.dup(1))
+            stack.callback(os.dup2, original, 1)
+            os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 1)
+        yield
 
 
 def traced_sizes(prepared: PreparedModel, free: Free) -> Sizes:

@@ -28,7 +28,7 @@ def filesystem(path: PathLike) -> tuple[Any, str]:
 
 
 def local_path(path: PathLike) -> Path | None:
-    """None for a remote URL."""
+    """`path` on this machine, or None for a remote URL."""
     system, name = filesystem(path)
     return Path(name) if isinstance(system, LocalFileSystem) else None
 
@@ -61,12 +61,12 @@ def file_name(path: PathLike) -> PurePosixPath:
 
 
 def _innermost(url: PathLike) -> str:
-    """Of a chain such as `simplecache::zip://a.pt::s3://b.zip`, the first link that has a path."""
+    """The first link that has a path, in a chain such as `simplecache::zip://a.pt::s3://b.zip`."""
     return next(link for link in os.fspath(url).split("::") if "://" in link)
 
 
 def join(folder: PathLike, name: str) -> str:
-    """`pathlib` would turn a URL's "//" into "/"."""
+    """The path of `name` in a folder, which may be a URL. `pathlib` would turn its "//" into "/"."""
     text = os.fspath(folder)
     return f"{text.removesuffix('/')}/{name}" if "://" in text else os.path.join(text, name)
 
@@ -142,8 +142,11 @@ def _upload(draft: Path, url: PathLike) -> None:
     system, name = filesystem(url)
     if folder := name.rpartition("/")[0]:
         system.makedirs(folder, exist_ok=True)
-    with system.transaction, system.open(name, "wb") as remote, draft.open("rb") as local:
-        shutil.copyfileobj(local, remote)
+    try:
+        with system.transaction, system.open(name, "wb") as remote, draft.open("rb") as local:
+            shutil.copyfileobj(local, remote)
+    except NotImplementedError:  # the Hugging Face hub has no transactions, and makes one commit of a file
+        system.put_file(str(draft), name)
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -1,5 +1,6 @@
 """Static INT8 quantisation of an ONNX file. It measures which layers INT8 hurts, and leaves those in float."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ def _choose(quantizer: Quantizer, error_of: Callable[..., float], share_for_a_la
     if error <= _GOOD_ERROR or not most:
         return every, clip
     harm = {}
-    with Progress(is_shown=True) as progress:
+    with Progress(is_shown=logger.isEnabledFor(logging.INFO)) as progress:
         progress.stage("Trying each layer in INT8", 1.0, len(every))
         for layer in quantizer.layers:
             harm[layer] = error_of({layer}, clip, share_for_a_layer) ** 2
