@@ -31,9 +31,11 @@ class _Axis(NamedTuple):
 
 def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) -> dict[str, int]:
     """The parents' numbers that go with the `new` shapes. Raises if one of them could have several values."""
-    found = {}
     changed = [key for key in new if new[key] != dense[key]]
-    for path, module in model.named_modules(remove_duplicate=False) if changed else ():
+    if not changed:
+        return {}
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
         prefix = key_of(path, "")
         mirrored = mirrored_names(module)  # which follow by themselves
         numbers = {name: n for name, n in dense_numbers_of(module).items() if n > 1 and name not in mirrored}

@@ -38,7 +38,8 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
     plan = stored_plan(checkpoint, source)
     built = build_model(model, checkpoint, path) if isinstance(model, type) else model
     state, match = _fit_keys(built, weights_in(checkpoint, source), prefix, source)
-    is_described = check_config(built, path)
+    is_built_as_saved = isinstance(model, type) and (is_folder(path) or bool(checkpoint.get("hyper_parameters")))
+    is_described = is_built_as_saved or check_config(built, path)
     if plan and plan.kept and plan.kept.keys().isdisjoint(state):
         raise CheckpointError(
             f"The plan in {source} is not that of its weights, which have no {listing(plan.kept, 3)}. "

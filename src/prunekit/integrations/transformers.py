@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 _NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone")
 # Settings of training, of generation and of the file, which leave a forward pass in eval mode as it is.
 _NOT_ARCHITECTURE = re.compile(
-    r"^_|^output_|^mask_|^return_|_token_id$|drop|init|loss|cost|coef|cache|label|pretrained|checkpointing|augment"
+    r"^_|^out(put)?_|^mask_|^return_|_token_id$|drop|init|loss|cost|coef|cache|label|pretrained|checkpointing|augment"
     r"|dtype|version|architectures|problem_type|chunk_size|is_encoder_decoder|tokens$|_params$|^max_length$"
 )
 

@@ -29,19 +29,20 @@ from prunekit.utils.progress import Progress
 _SAMPLES_IN_A_CALL = 8  # calibration holds every activation of a call
 _COMPARED_SAMPLES, _SAMPLES_FOR_A_LAYER = 64, 16
 _GOOD_ERROR = 0.1  # no layer is left in float to get below this
-# A layer is left in float if it causes this share of the squared error that remains; but only this share of all are.
-_HARMFUL_SHARE, _MOST_IN_FLOAT = 0.1, 1 / 3
+# A layer stays in float if it alone causes this error, and this share of the squared error that remains.
+_HARMFUL_ERROR, _HARMFUL_SHARE = 0.06, 0.1
+_MOST_IN_FLOAT = 1 / 3  # of the layers
 _MOST_ERROR, _LEAST_AGREEMENT = 0.25, 0.8  # beyond these, the user is warned
 _SHORTEST_TIMED = 1e-3  # in seconds; a shorter call is mostly overhead, so its time gives no warning
 
-Call = list[Tensor]
+Inputs = list[Tensor]  # of one call
 
 
 def quantize(prepared: PreparedModel, path: Path, exported: Exported, batches: Iterable[Any]) -> Quantized:
     """Replace the float file at `path`. `batches` is read once."""
     samples = 0
 
-    def calls() -> Iterator[Call]:
+    def calls() -> Iterator[Inputs]:
         nonlocal samples
         for number, batch in enumerate([batches] if isinstance(batches, Tensor) else batches):
             for whole in _calls_of(prepared, exported, batch, number):
@@ -111,7 +112,8 @@ def _choose(quantizer: Quantizer, error_of: Callable[..., float], share_for_a_la
     ranked, best = sorted(harm, key=harm.__getitem__, reverse=True), (error, every)
     # Errors from different layers are nearly independent, so their squares add up.
     for count, layer in enumerate(ranked[:most]):
-        if best[0] <= _GOOD_ERROR or harm[layer] < _HARMFUL_SHARE * sum(harm[other] for other in ranked[count:]):
+        remaining = sum(harm[other] for other in ranked[count:])
+        if best[0] <= _GOOD_ERROR or harm[layer] < max(_HARMFUL_ERROR**2, _HARMFUL_SHARE * remaining):
             break
         layers = every - quantizer.with_readers(ranked[: count + 1])
         if layers and (error := error_of(layers, clip)) < best[0]:
@@ -121,13 +123,13 @@ def _choose(quantizer: Quantizer, error_of: Callable[..., float], share_for_a_la
     return layers, not clip if layers != every and error_of(layers, not clip) < error else clip
 
 
-def _speedup(run: Runner, run_float: Runner, example: Call) -> tuple[float, float]:
+def _speedup(run: Runner, run_float: Runner, example: Inputs) -> tuple[float, float]:
     """How many times as fast `run` is, and the seconds that `run_float` takes."""
     ratio = time_ratio(lambda: run(example), lambda: run_float(example), torch.device("cpu"), error=0.02, seconds=2)
     return 1 / ratio.spread.median, ratio.seconds
 
 
-def _in_small_calls(prepared: PreparedModel, exported: Exported, call: Call) -> list[Call]:
+def _in_small_calls(prepared: PreparedModel, exported: Exported, call: Inputs) -> list[Inputs]:
     batch_axes, is_free = prepared.free_axes({BATCH}), any(BATCH in shape for shape in exported.inputs.values())
     if not is_free:
         return [call]
@@ -152,7 +154,7 @@ def _explaining_failure() -> Iterator[None]:
         raise ExportError(f"onnxruntime cannot run this model in INT8: {first_line(error)}. Leave int8 out.") from error
 
 
-def _calls_of(prepared: PreparedModel, exported: Exported, batch: Any, number: int) -> list[Call]:
+def _calls_of(prepared: PreparedModel, exported: Exported, batch: Any, number: int) -> list[Inputs]:
     """The calls for a batch, which may be the input itself, or a loader's `(input, target)` or dict that holds it."""
     readings = [batch]
     if isinstance(batch, Mapping) and prepared.keywords and batch.keys() >= set(prepared.keywords):
