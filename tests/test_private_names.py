@@ -28,7 +28,7 @@ HOMES = {
     "torch.nn:RNNBase": "_init_flat_weights",
     "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
     "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
-    "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
+    "torch.overrides": "_get_current_function_mode",
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.modules.dropout": "_DropoutNd",
     "torch.nn.parallel:DistributedDataParallel": "_remove_autograd_hooks _comm_hooks _module_parameters "

@@ -216,8 +216,9 @@ class Flip(nn.Module):
         lambda stack: stack[0].register_forward_hook(lambda layer, args, output: output.flip(1)),
         lambda stack: stack.append(Flip()),
         lambda stack: vars(stack[1]).update(forward=Flip().forward),
+        lambda stack: vars(stack).update(forward=lambda x: stack[0](x).flip(1)),
     ],
-    ids=["hook", "new layer", "own forward"],
+    ids=["hook", "new layer", "own forward", "the stack's own forward"],
 )
 def test_change_inside_a_sequential_that_has_long_run_unwatched_is_noticed(change):
     def schedule(self):

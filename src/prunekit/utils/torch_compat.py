@@ -22,9 +22,8 @@ from torch.nn.modules.conv import _ConvNd as ConvNd
 from torch.nn.modules.dropout import _DropoutNd as DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
-# A function mode can be left only by ending its `with` block.
+# Only the innermost function mode can step aside, and nothing public says which that is.
 from torch.overrides import _get_current_function_mode as current_function_mode
-from torch.overrides import _pop_mode_temporarily as without_function_mode
 
 # torch documents dispatch modes, which alone see the ops of TorchScript and of extensions, but exports none.
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,7 +42,6 @@ __all__ = [
     "current_dispatch_mode",
     "current_function_mode",
     "without_dispatch_mode",
-    "without_function_mode",
 ]
 
 # A module's own parts. The public listings skip aliases and empty slots, and are several times slower.

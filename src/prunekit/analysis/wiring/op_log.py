@@ -25,7 +25,7 @@ from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import addressed
 from prunekit.utils.ops import OpMode
-from prunekit.utils.torch_compat import current_function_mode, own_buffers, own_parameters, without_function_mode
+from prunekit.utils.torch_compat import current_function_mode, own_buffers, own_parameters
 from prunekit.utils.user_code import current_line
 
 # The tracer writes these out as other ops, and pruning may too, so they are logged as one call.
@@ -227,9 +227,10 @@ class OpLog(OpMode):
 
     def _stack_call(self, stack: PlainStack, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_plain_call = len(args) == 1 and isinstance(args[0], Tensor) and not self.paused
-        if not (is_plain_call and current_function_mode() is self and stack.is_unchanged()):
+        if not (is_plain_call and current_function_mode() is self and stack.is_unchanged(forward)):
             return forward(*args, **kwargs)
-        with without_function_mode():
+        self.__exit__(None, None, None)  # a mode that is only paused still slows every op
+        try:
             given = self._value(args[0])
             run = self._stack_runs.get(key := (self._fingerprint, stack, given.serial))
             if run and run.shape == given.shape:
@@ -238,6 +239,8 @@ class OpLog(OpMode):
                 self._unsigned += run.entries
                 self._fingerprint, self._next_serial = run.fingerprint, run.next_serial
                 return output
+        finally:
+            self.__enter__()
         start = len(self.step.entries) + len(self._unsigned)
         output = forward(*args, **kwargs)
         if run is None and not self._has_new_op and (made := self._values.get(id(output))):

@@ -1,7 +1,9 @@
 """Finding the parts of a model that run the same ops in every call, and so need no watching after the first."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
+from typing import Any
 
 from torch import nn
 
@@ -17,21 +19,25 @@ class PlainStack:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        stacks = [each for each in module.modules() if own_children(each)]
         inner = list(module.modules())[1:]
-        self._containers = [own_children(stack) for stack in stacks]
-        self._children = [list(children.values()) for children in self._containers]
+        self._live_children = [own_children(each).values() for each in module.modules() if own_children(each)]
+        self._children = list(chain(*self._live_children))
         self._hooks = [*global_forward_hooks(), *(hooks for each in inner for hooks in forward_hooks(each))]
-        self._attributes = [vars(each) for each in module.modules()]
+        self._attributes = [vars(each) for each in inner]
 
-    def is_unchanged(self) -> bool:
+    def is_unchanged(self, forward: Callable[..., Any]) -> bool:
         """False if a part has been swapped, or has a hook or a `forward` of the user's, which may do anything."""
-        forwards = [attributes["forward"] for attributes in self._attributes if "forward" in attributes]
+        own_forwards = filter(None, map(dict.get, self._attributes, repeat("forward")))
         return (
-            not any(self._hooks)
-            and all(type(forward) is WrappedMethod and forward.shadowed is None for forward in forwards)
-            and [list(children.values()) for children in self._containers] == self._children
+            getattr(forward, "__func__", None) is nn.Sequential.forward
+            and not any(self._hooks)
+            and all(map(_is_prunekits, own_forwards))
+            and list(chain(*self._live_children)) == self._children
         )
+
+
+def _is_prunekits(forward: object) -> bool:
+    return isinstance(forward, WrappedMethod) and forward.shadowed is None
 
 
 def plain_stacks(module: nn.Module) -> Iterator[PlainStack]:
