@@ -8,7 +8,6 @@ from torch import nn
 
 import prunekit
 from prunekit.analysis.state import from_state, to_state
-from prunekit.graph.samples import describe_inputs, find_free_axes
 from prunekit.graph.structure import Edges, describe
 from prunekit.program import Program
 from prunekit.utils.isolation import isolated
@@ -66,17 +65,10 @@ def test_inputs_a_cache_and_a_branch_that_is_also_returned():
     assert [out.kind for out in found.returned] == ["tokens", "cache"]
     assert [out.layers for out in found.outputs] == [["head"]]
     assert not found.branches[0].is_closed
-    find_free_axes(program, model, found.inputs)
-    assert [(x.batch_axis, x.free_axes, x.is_mask) for x in found.inputs] == [(0, [1], False), (0, [1], True)]
-
-
-def test_a_text_reader_s_width_alone_is_free():
-    model, program = (
-        nn.Sequential(nn.Conv2d(1, 4, 1), nn.Flatten(1, 2), nn.Conv1d(32, 5, 1)),
-        Program.of(torch.zeros(1, 1, 8, 8)),
-    )
-    find_free_axes(program, model, inputs := describe_inputs(program, model))
-    assert inputs[0].free_axes == [3]
+    assert [(x.address, x.batch_axis, x.is_mask) for x in found.inputs] == [
+        (("ids",), 0, False),
+        (("attention_mask",), 0, True),
+    ]
 
 
 def test_a_write_into_a_view_is_an_edge_and_picked_rows_are_routed():

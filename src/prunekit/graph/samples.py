@@ -1,4 +1,4 @@
-"""What a program's inputs are: where its samples lie, which axes may vary, and how to take some samples alone."""
+"""What a program's inputs are: where its samples lie, and how to take some samples alone."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -23,7 +23,6 @@ class Input:
     Attributes:
         address: The argument's position or name, then the keys and positions within it.
         batch_axis: None if it has none, or is one sample of a list, as a detector's images are.
-        free_axes: The other axes whose size the model lets vary. None until `find_free_axes` has tried them.
         is_mask: Whether it marks the real positions of another input, as an attention mask does.
     """
 
@@ -31,8 +30,7 @@ class Input:
     shape: list[int]
     dtype: str
     batch_axis: int | None
-    free_axes: list[int] | None = None
-    is_mask: bool = False
+    is_mask: bool
 
 
 def describe_inputs(program: Program, model: nn.Module) -> list[Input]:
@@ -44,36 +42,8 @@ def describe_inputs(program: Program, model: nn.Module) -> list[Input]:
         axes = [at for at in (axis, 0) if has_batch and at is not None and tensor.shape[at : at + 1] == (size,)]
         dtype = str(tensor.dtype).removeprefix("torch.")
         is_mask = any(str(key).endswith("mask") for key in address)
-        inputs.append(Input(address, list(tensor.shape), dtype, next(iter(axes), None), is_mask=is_mask))
+        inputs.append(Input(address, list(tensor.shape), dtype, next(iter(axes), None), is_mask))
     return inputs
-
-
-def find_free_axes(program: Program, model: nn.Module, inputs: list[Input]) -> None:
-    """Fill in `free_axes`, by running a copy of the model with each axis twice as long.
-
-    Axes of one size grow together where none can alone, as a text's with its mask's, or a square image's.
-    """
-    tensors = tensors_in(_first_arguments(program))
-    axes = [(at, axis) for at, each in enumerate(inputs) for axis in range(len(each.shape)) if axis != each.batch_axis]
-
-    def runs(grown: list[tuple[int, int]]) -> bool:
-        def doubled(tensor: Tensor) -> Tensor:
-            for axis in [axis for at, axis in grown if tensors[at] is tensor]:
-                tensor = torch.cat([tensor, tensor], axis)
-            return tensor
-
-        with suppress_model_errors():
-            program.mapped(doubled).run(model)
-            return True
-        return False
-
-    free = {own for own in axes if runs([own])}
-    for size in {inputs[at].shape[axis] for at, axis in axes}:
-        alike = [(at, axis) for at, axis in axes if inputs[at].shape[axis] == size]
-        if len(alike) > 1 and not free.issuperset(alike) and runs(alike):
-            free.update(alike)
-    for position, each in enumerate(inputs):
-        each.free_axes = sorted(axis for at, axis in free if at == position)
 
 
 def per_sample(program: Program, model: nn.Module) -> list[Program]:

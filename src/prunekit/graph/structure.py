@@ -135,7 +135,7 @@ class Structure:
 
 def describe(model: nn.Module, program: Program) -> Structure:
     """The structure of a copy of a model, in its present mode. This runs it, so call it within `isolated`."""
-    structure = structure_of(record(model, program)[0])
+    structure = structure_of(record(model, program))
     structure.inputs = describe_inputs(program, model)
     return structure
 
@@ -176,6 +176,7 @@ def affine_input(node: Node) -> Value | None:
     """The tensor that an op only moves, scales and shifts, element by element, if it is such an op."""
     moving = [value for value in node.inputs if not value.is_static]
     is_affine = node.op in _AFFINE and len(moving) == len(node.outputs) == 1 and not node.arguments[1].get("training")
+    is_affine &= node.op not in MOVES or len(node.inputs) == 1  # an index may repeat elements
     return moving[0] if is_affine and node.outputs[0].dtype.is_floating_point else None
 
 

@@ -6,7 +6,7 @@ A tape holds no activations. The model's structure is read from it, and calibrat
 import contextlib
 import functools
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,33 +134,28 @@ class Node:
         return _flat(self.call(tensors), Tensor)
 
 
-@dataclass
+@dataclass(eq=False)
 class Tape:
     """The ops of one pass, in order.
 
     Attributes:
         inputs: The program's tensors, in the order of `Program.tensors`.
         returned: The tensors of the program's result, unless the pass was stopped early.
+        calls: Each layer's, in the order of the first ones.
         repeatable: How many ops, from the start, can be run again without the model.
     """
 
     inputs: list[Value]
     nodes: list[Node] = field(default_factory=list)
     returned: dict[Address, Value] = field(default_factory=dict)
+    calls: dict[str, list[Node]] = field(default_factory=dict)
     repeatable: int = 0
-
-    @functools.cached_property
-    def calls(self) -> dict[str, list[Node]]:
-        """Each layer's calls, in the order of the first ones."""
-        found: dict[str, list[Node]] = {}
-        for node in self.nodes:
-            if node.layer is not None:
-                found.setdefault(node.layer, []).append(node)
-        return found
 
 
 class Visitor:
     """Is shown some tensors of a pass: behind a layer's call, and ahead of any other op, which may overwrite them."""
+
+    wants_result = False
 
     def wants(self, node: Node) -> Sequence[Value]:
         """Among the op's inputs, and a layer's output. With none, the op is not visited."""
@@ -169,13 +164,19 @@ class Visitor:
     def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> Tensor | None:
         """While a pass is being recorded, a tensor that this returns replaces a layer's output."""
 
+    def see_result(self, tensors: Mapping[Address, Tensor]) -> None:
+        """At the end of the pass, if it `wants_result`."""
+
     def is_done(self) -> bool:
+        """Whether it has seen all that it wants of this pass."""
         return False
 
 
-def record(model: nn.Module, program: Program, visitor: Visitor | None = None) -> tuple[Tape, Any]:
-    """Run `program` on a copy of a model. Returns the tape, and the result, or None if the visitor was done first."""
-    recording, result = _Recording(model, program, visitor or Visitor()), None
+def record(
+    model: nn.Module, program: Program, visitor: Visitor | None = None, until: Callable[[Tape], bool] | None = None
+) -> Tape:
+    """Run `program` on a copy of a model, to its end or `until` enough of it is on the tape."""
+    recording, result = _Recording(model, program, visitor or Visitor(), until), None
     with (
         computed_weights(model),
         around_every_forward(model, recording.stack.run),
@@ -187,18 +188,23 @@ def record(model: nn.Module, program: Program, visitor: Visitor | None = None) -
     for address, tensor in addressed(result):
         if value := recording.values.get(tensor):
             value.is_returned, recording.tape.returned[address] = True, value
-    return recording.tape, result
+    if visitor and visitor.wants_result:
+        visitor.see_result(dict(addressed(result)))
+    return recording.tape
 
 
 class _Recording(OpMode):
-    def __init__(self, model: nn.Module, program: Program, visitor: Visitor) -> None:
+    def __init__(
+        self, model: nn.Module, program: Program, visitor: Visitor, until: Callable[[Tape], bool] | None
+    ) -> None:
         super().__init__()
+        self.until = until
         self.visitor, self.stack, self.values = visitor, CallStack(), WeakIdKeyDictionary()
         self._modules, self._sources = dict(model.named_modules()), WeightSources(model)
         self._memories: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._made = 0
         self._last_writer: dict[int, Node] = {}
-        self._calls: Counter[str] = Counter()
+        self._static_in: dict[int, list[Value]] = defaultdict(list)  # by memory
         self._is_repeatable = True
         self.tape = Tape([self.values.get(tensor) or self._new(tensor) for tensor in program.tensors()])
 
@@ -214,6 +220,8 @@ class _Recording(OpMode):
             memory = self._memories.setdefault(tensor.untyped_storage(), memory)
         shape = torch.Size() if tensor.is_nested else tensor.shape
         value = self.values[tensor] = Value(shape, tensor.dtype, memory, **facts)
+        if value.is_static:
+            self._static_in[memory].append(value)
         return value
 
     def _is_own(self, tensor: Tensor) -> bool:
@@ -243,7 +251,9 @@ class _Recording(OpMode):
         tensors, follows = _flat((args, kwargs), Tensor), list[Node]()
         arguments = _replaced((tuple(args), kwargs), Tensor, lambda tensor: self._value(tensor, follows))
         inputs = _flat(arguments, Value)
-        follows += [self._last_writer[value.memory] for value in inputs if value.memory in self._last_writer]
+        follows += [
+            writer for value in inputs if (writer := self._last_writer.get(value.memory)) and writer is not value.node
+        ]
         node = Node(len(self.tape.nodes), name, function, arguments, inputs, tuple(self.stack.paths), follows=follows)
         self._name_layer(node, LayerCall.of(name, args, kwargs))
         given = dict(zip(inputs, tensors, strict=True))
@@ -256,7 +266,7 @@ class _Recording(OpMode):
         node.writes = frozenset(
             v.memory for v, t, old in zip(inputs, tensors, versions, strict=True) if _version(t) != old
         )
-        self._is_repeatable &= name not in _GIVES_MEMORY and not any(v.key and v.memory in node.writes for v in inputs)
+        self._is_repeatable &= name not in _GIVES_MEMORY
         if not outputs and name in _GIVES_VALUES:
             node.answer = [output]
         if outputs or node.writes or node.answer:
@@ -270,13 +280,18 @@ class _Recording(OpMode):
         if call and (key := self._sources.key(call.weight)):
             path = self.stack.innermost
             node.layer = layer_name(path, self._modules[path], key, call.kind)
-            node.number = self._calls[node.layer]
-            self._calls[node.layer] += 1
+            node.number = len(self.tape.calls.setdefault(node.layer, []))
+            self.tape.calls[node.layer].append(node)
 
     def _append(self, node: Node, outputs: list[Tensor]) -> None:
         is_static = not node.follows and all(value.is_static for value in node.inputs)
         for value in node.operands:
             value.readers.append(node)
+        for overwritten in (value for memory in node.writes for value in self._static_in.pop(memory, ())):
+            if overwritten.node:
+                overwritten.is_static = False
+            else:  # the model's own state, which a second run would move again
+                self._is_repeatable = False
         for tensor in outputs:
             node.outputs.append(self._new(tensor, node=node, is_static=is_static))
             if self._is_own(tensor):  # handed back as it is, as by `to`
@@ -286,8 +301,9 @@ class _Recording(OpMode):
         self.tape.repeatable += self._is_repeatable
 
     def _visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> Tensor | None:
-        changed = self.visitor.visit(node, tensors) if self.visitor.wants(node) else None
-        if self.visitor.is_done():
+        is_wanted = bool(self.visitor.wants(node))
+        changed = self.visitor.visit(node, tensors) if is_wanted else None
+        if self.until and (node.layer is not None or is_wanted) and self.until(self.tape):
             raise StopForward
         return changed
 

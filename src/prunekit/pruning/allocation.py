@@ -1,5 +1,6 @@
-"""From a priority for every unit to the units that go."""
+"""Meeting a budget: by the least summed loss, where that has been measured, or by a priority for every unit."""
 
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,132 @@ from prunekit.pruning.budget import Budget
 
 # How far below the budget a cut may land, as a share of the dense cost, while a smaller cut is on offer.
 _SLACK = 0.02
+_ROUNDS = 3  # of exchanges between groups
+_REACH = np.unique(np.round(1.4 ** np.arange(30)).astype(int))  # how many blocks a move may take: 1, 2, 3, 4, 5, 8...
+
+
+class Options(NamedTuple):
+    """The unit counts that a group may have, falling from today's, and the loss at each, which does not fall."""
+
+    counts: np.ndarray
+    losses: np.ndarray
+
+
+def allocate(
+    options: Mapping[int, Options], counts: np.ndarray, cost: Callable[[np.ndarray], float], limit: float
+) -> np.ndarray:
+    """`counts`, with the groups in `options` narrowed until `cost` is within `limit`, or as far as they go.
+
+    Blocks go in the order of the loss that they add for the cost that they save. A move may take several blocks, since
+    on a staircase one alone saves nothing. Then groups trade blocks while the summed loss falls.
+    """
+    search = _Search(options, counts, cost, limit + 1e-12)
+    best = search.given_back(search.narrowed(dict.fromkeys(options, 0)))
+    for _ in range(_ROUNDS):
+        before = best
+        for index in options:
+            for blocks in (-1, -2, -4, 1, 2):
+                best = search.exchanged(best, index, blocks)
+        if best is before:
+            break
+    return search.counts(best)
+
+
+_Blocks = dict[int, int]  # how many blocks each group has lost
+
+
+class _Search:
+    def __init__(
+        self, options: Mapping[int, Options], counts: np.ndarray, cost: Callable[[np.ndarray], float], limit: float
+    ) -> None:
+        self.options, self.start, self.cost, self.limit = options, counts, cost, limit
+
+    def counts(self, choice: _Blocks) -> np.ndarray:
+        counts = self.start.copy()
+        counts[list(choice)] = [self.options[index].counts[blocks] for index, blocks in choice.items()]
+        return counts
+
+    def loss(self, choice: _Blocks) -> float:
+        return sum(self.options[index].losses[blocks] for index, blocks in choice.items())
+
+    def fits(self, choice: _Blocks) -> bool:
+        return self.cost(self.counts(choice)) <= self.limit
+
+    def _cost_with(self, counts: np.ndarray, index: int, blocks: int) -> float:
+        counts = counts.copy()
+        counts[index] = self.options[index].counts[blocks]
+        return self.cost(counts)
+
+    def _best_move(self, counts: np.ndarray, now: float, index: int, gone: int, most_loss: float) -> tuple[float, int]:
+        """The lowest loss for the cost saved that this group offers, and the blocks that it has then lost."""
+        losses, best = self.options[index].losses, (np.inf, gone)
+        last = len(losses) - 1
+        for blocks in [*(gone + _REACH[gone + _REACH < last]).tolist(), last] if gone < last else []:
+            added = losses[blocks] - losses[gone]
+            if added >= most_loss or added / (now - self.limit) >= best[0]:
+                break
+            if (saved := now - self._cost_with(counts, index, blocks)) > 1e-12:
+                best = min(best, (added / min(saved, now - self.limit), blocks))  # saving more earns nothing
+        return best
+
+    def narrowed(self, choice: _Blocks, held: int | None = None, most_loss: float = np.inf) -> _Blocks:
+        """With more blocks gone, until it fits, or nothing is left to take for less than `most_loss`."""
+        choice, counts = dict(choice), self.counts(choice)
+        now, moves = self.cost(counts), {index: (0.0, -1) for index in choice if index != held}
+        is_current, has_checked_all = set[int](), False
+        while now > self.limit and moves:
+            # Savings seldom grow as others shrink, so only the group that looks best is priced again.
+            index = min(moves, key=lambda index: moves[index][0])
+            if index not in is_current:
+                moves[index] = self._best_move(counts, now, index, choice[index], most_loss)
+                is_current.add(index)
+                continue
+            rate, blocks = moves[index]
+            if rate == np.inf and not has_checked_all:
+                moves, has_checked_all = {p: move if p in is_current else (0.0, -1) for p, move in moves.items()}, True
+                continue
+            if rate == np.inf:  # only several groups together save anything
+                open_groups = [p for p in moves if choice[p] + 1 < len(self.options[p].counts)]
+                if not open_groups or most_loss < np.inf:
+                    break
+                index = min(open_groups, key=lambda p: self.options[p].losses[choice[p] + 1])
+                blocks = choice[index] + 1
+            most_loss -= self.options[index].losses[blocks] - self.options[index].losses[choice[index]]
+            choice[index], counts[index] = blocks, self.options[index].counts[blocks]
+            now, is_current, has_checked_all = self.cost(counts), set(), False
+        return choice
+
+    def given_back(self, choice: _Blocks) -> _Blocks:
+        """With every block back that the budget has room for, the most valuable first."""
+        choice, counts = dict(choice), self.counts(choice)
+        open_groups = {index for index, blocks in choice.items() if blocks}
+        while open_groups:
+            index = max(open_groups, key=lambda p: (np.diff(self.options[p].losses)[choice[p] - 1], -p))
+            if self._cost_with(counts, index, choice[index] - 1) > self.limit:
+                open_groups.remove(index)
+                continue
+            choice[index] -= 1
+            counts[index] = self.options[index].counts[choice[index]]
+            if not choice[index]:
+                open_groups.remove(index)
+        return choice
+
+    def exchanged(self, choice: _Blocks, index: int, blocks: int) -> _Blocks:
+        """With this group `blocks` narrower and the others making up for it, if that is better."""
+        if not 0 <= choice[index] + blocks < len(self.options[index].counts):
+            return choice
+        other = {**choice, index: choice[index] + blocks}
+        if blocks < 0:
+            other = self.narrowed(other, held=index, most_loss=self.loss(choice) - self.loss(other))
+        if not self.fits(other):
+            return choice
+        other = self.given_back(other)
+        return other if self.loss(other) < self.loss(choice) * (1 - 1e-9) else choice
 
 
 class _Block(NamedTuple):
     priority: float
-    place: int
+    index: int
     units: Units
 
 
@@ -24,11 +146,11 @@ def _queues(analysis: Analysis, budget: Budget, priority: np.ndarray) -> dict[in
     spare = analysis.counts() - lowest
     useful = budget.savings(analysis, lowest) > 1e-12 * analysis.costs[budget.resource](analysis.counts())
     queues = {}
-    for place in np.flatnonzero((spare > 0) & useful).tolist():
-        group = analysis.groups[place]
+    for index in np.flatnonzero((spare > 0) & useful).tolist():
+        group = analysis.groups[index]
         units = group.first + np.flatnonzero(analysis.alive[group.units])
         if np.isfinite(priority[units]).all():
-            queues[place] = units[np.argsort(priority[units], kind="stable")][: spare[place]]
+            queues[index] = units[np.argsort(priority[units], kind="stable")][: spare[index]]
     return queues
 
 
@@ -36,21 +158,21 @@ def lowest_until(analysis: Analysis, budget: Budget, priority: np.ndarray, targe
     """The units of lowest priority, in blocks that leave rounded widths, until the share `target` is left."""
     counts = analysis.counts()
     blocks = []
-    for place, queue in _queues(analysis, budget, priority).items():
-        step = analysis.groups[place].stride(budget.round_to)
-        parts = np.split(queue, range(counts[place] % step or step, len(queue), step))
+    for index, queue in _queues(analysis, budget, priority).items():
+        step = analysis.groups[index].stride(budget.round_to)
+        parts = np.split(queue, range(counts[index] % step or step, len(queue), step))
         means = np.maximum.accumulate([priority[part].mean() for part in parts])
-        blocks += [_Block(mean, place, part) for mean, part in zip(means.tolist(), parts, strict=True)]
+        blocks += [_Block(mean, index, part) for mean, part in zip(means.tolist(), parts, strict=True)]
     blocks.sort(key=lambda block: block.priority)
     lowest = budget.keep - min(_SLACK, budget.keep / 10)
-    choice = _Choice(analysis, budget.resource, target, lowest).fill(blocks, skip_large=False)
+    choice = _Filling(analysis, budget.resource, target, lowest).fill(blocks, skip_large=False)
     if choice.share() < lowest:
-        finer = _Choice(analysis, budget.resource, target, lowest).fill(blocks, skip_large=True)
-        choice = max(choice, finer, key=_Choice.share)
+        finer = _Filling(analysis, budget.resource, target, lowest).fill(blocks, skip_large=True)
+        choice = max(choice, finer, key=_Filling.share)
     return np.concatenate([block.units for block in choice.taken] or [np.zeros(0, int)])
 
 
-class _Choice:
+class _Filling:
     """Blocks that bring the share of the cost down to `target`, and if they can no further than `lowest`."""
 
     def __init__(self, analysis: Analysis, resource: str, target: float, lowest: float) -> None:
@@ -58,53 +180,53 @@ class _Choice:
         self.target, self.lowest = target + 1e-12, lowest
         self.taken: list[_Block] = []
 
-    def share(self, place: int = 0, change: int = 0) -> float:
-        return self.analysis.share(self.resource, self.counts + change * (np.arange(len(self.counts)) == place))
+    def share(self, index: int = 0, change: int = 0) -> float:
+        return self.analysis.share(self.resource, self.counts + change * (np.arange(len(self.counts)) == index))
 
-    def fill(self, blocks: list[_Block], *, skip_large: bool) -> "_Choice":
+    def fill(self, blocks: list[_Block], *, skip_large: bool) -> "_Filling":
         skipped: dict[int, _Block] = {}
         for block in blocks:
             if self.share() <= self.target:
                 break
-            if block.place in skipped or (skip_large and self.share(block.place, -len(block.units)) < self.lowest):
-                skipped.setdefault(block.place, block)
+            if block.index in skipped or (skip_large and self.share(block.index, -len(block.units)) < self.lowest):
+                skipped.setdefault(block.index, block)
             else:
                 self._take(block)
         if skipped and self.share() > self.target:
-            self._take(max(skipped.values(), key=lambda block: self.share(block.place, -len(block.units))))
+            self._take(max(skipped.values(), key=lambda block: self.share(block.index, -len(block.units))))
         self._give_back()
         return self
 
     def _take(self, block: _Block) -> None:
         self.taken.append(block)
-        self.counts[block.place] -= len(block.units)
+        self.counts[block.index] -= len(block.units)
 
     def _give_back(self) -> None:
         """The last block may have been large enough to make some before it needless, and some may save nothing."""
         closed = set()
         for index in reversed(range(len(self.taken))):
-            _, place, units = self.taken[index]
+            _, index, units = self.taken[index]
             share = self.share()
-            if place in closed or self.share(place, len(units)) > (self.target if share < self.lowest else share):
-                closed.add(place)
+            if index in closed or self.share(index, len(units)) > (self.target if share < self.lowest else share):
+                closed.add(index)
             else:
-                self.counts[place] += len(self.taken.pop(index).units)
+                self.counts[index] += len(self.taken.pop(index).units)
 
 
 def lowest_few(analysis: Analysis, budget: Budget, priority: np.ndarray, channels: int) -> Units:
     """The paper's way: this many channels, one unit at a time. A group goes on until its width is rounded."""
     counts, groups = analysis.counts(), analysis.groups
-    queues = {place: queue.tolist() for place, queue in _queues(analysis, budget, priority).items()}
+    queues = {index: queue.tolist() for index, queue in _queues(analysis, budget, priority).items()}
     gone: list[int] = []
-    while open_places := [place for place, queue in queues.items() if queue]:
-        begun = [p for p in open_places if counts[p] < groups[p].size and counts[p] % groups[p].stride(budget.round_to)]
+    while open_groups := [index for index, queue in queues.items() if queue]:
+        begun = [p for p in open_groups if counts[p] < groups[p].size and counts[p] % groups[p].stride(budget.round_to)]
         is_met = budget.is_met(analysis, counts)
         if (is_met and not begun) or (not is_met and channels <= 0):
             break
-        place = min(begun or open_places, key=lambda place: priority[queues[place][0]])
-        gone.append(queues[place].pop(0))
-        counts[place] -= 1
-        channels -= groups[place].unit_width
+        index = min(begun or open_groups, key=lambda index: priority[queues[index][0]])
+        gone.append(queues[index].pop(0))
+        counts[index] -= 1
+        channels -= groups[index].unit_width
     return np.array(gone, int)
 
 

@@ -1,5 +1,6 @@
 """Channel pruning by LASSO, with least-squares reconstruction (He et al., ICCV 2017)."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -8,23 +9,25 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from tqdm.auto import tqdm
 
 from prunekit.analysis import Analysis
 from prunekit.errors import BudgetError, ConfigError
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
+from prunekit.pruning.calibration import Calibration, Repair
+from prunekit.pruning.calibration.lasso_solver import select
+from prunekit.pruning.calibration.readers import Reader, readers_of, survey
+from prunekit.pruning.calibration.reconstruction import Reconstruction
+from prunekit.pruning.calibration.regressions import Gathered, Gatherer, check_memory, columns_of
 from prunekit.pruning.importance.magnitude import magnitudes
 from prunekit.pruning.one_shot import OneShotPruner
-from prunekit.pruning.reconstruction import Reconstruction, Repair
-from prunekit.pruning.reconstruction.lasso_solver import select
-from prunekit.pruning.reconstruction.refitting import consumers_of
-from prunekit.pruning.reconstruction.statistics import Regression
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
+from prunekit.utils.isolation import isolated
 from prunekit.utils.options import check_whole, store_plain_numbers
+from prunekit.utils.progress import Progress
+
+_SOLVE_FLOPS = 8  # in the time of a forward pass's, for each input of a layer, cubed
 
 
 @dataclass(frozen=True)
@@ -84,64 +87,61 @@ class LassoOptions:
         return np.clip(wanted // steps * steps, self.budget().floors(analysis), analysis.counts())
 
 
-def lasso(analysis: Analysis, options: LassoOptions, calibration: Calibration, *, progress: bool = False) -> Repair:
-    """Choose the units that go, and refit their consumers, layer by layer. The model itself is not touched."""
-    graph, counts = analysis.graph, options.counts(analysis)
+@isolated()
+def _pruned_copy(
+    analysis: Analysis, options: LassoOptions, calibration: Calibration, progress: Progress
+) -> Reconstruction:
+    """Choose the units that go, and refit their readers, layer by layer."""
+    graph, counts, alive = analysis.graph, options.counts(analysis), analysis.alive.copy()
     undecided = set(np.flatnonzero(counts < analysis.counts()).tolist())
-    consumers = consumers_of(analysis, undecided)
-    found = layer_inputs(calibration, consumers)
-    # Slices take less memory. Rows that the model picks itself, such as RoIs, are sampled by the batch.
-    samples = calibration.subset() if all(r.follows_dense and r.calls == 1 for r in found) else calibration
-    work = Reconstruction(samples, analysis, found, options.positions)
-    reads = {reader.name: set(graph.groups_in(work.units(reader))) for reader in work.readers}
+    found = survey(calibration, readers_of(graph, undecided))
+    check_memory(analysis, found.readers, calibration.device)
+    # Rows that the model picks itself, such as RoIs, are sampled by the batch.
+    samples = calibration if all(r.follows_dense and r.calls == 1 for r in found.readers) else calibration.whole()
+    work = Reconstruction(Gatherer(samples, analysis, lambda _: options.positions), analysis, found)
+    reads = {reader: set(graph.groups_in(graph.layers[reader.name].inputs)) for reader in work.readers}
     by_magnitude = magnitudes(calibration.dense, analysis)
-    waiting = list(work.readers)
 
-    def involved(turn: list[Consumer]) -> list[Consumer]:
-        places = undecided & set().union(*(reads[reader.name] for reader in turn))
-        return [reader for reader in work.readers if reader in turn or reads[reader.name] & places]
+    def groups_of(turn: list[Reader]) -> set[int]:
+        return undecided & set().union(*(reads[reader] for reader in turn))
 
-    def decide(place: int, alive: np.ndarray, readers: list[Consumer], regressions: dict[str, Regression]) -> None:
-        group = analysis.groups[place]
+    def involved(turn: list[Reader]) -> list[Reader]:
+        groups = groups_of(turn)
+        return [reader for reader in work.readers if reader in turn or reads[reader] & groups]
+
+    def decide(group_index: int, gathered: dict[Reader, Gathered]) -> None:
+        group, count = analysis.groups[group_index], counts[group_index]
         units = group.first + np.flatnonzero(alive[group.units])
-        its_readers = [reader for reader in readers if place in reads[reader.name]]
-        if its_readers:
-            refine = options.refine and all(reader.weights for reader in its_readers)  # a swap counts on the refit
-            kept = select([regressions[r.name] for r in its_readers], units, alive, counts[place], refine=refine)
+        if readers := [reader for reader in gathered if group_index in reads[reader]]:
+            refine = options.refine and all(reader.weights for reader in readers)  # a swap counts on the refit
+            kept = select([gathered[reader].regression for reader in readers], units, alive, count, refine=refine)
         else:
-            kept = units[np.argsort(-by_magnitude[units], kind="stable")[: counts[place]]]
+            kept = units[np.argsort(-by_magnitude[units], kind="stable")[:count]]
         alive[np.setdiff1d(units, calibration.ranks.agree(kept))] = False
-        undecided.remove(place)
+        undecided.remove(group_index)
 
-    with tqdm(total=len(waiting), desc="LASSO pruning", unit="layer", disable=not progress, leave=False) as bar:
-        work.remember_dense_outputs()
-        alive = analysis.alive.copy()
-        for place in sorted(undecided.difference(*reads.values())):
-            decide(place, alive, [], {})
-        work.cut(alive)
-        while waiting:
-            # Layers that do not feed one another take their turn in the same pass.
-            turn, unsettled = waiting[:1], {name for reader in waiting for name in reader.layers}
-            for reader in waiting[1:]:
-                if not reader.ancestors & unsettled:
-                    together = involved([*turn, reader])
-                    if together == involved(turn) or work.fits_one_pass(together):
-                        turn.append(reader)
-            bar.set_postfix_str(turn[0].name)
-            readers = involved(turn)
-            regressions = work.measure(readers, against_dense=True, changing=work.keys_that_change(waiting, undecided))
-            readers = [reader for reader in readers if reader.name in regressions]
-            for place in sorted(undecided & set().union(*(reads[reader.name] for reader in turn))):
-                decide(place, alive, readers, regressions)
-            # A later consumer is refitted now, so that the model stays whole, and again in its own turn.
-            for reader in readers:
-                work.refit(reader, regressions.pop(reader.name), alive)
+    # Most of the time goes into the solves, which grow with the cube of a layer's inputs.
+    passes = calibration.samples * analysis.costs["flops"](analysis.counts())
+    effort = {reader: passes / len(reads) + _SOLVE_FLOPS * columns_of(analysis, reader) ** 3 for reader in reads}
+    progress.plan(passes + sum(effort.values()))
+    after_batch = functools.partial(progress.advance, passes / max(len(samples), 1))
+    work.gather([], remember=[reader for reader in reads if reader.follows_dense], after_batch=after_batch)
+    for group_index in sorted(undecided.difference(*reads.values())):
+        decide(group_index, {})
+    work.cut(alive)
+    for turn, gathered in work.in_forward_order(work.readers, involved, alive=alive):
+        groups, readers = groups_of(turn), list(gathered)
+        for group_index in sorted(groups):
+            decide(group_index, gathered)
+        # A later reader is refitted now, so that the model stays whole, and again in its own turn.
+        for reader in readers:
+            work.refit(reader, gathered.pop(reader), alive, follows_noise=False)
+        # A cut changes the shapes, and so loses the stored activations. It waits for as long as zeros do as well.
+        if not work.zeros_stand_for_cut(groups, readers) or any(reader.is_computed for reader in reads):
             work.cut(alive)
-            waiting = [reader for reader in waiting if reader not in turn]
-            bar.update(len(turn))
-    if calibration.ranks.rank == 0:
-        work.warn_of_gaps(consumers)
-    return work.result()
+        progress.advance(sum(effort[reader] for reader in turn))
+    work.cut(alive)
+    return work
 
 
 class LassoPruner(OneShotPruner):
@@ -175,6 +175,7 @@ class LassoPruner(OneShotPruner):
     ) -> None:
         name = resource.name if isinstance(resource, Resource) else resource
         self.options = LassoOptions(prune_ratio, keep, name, round_to, samples, positions, refine, min_group_keep)
+        self.samples = self.options.samples
         budget = {**asdict(self.options.budget()), "resource": resource}
         super().__init__(model, example_input, **budget, exclude=exclude, distributed=distributed, **options)
 
@@ -187,5 +188,10 @@ class LassoPruner(OneShotPruner):
     def choose(self, step: int) -> Repair:
         if self.options.keep is not None:
             self.confirmed(lambda: self.options.counts(self.analysis))
-        with self.calibrate(samples=self.options.samples) as calibration:
-            return lasso(self.analysis, self.options, calibration, progress=self.run.progress)
+        with (
+            self.calibrate(samples=self.options.samples) as calibration,
+            Progress(self.run.progress, "LASSO pruning") as progress,
+        ):
+            work = _pruned_copy(self.analysis, self.options, calibration, progress)
+        work.warn_of_gaps()
+        return work.result()

@@ -1,23 +1,24 @@
-"""One progress bar, with the time left, for work that comes in stages of unequal steps."""
+"""The one progress bar, with the time left, for work that comes in unequal steps."""
 
 from tqdm.auto import tqdm
 
 
 class Progress:
-    """A context manager. Each stage has a share of the bar, and counts its own work in any unit."""
+    """A context manager. Work is counted in any unit that is proportional to its time."""
 
-    def __init__(self, is_shown: bool = False) -> None:
+    def __init__(self, is_shown: bool = False, name: str = "", total: float = 1.0) -> None:
         layout = "{l_bar}{bar}| [{elapsed}, about {remaining} left]"
-        self._bar = tqdm(total=1.0, bar_format=layout, smoothing=0, disable=not is_shown, leave=False)
-        self._end = self._per_unit = 0.0
+        self._bar = tqdm(desc=name, total=total, bar_format=layout, smoothing=0, disable=not is_shown, leave=False)
 
-    def stage(self, name: str, share: float, units: float) -> None:
-        self._bar.update(self._end - self._bar.n)
+    def plan(self, work: float) -> None:
+        """Say how much work is still to come."""
+        self._bar.total = self._bar.n + work
+
+    def describe(self, name: str) -> None:
         self._bar.set_description_str(name)
-        self._end, self._per_unit = min(self._end + share, 1.0), share / (units or 1)
 
-    def advance(self, units: float = 1.0) -> None:
-        self._bar.update(min(units * self._per_unit, self._end - self._bar.n))
+    def advance(self, work: float = 1.0) -> None:
+        self._bar.update(min(work, self._bar.total - self._bar.n))
 
     def __enter__(self) -> "Progress":
         return self

@@ -8,8 +8,9 @@ from torch import nn
 import prunekit
 from prunekit import AutoPruner, AutoPruningCallback
 from prunekit.errors import ConfigError, TrainingError
+from prunekit.program import Program
 from prunekit.pruning.auto import method
-from prunekit.pruning.calibration import prefix_cache
+from prunekit.pruning.calibration import Calibration
 from tests.graph import attention_models, layer_cases
 from tests.modules import Classifier, Residual, fit, loader
 from tests.oracles import leftovers, randomized
@@ -24,6 +25,13 @@ def pruned(dense, x=X, batch_size=32, **options):
     pruner = AutoPruner(model, x[:1], **{"round_to": 1, **options})
     pruner.prune(x.split(batch_size), progress=False)
     return model, pruner
+
+
+def fitted_and_held_out(model, x):
+    """The samples that the refits see, and the eighth that they do not."""
+    with Calibration(model, [Program.of(x)]) as calibration:
+        parts = calibration.split(len(x) // 8)
+        return [torch.cat([batch.program().tensors()[0] for batch in part]) for part in parts]
 
 
 @pytest.mark.parametrize("attention", [attention_models.Fused, attention_models.Stock])
@@ -84,7 +92,7 @@ def test_a_group_that_the_outputs_hardly_feel_gives_up_more():
 def test_a_branch_is_fitted_to_the_dense_stream_less_the_pruned_one():
     dense, x = Branches(), 3 * torch.randn(144, 6, 20)
     model, _ = pruned(dense, x, min_group_keep=0.4)
-    x = x[method.HELD_OUT :]
+    x = fitted_and_held_out(dense, x)[0]
     stream = x + model.blocks[0](x.mT).mT * model.scales[0]
     hidden = F.pad(model.blocks[1][:2](stream.mT).flatten(0, 1), (0, 1), value=1)
     target = ((dense(x) - stream) / model.scales[1]).mT.flatten(0, 1)
@@ -93,16 +101,20 @@ def test_a_branch_is_fitted_to_the_dense_stream_less_the_pruned_one():
 
 
 @torch.no_grad()
-def test_the_closing_line_says_how_far_the_outputs_moved(capsys):
+def test_the_closing_line_says_how_far_the_outputs_moved(caplog):
     dense, x = randomized(Residual()).eval(), torch.randn(128, 3, 6, 6)
     model = copy.deepcopy(dense)
     plan = prunekit.prune(model, x[:1], keep=0.3, data=iter(x.split(20)), round_to=2)
-    expected, found = dense(x[:16]), model(x[:16])
+    held_out = fitted_and_held_out(dense, x)[1]
+    expected, found = dense(held_out), model(held_out)
+    same = (found.argmax(1) == expected.argmax(1)).float().mean()
     moved = (found - expected).norm() / (expected - expected.mean()).norm()
     share = prunekit.count(model, x[:1]).flops / prunekit.count(dense, x[:1]).flops
     assert 0.28 < share <= 0.3
-    line = f"keeps {share:.1%} of its FLOPs; its outputs moved by {moved:.1%} of their spread.\n"
-    assert capsys.readouterr().err.endswith(line)
+    assert caplog.messages[-1] == (
+        f"the model keeps {share:.1%} of its FLOPs and {same:.0%} of its held-out predictions; "
+        f"its outputs moved by {moved:.1%} of their spread."
+    )
     assert error(model, dense, X) < error(merely_cut(dense, plan), dense, X) / 3
     assert not leftovers(model)
 
@@ -121,30 +133,6 @@ def test_training_mode_agrees_with_the_refit(monkeypatch):
         for model in (aligned, plain)
     ]
     assert gaps[0] < gaps[1] / 2
-
-
-class Opaque(Residual):
-    """Its stem runs where no torch function mode sees it, as a C++ extension would."""
-
-    def forward(self, x):
-        x = self.stem(x)
-        with torch._C.DisableTorchFunction():
-            x = x.relu()
-        return self.fc(self.top(F.relu(x + self.b(self.a(x).relu()))).relu().mean((2, 3)))
-
-
-@pytest.mark.parametrize("kind", [Residual, Opaque])
-def test_neither_skipping_settled_layers_nor_the_batch_size_changes_the_result(kind, monkeypatch):
-    dense, calls = randomized(kind()).eval(), []
-    run = prefix_cache._Executor._stand_in
-    monkeypatch.setattr(prefix_cache._Executor, "_stand_in", lambda *args: calls.append(1) or run(*args))
-    skipping, _ = pruned(dense)
-    assert calls
-    monkeypatch.setattr(prefix_cache, "_MOST_BYTES", 0)
-    calls.clear()
-    plain, _ = pruned(dense, batch_size=20)
-    assert not calls
-    assert_same_weights(skipping, plain, 1e-3)
 
 
 def test_excluded_layers_keep_their_weights_and_groups_their_least_share():

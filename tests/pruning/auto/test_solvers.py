@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from prunekit.pruning.auto.widths import Options, allocate
-from prunekit.pruning.calibration.branches import Activation
-from prunekit.pruning.reconstruction import elimination
-from prunekit.pruning.reconstruction.elimination import Elimination, removal_order
-from prunekit.pruning.reconstruction.ridge_fit import FitRows, RidgeFit
+from prunekit.pruning.allocation import Options, allocate
+from prunekit.pruning.calibration.elimination import Elimination, removal_order
+from prunekit.pruning.calibration.readers import Activation
+from prunekit.pruning.calibration.ridge_fit import FitRows, RidgeFit
 from prunekit.utils.ranks import Ranks
 from tests.pruning.lasso.support import regression
 
@@ -20,10 +19,8 @@ def refit_error(x, y, columns):
     return float((with_bias @ torch.linalg.lstsq(with_bias, y).solution - y).square().sum())
 
 
-@pytest.mark.parametrize("pending", [4, 512])
-def test_the_error_curve_is_that_of_a_brute_force_refit(pending, monkeypatch):
+def test_the_error_curve_is_that_of_a_brute_force_refit():
     """Two layers read units 1 to 8; the first also reads two units of another group."""
-    monkeypatch.setattr(elimination, "_PENDING_RANK", pending)
     layers, units = [], np.arange(1, 9)
     for count, taps in ((10, 3), (8, 1)):
         x = (
@@ -41,10 +38,26 @@ def test_the_error_curve_is_that_of_a_brute_force_refit(pending, monkeypatch):
     for _ in range(7):
         gone.append(min((unit for unit in range(8) if unit not in gone), key=lambda unit: error([*gone, unit])))
         expected.append(error(gone))
-    fits = [Elimination(fit, *fit.inverse(), fit.weight, units) for *_, fit in layers]
+    fits = [Elimination.of(fit, *fit.inverse(), fit.weight, units) for *_, fit in layers]
     order, errors = removal_order(fits, torch.zeros(8).double(), 7)
     assert order.tolist() == gone
     np.testing.assert_allclose(errors, expected, rtol=5e-3)
+
+
+def test_units_that_go_in_blocks_keep_the_errors_of_a_brute_force_refit():
+    """Of 300 units, 100 repeat another. Several blocks go, and never both of a pair."""
+    x, weight = (
+        torch.randn(20000, 200).double() @ (torch.eye(200) + 0.05 * torch.randn(200, 200)).double(),
+        torch.randn(300, 6).double(),
+    )
+    x = torch.cat([x, x[:, :100]], 1)
+    fit = regression(x, weight, x @ weight, has_bias=True)
+    order, errors = removal_order([Elimination.of(fit, *fit.inverse(), fit.weight, fit.units)], torch.zeros(300), 250)
+    assert sorted(order[:100] % 200) == list(range(100))
+    for gone in (170, 250):
+        assert errors[gone] == pytest.approx(
+            refit_error(x, x @ weight, ~np.isin(np.arange(300), order[:gone])), rel=0.02
+        )
 
 
 COSTS = {

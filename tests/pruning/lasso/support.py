@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from prunekit import LassoPruner
-from prunekit.pruning.reconstruction.statistics import Moments, Regression
+from prunekit.pruning.calibration.statistics import Moments, Regression
 
 
 def regression(x, weight, y, taps=1, has_bias=False):

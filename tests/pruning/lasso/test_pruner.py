@@ -11,10 +11,9 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import prunekit
 from prunekit import LassoPruner, PrunekitWarning
-from prunekit.errors import BudgetError, ConfigError, DataError, TraceError, TrainingError
-from prunekit.pruning.calibration import disk_cache
+from prunekit.errors import BudgetError, ConfigError, DataError, TraceError, TrainingError, UnsupportedError
+from prunekit.pruning.calibration import regressions, store
 from prunekit.pruning.lasso import LassoOptions
-from prunekit.pruning.reconstruction import refitting
 from tests.modules import Residual
 from tests.oracles import leftovers
 from tests.pruning.lasso.support import assert_same_weights, error, merely_cut, pruned, with_copies
@@ -150,7 +149,7 @@ def test_the_count_is_met_when_too_few_channels_live(live):
 def test_result_does_not_depend_on_batching_order_or_spilling(monkeypatch, tmp_path):
     dense, x = Residual(norm=False), torch.randn(64, 3, 6, 6)
     first, plan = pruned(dense, x, batch_size=16, samples=50)
-    monkeypatch.setattr(disk_cache, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(store, "CPU_BYTES", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     second, same_plan = pruned(dense, x[:50].flip(0), batch_size=7)
     assert plan.kept == same_plan.kept
@@ -180,7 +179,7 @@ def test_tied_weights_are_cut_but_not_refitted():
 
 
 @pytest.mark.parametrize("normed", [False, True])
-def test_computed_weights_guide_the_choice_and_are_not_refitted(normed):
+def test_computed_weights_guide_the_choice(normed):
     consumer = weight_norm(nn.Linear(16, 3)) if normed else Functional((3, 16), lambda x, w: F.linear(x, w.tanh()))
     dense, x = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), consumer), torch.randn(200, 4)
     with torch.no_grad():
@@ -191,7 +190,7 @@ def test_computed_weights_guide_the_choice_and_are_not_refitted(normed):
         return
     model, plan = pruned(dense, x, batch_size=100)
     assert plan.kept["0.weight"][0] == list(range(1, 16, 2))
-    assert_same_weights(model, merely_cut(dense, plan), 0)
+    assert error(model, dense, x) < 1e-4
 
 
 class Auxiliary(nn.Module):
@@ -231,17 +230,17 @@ def test_rows_that_the_model_picks_are_not_matched_with_the_dense_models():
 
 @pytest.mark.parametrize("kind", ["flattened", "strided"])
 def test_a_very_wide_layer_is_reconstructed_by_channel(kind, monkeypatch):
-    monkeypatch.setattr(refitting, "WIDEST", 20)
+    monkeypatch.setattr(regressions, "WIDEST", 20)
     (first, *rest), shape = CONSUMERS[kind]()
     dense, x = nn.Sequential(with_copies(first), nn.ReLU(), *rest), torch.randn(64, *shape)
     assert error(pruned(dense, x)[0], dense, torch.randn_like(x)) < 0.005
 
 
-def test_a_layer_too_wide_even_by_channel_is_named(monkeypatch):
-    monkeypatch.setattr(refitting, "WIDEST", 10)
-    with pytest.warns(PrunekitWarning, match="not refitted: '?2"):
-        model, _ = pruned(pair(), torch.randn(16, 8, 8, 8))
-    assert model[2].in_channels == 8
+def test_a_layer_whose_refit_cannot_fit_into_memory_is_refused_before_the_work():
+    model, x = nn.Sequential(nn.Linear(1, 400_000), nn.ReLU(), nn.Linear(400_000, 1)), torch.randn(2, 1)
+    with pytest.raises(UnsupportedError, match=r"'2' has 400,000 inputs, so its refit needs 5,120.0 GB.*exclude"):
+        LassoPruner(model, x, prune_ratio=0.5).prune([x], progress=False)
+    assert model[2].in_features == 400_000
 
 
 @pytest.mark.parametrize(

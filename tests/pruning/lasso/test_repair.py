@@ -8,8 +8,7 @@ from torch import nn
 import prunekit
 from prunekit import GroupFisherPruningCallback
 from prunekit.program import Program
-from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.reconstruction import refitting
+from prunekit.pruning.calibration import Calibration, regressions
 from prunekit.pruning.repair import repair
 from tests.modules import Classifier, Residual, dataset, fit, loader
 from tests.oracles import leftovers, randomized
@@ -38,7 +37,7 @@ def test_each_consumer_is_lstsq_on_what_it_keeps(monkeypatch):
         design = F.pad(inputs, (0, 1), value=1)
         best = design @ torch.linalg.lstsq(design, dense[: place + 1](x)[:, outputs]).solution
         torch.testing.assert_close(model[place](inputs), best, atol=1e-3, rtol=0)
-    monkeypatch.setattr(refitting, "_PASS_BYTES", 0)
+    monkeypatch.setattr(regressions, "PASS_BYTES", 0)
     assert_same_weights(repaired(dense, x.split(1000)), model)
 
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback, Term
 from prunekit.losses import KLDivergence
-from prunekit.pruning.reconstruction import Reconstruction
+from prunekit.pruning.calibration.reconstruction import Reconstruction
 from tests.modules import Classifier, Residual, dataset, fit, loader, trainer
 from tests.oracles import leftovers
 from tests.pruning.lasso.support import assert_same_weights

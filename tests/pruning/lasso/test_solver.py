@@ -5,9 +5,9 @@ import pytest
 import torch
 from sklearn.linear_model import Lasso, lars_path
 
-from prunekit.pruning.reconstruction.lasso_solver import lasso_support, select
-from prunekit.pruning.reconstruction.statistics import Moments
-from prunekit.pruning.reconstruction.sweep import Sweep
+from prunekit.pruning.calibration.lasso_solver import SweepOperator, lasso_support, select
+from prunekit.pruning.calibration.ridge_fit import RidgeFit
+from prunekit.pruning.calibration.statistics import Moments
 from tests.pruning.lasso.support import regression
 
 
@@ -83,7 +83,7 @@ def test_another_groups_channels_count_as_given():
 def test_refit_is_lstsq(has_bias):
     x, weight, y = problem(0, rows=5000)
     alive = np.arange(13) % 2 == 0
-    new, shift = regression(x, weight, y, 3, has_bias).refit(alive)
+    new, shift = RidgeFit(regression(x, weight, y, 3, has_bias), alive, follows_noise=False).result()
     kept = np.repeat(alive[1:], 3)
     design = torch.cat([x[:, kept], torch.full((len(x), 1), float(has_bias))], 1)
     expected = torch.linalg.lstsq(design, y, driver="gelsd").solution
@@ -107,7 +107,7 @@ def test_swaps_lower_the_residual_and_come_near_the_best_subset(seed):
 def test_sweep_stays_equal_to_a_fresh_solve():
     x, _, y = problem(0)
     gram, sides = x.T @ x, x.T @ y
-    sweep, inside = Sweep(gram.clone(), sides.clone(), 12, 3), np.zeros(12, bool)
+    sweep, inside = SweepOperator(gram.clone(), sides.clone(), 12, 3), np.zeros(12, bool)
     for block in np.random.default_rng(0).integers(12, size=300):
         inside[block] ^= True
         sweep.move(block, into_fit=inside[block])

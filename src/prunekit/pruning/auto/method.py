@@ -1,91 +1,195 @@
-"""The method of `AutoPruner`: measure each group, choose the widths, cut, and refit in forward order."""
+"""The automatic method, in three steps: `measure` each group, `allocate` a budget, and `apply` that choice.
 
+One measurement serves any number of budgets. All work is on copies.
+"""
+
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from prunekit.analysis import Analysis
-from prunekit.pruning.auto.norms import align_norms
+from prunekit.pruning import allocation
+from prunekit.pruning.auto.effort import Effort
 from prunekit.pruning.auto.outputs import OutputError
-from prunekit.pruning.auto.refitting import refit_in_forward_order
 from prunekit.pruning.auto.sensitivity import Curve, Sensitivity
-from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.calibration.layer_inputs import Consumer, layer_inputs
-from prunekit.pruning.reconstruction import Reconstruction, Repair
-from prunekit.pruning.reconstruction.refitting import KINDS
+from prunekit.pruning.budget import Budget
+from prunekit.pruning.calibration import Calibration, Repair
+from prunekit.pruning.calibration.batch_norm import align_norms
+from prunekit.pruning.calibration.readers import Reader, Survey, readers_of, survey
+from prunekit.pruning.calibration.reconstruction import Reconstruction
+from prunekit.pruning.calibration.regressions import Gatherer, check_memory, fit_one_pass, folding, units_of, widths_of
+from prunekit.pruning.calibration.ridge_fit import RidgeFit
+from prunekit.pruning.calibration.statistics import FoldedRegression, Regression
+from prunekit.utils.isolation import isolated
 from prunekit.utils.progress import Progress
 
-HELD_OUT = 16  # samples on which cuts are tried, and which no refit sees
-GRADIENT_SAMPLES, NORM_SAMPLES = 32, 64
+HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 8, 256  # of the samples: cuts are tried on them, and no refit sees them
+PROBE_SAMPLES, GRADIENT_SAMPLES, NORM_SAMPLES = 24, 16, 32
 ROWS_PER_COLUMN, FEWEST_ROWS = 10, 8192  # of the patches that a layer's statistics aim at
 
 
-class AutoMethod:
-    """The steps, in order: `measure`, then `refit` to the widths that were chosen from that. All work is on copies."""
+@dataclass
+class Measurement:
+    """What the samples say about a model. `apply` can use it for as long as their `Calibration` is open.
 
-    def __init__(self, analysis: Analysis, calibration: Calibration, progress: Progress) -> None:
-        self.analysis, self.progress, graph = analysis, progress, analysis.graph
-        held_out = min(HELD_OUT, calibration.samples // 8)
-        held_out = 0 if held_out < calibration.ranks.size else held_out
-        self.fitting, self._has_held_out = calibration.subset(held_out), held_out > 0
-        layers = layer_inputs(
-            self.fitting, [name for name, layer in graph.layers.items() if layer.kind in KINDS], follow_outputs=True
-        )
-        self.error = OutputError(calibration.subset(0, held_out or None), graph, layers)
-        # A layer with no prunable side is left as it is: it may be excluded, or a teacher's.
-        readers = [
-            reader
-            for reader in layers
-            if (first := graph.layers[reader.name]).groups == 1
-            and (graph.groups_in(first.inputs) or all(graph.groups_in(graph.layers[n].outputs) for n in reader.layers))
-        ]
-        positions = {name: self._positions(reader) for reader in readers for name in reader.layers}
-        self.work = Reconstruction(self.fitting, analysis, readers, positions.__getitem__)
+    Attributes:
+        curves: For each group that can lose units, by its index.
+        gatherer: Holds the dense model's outputs, at which the refits aim.
+        by_channel: The folded regressions of wide convolutions, from which their refits start.
+        held_out: Compares a model with the dense one, on samples that no refit sees.
+    """
 
-    def _positions(self, reader: Consumer) -> int:
-        columns = len(self.analysis.left(self.analysis.graph.layers[reader.name].inputs)) * reader.taps
-        return math.ceil(max(FEWEST_ROWS, ROWS_PER_COLUMN * columns) / self.fitting.samples)
+    curves: dict[int, Curve]
+    analysis: Analysis
+    survey: Survey
+    gatherer: Gatherer
+    by_channel: dict[Reader, Regression]
+    held_out: OutputError | None
+    effort: Effort
 
-    def measure(self, floors: np.ndarray) -> dict[int, Curve]:
-        """The curve of each group that is wider than its floor, by its place."""
-        analysis, work = self.analysis, self.work
-        spare = {place: int(units) for place, units in enumerate(analysis.counts() - floors) if units > 0}
+
+@isolated()  # the caller may be under autocast or inference mode
+def measure(
+    analysis: Analysis,
+    calibration: Calibration,
+    floors: np.ndarray,
+    progress: Progress,
+    shares: Sequence[float] = (0.5,),
+) -> Measurement:
+    """The curve of each group that is wider than its floor. `progress` leaves room for a cut to each of `shares`."""
+    graph = analysis.graph
+    fitting, held_out = calibration.split(min(int(HELD_OUT_SHARE * calibration.samples), MOST_HELD_OUT))
+    found = _refittable(survey(fitting, graph.layers, with_tails=True), analysis)
+    check_memory(analysis, found.readers, calibration.device)
+    gatherer = Gatherer(fitting, analysis, lambda n: math.ceil(max(FEWEST_ROWS, ROWS_PER_COLUMN * n) / fitting.samples))
+    work = Reconstruction(gatherer, analysis, found)
+    spare = {index: int(units) for index, units in enumerate(analysis.counts() - floors) if units > 0}
+    readers = {
+        index: [r for r in found.readers if index in graph.groups_in(graph.layers[r.name].inputs)] for index in spare
+    }
+    probed = held_out and held_out.some(PROBE_SAMPLES)
+    effort = Effort(analysis, gatherer, readers, probed.samples if probed else 0)
+    progress.plan(
+        effort.of_measuring(GRADIENT_SAMPLES) + sum(effort.of_refit(found.readers, share) for share in shares)
+    )
+    progress.describe("Measuring groups")
+
+    error, weights = probed and OutputError(probed, graph, found), {}
+    if error:
         widths = {
-            name: len(analysis.left(analysis.graph.layers[name].outputs))
-            for reader in work.readers
-            for name in reader.layers
+            name: width for r in found.readers for name, width in zip(r.layers, widths_of(analysis, r), strict=True)
         }
-        weights = self.error.output_weights(self.fitting.subset(0, GRADIENT_SAMPLES, size=1), widths)
-        remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
-        return dict(Sensitivity(work, self.error, weights).curves(spare, remember, self.progress))
+        weights = error.output_weights(fitting.some(GRADIENT_SAMPLES, size=1), graph, widths)
+        progress.advance(effort.of_gradients(GRADIENT_SAMPLES))
+    sensitivity, curves, by_channel = Sensitivity(work, error, weights), {}, {}
+    remember = [reader for reader in found.readers if reader.follows_dense and reader.weights]
+    for groups in _in_passes(analysis, found.readers, readers):
+        wanted = _readers_of(groups, readers)
+        after_batch = functools.partial(progress.advance, effort.of_pass(wanted) / max(len(fitting), 1))
+        gathered = work.gather(wanted, to_order=True, remember=remember, after_batch=after_batch)
+        regressions, remember = {reader: gathered.pop(reader).regression for reader in list(gathered)}, []
+        by_channel |= {reader: own for reader, own in regressions.items() if isinstance(own, FoldedRegression)}
+        while groups:
+            index = groups.pop(0)
+            curves[index] = sensitivity.curve(
+                index, spare[index], {r: regressions[r] for r in readers[index] if r in regressions}
+            )
+            regressions = {r: regressions[r] for r in _readers_of(groups, readers) if r in regressions}
+            progress.advance(effort.of_curve(index))
+    verdict = held_out and OutputError(held_out, graph, found, with_predictions=True)
+    return Measurement(curves, analysis, found, gatherer, by_channel, verdict, effort)
 
-    def _gains(self, reader: Consumer, losing: set[str]) -> bool:
-        """A layer that keeps its inputs can only undo earlier errors, which takes several rows for each weight."""
-        has_rows = self.work.rows_seen.get(reader.name, math.inf) >= 3 * len(self.work.units(reader))
-        return reader.name in losing or (has_rows and bool(losing & reader.depends_on()))
 
-    def refit(self, curves: Mapping[int, Curve], counts: np.ndarray) -> Repair:
-        """Cut the groups down to `counts`, and bring each layer back toward the dense model's, in forward order."""
-        work, graph = self.work, self.analysis.graph
-        was_alive, alive = work.analysis.alive, work.analysis.alive.copy()
-        for place, gone in enumerate(self.analysis.counts() - counts):
-            if gone:
-                alive[curves[place].units[:gone]] = False
-        work.sampler.after_batch = None
-        losing = {n for n, layer in graph.layers.items() if (was_alive & ~alive)[layer.inputs].any()}
-        unmatched = [r for r in work.readers if not r.follows_dense or work.folding(r) is not None]
-        work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
+def allocate(curves: Mapping[int, Curve], analysis: Analysis, budget: Budget, share: float) -> np.ndarray:
+    """How many units each group is to keep, for this `share` of the budget's resource."""
+    counts, floors, options = analysis.counts(), budget.floors(analysis), {}
+    for index, curve in sorted(curves.items()):
+        step, now = analysis.groups[index].stride(budget.round_to), counts[index]
+        lower = np.arange((now - 1) // step * step, max(now - len(curve.units), floors[index]) - 1, -step)
+        options[index] = allocation.Options(np.array([now, *lower]), curve.losses[[0, *(now - lower)]])
+    cost = analysis.costs[budget.resource]
+    dense = cost(analysis.full_counts())
+    return allocation.allocate(options, counts, lambda counts: cost(counts) / dense, share)
+
+
+def apply(measurement: Measurement, counts: np.ndarray, progress: Progress) -> Repair:
+    """Cut the groups down to `counts`, and bring each layer back toward the dense model's, in forward order."""
+    work = _pruned_copy(measurement, counts, progress)
+    work.warn_of_gaps()
+    repair = work.result()
+    if measurement.held_out:  # on the refit's own samples the figures would flatter
+        repair.moved, repair.agreement = measurement.held_out.compare(work.model)
+    return repair
+
+
+@isolated()
+def _pruned_copy(measurement: Measurement, counts: np.ndarray, progress: Progress) -> Reconstruction:
+    analysis, gatherer = measurement.analysis, measurement.gatherer
+    work, alive = Reconstruction(gatherer, analysis, measurement.survey), analysis.alive.copy()
+    for index, gone in enumerate(analysis.counts() - counts):
+        if gone:
+            alive[measurement.curves[index].units[:gone]] = False
+    losing = set(readers_of(analysis.graph, np.flatnonzero(counts < analysis.counts()).tolist()))
+    unmatched = [r for r in work.readers if not r.follows_dense or folding(analysis, r) is not None]
+    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing)]
+    progress.describe("Refitting layers")
+
+    work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
+    for reader, regression in measurement.by_channel.items():
+        if reader in matched and reader.name in losing:  # a start that few rows can carry, for the ridge to pull toward
+            weight, shift = RidgeFit(regression, alive).result(match_variances=bool(reader.activations))
+            work.assign(reader, regression, weight, torch.zeros_like(shift))  # a shift would outdate its activation
+    work.cut(alive)
+    efforts = measurement.effort.of_turns(work.analysis, matched)
+    for turn, gathered in work.in_forward_order(matched, projected=True):
+        while gathered:
+            work.refit(*gathered.popitem(), alive)
         work.cut(alive)
-        matched = [
-            reader
-            for reader in work.readers
-            if reader.weights and reader not in unmatched and self._gains(reader, losing)
-        ]
-        self.progress.stage("Refitting layers", 0.45, len(matched))
-        refit_in_forward_order(work, matched, self.progress)
-        align_norms(work, self.fitting.subset(0, NORM_SAMPLES))
-        result = work.result()
-        if self.error.has_outputs and self._has_held_out:  # on the refit's own samples it would flatter
-            result.moved = math.sqrt(self.error.squared(work.model))
-        return result
+        progress.advance(sum(efforts[reader] for reader in turn))
+    align_norms(work, gatherer.calibration.some(NORM_SAMPLES))
+    return work
+
+
+def _refittable(found: Survey, analysis: Analysis) -> Survey:
+    """Without grouped convolutions, and layers with no prunable side, which may be excluded or a teacher's."""
+    graph = analysis.graph
+
+    def is_refittable(reader: Reader) -> bool:
+        first, writes = (
+            graph.layers[reader.name],
+            (graph.groups_in(graph.layers[name].outputs) for name in reader.layers),
+        )
+        return first.groups == 1 and bool(graph.groups_in(first.inputs) or all(writes))
+
+    return found._replace(readers=list(filter(is_refittable, found.readers)))
+
+
+def _readers_of(groups: Collection[int], readers: Mapping[int, list[Reader]]) -> list[Reader]:
+    return list(dict.fromkeys(reader for index in groups for reader in readers[index]))
+
+
+def _in_passes(analysis: Analysis, order: list[Reader], readers: Mapping[int, list[Reader]]) -> Iterator[list[int]]:
+    """The groups, by their first readers, and as many at a time as there is memory for those readers' statistics."""
+    positions = {reader: position for position, reader in enumerate(order)}
+    waiting = sorted(readers, key=lambda index: min((positions[reader] for reader in readers[index]), default=0))
+    while waiting:
+        if fit_one_pass(analysis, _readers_of(waiting, readers), to_order=True):
+            yield waiting
+            return
+        together = waiting[:1]
+        for index in waiting[1:]:
+            more = _readers_of([*together, index], readers)
+            if fit_one_pass(analysis, more, to_order=True) or more == _readers_of(together, readers):
+                together.append(index)
+        waiting = [index for index in waiting if index not in together]
+        yield together
+
+
+def _gains(measurement: Measurement, reader: Reader, losing: set[str]) -> bool:
+    """A layer that keeps its inputs can only undo earlier errors, which takes several rows for each weight."""
+    has_rows = measurement.gatherer.rows(reader) >= 3 * len(units_of(measurement.analysis, reader))
+    return reader.name in losing or (has_rows and not reader.is_computed and not losing.isdisjoint(reader.upstream))

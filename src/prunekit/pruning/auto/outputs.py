@@ -3,163 +3,236 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prunekit.graph import Graph
+from prunekit.graph.structure import Output
+from prunekit.graph.tape import Node, Value, Visitor, record
+from prunekit.pruning.auto.agreement import Predictions, predicting_heads, returns_objects
 from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.calibration.layer_inputs import Consumer
-from prunekit.pruning.calibration.passes import LayerPass, SeenCall, choose_path
-from prunekit.pruning.calibration.samples import Batch
+from prunekit.pruning.calibration.readers import Survey
+from prunekit.pruning.calibration.replay import Replay
+from prunekit.pruning.calibration.samples import Batch, choose_path
+from prunekit.pruning.calibration.store import Stored
 from prunekit.utils.failures import suppress_model_errors
-from prunekit.utils.nested import addressed
+from prunekit.utils.isolation import isolated
+from prunekit.utils.nested import Address
 
-Outputs = dict[str, list[Tensor]]
+Key = tuple[str | Address, int]  # a head's name and the number of its call, or an address in the result and 0
+
 _SQUARED_SHARE = 0.1  # beside the divergence: the scores may not be those of one softmax
+_MOST_VALUES = 2**16  # of one output for one sample; more are sampled
+
+
+class _Outputs(Visitor):
+    """Takes from one pass the outputs that are compared, each thinned to a size that can be kept."""
+
+    def __init__(self, error: "OutputError", batch: Batch) -> None:
+        self.error, self.samples, self.wants_result = error, len(batch.seeds), bool(error.returned or error.has_objects)
+        self.found: dict[Key, Tensor] = {}
+        self.predictions = Predictions()
+
+    def wants(self, node: Node) -> Sequence[Value]:
+        return node.outputs if node.layer in self.error.heads else ()
+
+    def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> Tensor | None:
+        key, output = (node.layer or "", node.number), tensors[node.outputs[0]]
+        self.found[key] = self._thinned(output)
+        if axis := self.error.class_axes.get(key[0]):
+            self.predictions.classes[key] = output.argmax(axis)
+        return None
+
+    def see_result(self, tensors: Mapping[Address, Tensor]) -> None:
+        self.found |= {(at, 0): self._thinned(tensor) for at, tensor in tensors.items() if at in self.error.returned}
+        if self.error.has_objects:
+            self.predictions.take_objects(tensors)
+
+    def _thinned(self, tensor: Tensor) -> Tensor:
+        step = tensor.numel() // (self.samples * _MOST_VALUES) + 1
+        if step == 1 or len(tensor) == self.samples == tensor.shape[:-1].numel():
+            return tensor.clone()
+        step = next(each for each in itertools.count(step) if math.gcd(each, tensor.numel()) == 1)
+        return tensor.flatten()[::step].clone()
+
+    def is_done(self) -> bool:
+        return not self.wants_result and all(
+            (name, calls - 1) in self.found for name, calls in self.error.heads.items()
+        )
 
 
 class OutputError:
-    """Compares a model's outputs with the dense model's.
-
-    The outputs are those of the last layers, such as a detector's heads, since what it returns is a loss or a list of
-    picked boxes. Where the last layer only adds to a stream of features, they are what the model returns.
+    """Compares the outputs that matter with the dense model's, on some samples.
 
     Args:
-        calibration: The samples to compare on.
-        layers: All of the model's layers.
+        with_predictions: Also keep what `compare` needs for the agreement.
+
+    Attributes:
+        heads: The last layers whose outputs are compared, and how often each runs.
+        returned: The addresses of the tensors in the model's result that are compared.
     """
 
-    def __init__(self, calibration: Calibration, graph: Graph, layers: Sequence[Consumer]) -> None:
-        self.calibration = calibration
-        layers = [layer for layer in layers if layer.follows_dense]
-        read = {name for layer in layers for name in layer.ancestors if name not in layer.layers}
-        last = [(name, layer) for layer in layers for name in layer.layers if name not in read]
-        self._heads = {
-            name: layer.calls
-            for name, layer in last
-            if name not in layer.shortcuts and not graph.groups_in(graph.layers[name].outputs)
-        }
-        self._reads_result = len(self._heads) < len(last) or not last
-        sums: dict[str, Tensor] = {}
-        for batch in calibration if layers else ():  # the step may run on the training path only
-            outputs = self._outputs(calibration.dense, batch)
-            for name, tensors in outputs.items():
-                calibration.cache.put((batch.key, "output", name), tensors)
-                for values in (tensor[tensor.isfinite()].cpu().double() for tensor in tensors):
-                    found = torch.stack([values.new_tensor(len(values)), values.sum(), values.square().sum()])
-                    sums[name] = sums.get(name, 0) + found
-        self._spreads: dict[str, float] = {}  # each output's sum of squares about its mean
-        for name in calibration.ranks.agree(list(sums)):
-            count, total, squares = (self._total(float(x)) for x in sums.get(name, torch.zeros(3)))
+    def __init__(
+        self, calibration: Calibration, graph: Graph, survey: Survey, *, with_predictions: bool = False
+    ) -> None:
+        self.calibration, self.rules = calibration, survey.rules
+        outputs, edges = comparable_outputs(graph, survey), survey.structure.edges
+        self.heads = {out.layers[0]: edges[out.layers[0]].calls for out in outputs if out.address is None}
+        self.returned = {out.address for out in outputs if out.address is not None}
+        self.has_objects = with_predictions and returns_objects(survey.structure)
+        has_classes = with_predictions and not self.has_objects
+        self.class_axes = predicting_heads(survey.structure, outputs) if has_classes else {}
+        if self.returned or self.has_objects:
+            self.rules = self.rules._replace(last_calls={})
+        self._dense: dict[Batch, tuple[dict[Key, Stored], Predictions]] = {}
+        sums: dict[str | Address, Tensor] = {}
+        for batch, seen in self._round(self.replay(calibration.dense)) if outputs else ():
+            self._dense[batch] = {key: calibration.store.put(x) for key, x in seen.found.items()}, seen.predictions
+            for (name, _), tensor in seen.found.items():
+                values = (values := tensor.cpu())[values.isfinite()].double()
+                sums[name] = sums.get(name, 0) + torch.stack(
+                    [values.new_tensor(len(values)), values.sum(), values @ values]
+                )
+        totals: Counter[tuple[str | Address, int]] = Counter()
+        for own in calibration.ranks.gathered(sums):
+            totals.update({(name, at): value for name, found in own.items() for at, value in enumerate(found.tolist())})
+        self._spreads: dict[str | Address, float] = {}  # each output's sum of squares about its mean
+        for name in dict.fromkeys(name for name, _ in totals):
+            count, total, squares = (totals[name, at] for at in range(3))
             if count and squares:
                 spread = squares - total**2 / count
                 self._spreads[name] = spread if spread > 1e-5 * squares else squares
 
-    @property
-    def has_outputs(self) -> bool:
-        return bool(self._spreads)
+    def replay(self, model: nn.Module) -> Replay:
+        """What runs a model on these samples."""
+        return Replay(model, self.calibration, self.rules)
 
-    def _total(self, value: float) -> float:
-        ranks = self.calibration.ranks
-        return (
-            float(ranks.summed(torch.tensor(value, dtype=torch.float64, device=self.calibration.device)))
-            if ranks.size > 1
-            else value
-        )
+    def _round(self, replay: Replay, changing: Collection[str] | None = None) -> Iterator[tuple[Batch, _Outputs]]:
+        return replay.round(functools.partial(_Outputs, self), changing=changing)
 
-    def _outputs(self, model: nn.Module, batch: Batch, watch: "_Gradients | None" = None) -> Outputs:
-        found: Outputs = {}
-
-        def visit(seen: SeenCall) -> Tensor:
-            output = watch.hooked(seen) if watch and seen.name in watch.sums else seen.output
-            if seen.name in self._heads:
-                found.setdefault(seen.name, []).append(output.clone())
-            return output
-
-        wanted: dict[str, float] = {**dict.fromkeys(watch.sums if watch else (), 0), **self._heads}
-        if self._reads_result:
-            wanted = dict.fromkeys(wanted, math.inf)
-        choose_path(model, training=False)
-        result = LayerPass(model, wanted, visit).run(batch, with_gradients=watch is not None)
-        for address, tensor in addressed(result) if self._reads_result else ():
-            if tensor.is_floating_point() and tensor.ndim:
-                found[f"result {address}"] = [tensor]
-        return found
-
-    def _pairs(self, model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _pairs(self, batch: Batch, seen: _Outputs) -> Iterator[tuple[str | Address, Tensor, Tensor]]:
         """Each output's name, its values and the dense model's, with zeros where those are not finite."""
-        for batch in self.calibration if self._spreads else ():
-            for name, tensors in self._outputs(model, batch).items():
-                stored = self.calibration.cache.get((batch.key, "output", name))
-                for output, dense in zip(tensors, stored, strict=False):
-                    if name in self._spreads and output.shape == dense.shape:
-                        is_finite = (dense := dense.to(output.device)).isfinite()
-                        yield name, output.where(is_finite, 0), dense.where(is_finite, 0)
+        for key, stored in self._dense[batch][0].items():
+            if (
+                key in seen.found
+                and key[0] in self._spreads
+                and (dense := stored.load()).shape == seen.found[key].shape
+            ):
+                is_finite = dense.isfinite()
+                yield key[0], seen.found[key].where(is_finite, 0), dense.where(is_finite, 0)
 
-    def _mean(self, errors: Iterable[float]) -> float:
-        return self._total(sum(errors) / max(len(self._spreads), 1))
+    def _mean(self, errors: list[Tensor]) -> float:
+        own = float(torch.stack(errors).sum()) if errors else 0.0
+        return sum(self.calibration.ranks.gathered(own)) / max(len(self._spreads), 1)
 
-    def squared(self, model: nn.Module) -> float:
-        """The squared error of each output over its variance, averaged over the outputs."""
-        pairs = self._pairs(model)
-        return self._mean(float((output - dense).square().sum()) / self._spreads[name] for name, output, dense in pairs)
+    @isolated()
+    def compare(self, model: nn.Module) -> tuple[float | None, float | None]:
+        """How far the outputs have moved, and the share of the predictions that are unchanged, where there are any.
 
-    def loss(self, model: nn.Module) -> float:
-        """As `squared`; but a head that gives one row of scores a sample is judged mainly by its highest scores.
+        The first is each output's error over its spread, as root mean squares, averaged over the outputs.
+        """
+        if not self._spreads:
+            return None, None
+        errors, counts = [], np.zeros(2, int)
+        for batch, seen in self._round(self.replay(model)):
+            errors += [
+                (ours - dense).square().sum() / self._spreads[name] for name, ours, dense in self._pairs(batch, seen)
+            ]
+            counts += seen.predictions.unchanged(self._dense[batch][1])
+        same, total = np.sum(self.calibration.ranks.gathered(counts), 0).tolist()
+        return math.sqrt(self._mean(errors)), same / total if total else None
+
+    def loss(self, replay: Replay, changing: Collection[str] | None = None) -> float:
+        """Each output's squared error over its variance; a row of scores a sample is judged mainly by its highest.
 
         Early layers' errors confuse the likely classes, and late layers' spread over all. A square counts both alike.
         """
 
-        def of(name: str, output: Tensor, dense: Tensor) -> float:
-            squared = float((output - dense).square().sum()) / self._spreads[name]
-            if name not in self._heads or dense.ndim != 2 or dense.shape[1] < 3:
+        def of(name: str | Address, output: Tensor, dense: Tensor) -> Tensor:
+            squared = (output - dense).square().sum() / self._spreads[name]
+            if name not in self.heads or dense.ndim != 2 or dense.shape[1] < 3:
                 return squared
             return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
 
-        return self._mean(itertools.starmap(of, self._pairs(model)))
+        passes = self._round(replay, changing) if self._spreads else ()
+        return self._mean([of(*pair) for batch, seen in passes for pair in self._pairs(batch, seen)])
 
-    def output_weights(self, samples: Calibration, widths: dict[str, int]) -> dict[str, Tensor]:
+    def output_weights(self, samples: Calibration, graph: Graph, widths: dict[str, int]) -> dict[str, Tensor]:
         """For these layers, each output channel's mean squared gradient along random directions of the outputs.
 
         Layers that no gradient reaches are left out.
         """
-        watch = _Gradients(widths, samples.device)
+        sums = {name: torch.zeros(width, device=samples.device) for name, width in widths.items()}
+        choose_path(samples.dense, training=False)
         for batch in samples if self._spreads else ():
-            with suppress_model_errors(RuntimeError), torch.inference_mode(False), torch.enable_grad():
-                outputs, generator = self._outputs(samples.dense, batch, watch), torch.Generator()
+            # A model that has no gradient in eval mode raises.
+            with suppress_model_errors(RuntimeError), isolated(batch.seed), torch.enable_grad():
+                outputs, generator = _Gradients(self, batch, graph, sums), torch.Generator()
+                record(samples.dense, batch.program(), outputs, outputs.is_complete)
                 generator.manual_seed(int(batch.seeds[0]))
                 terms = [
                     (tensor * torch.randn(tensor.shape, generator=generator).to(tensor)).sum() / math.sqrt(spread)
-                    for name, spread in self._spreads.items()
-                    for tensor in outputs.get(name, ())
+                    for (name, _), tensor in outputs.found.items()
+                    if (spread := self._spreads.get(name))
                 ]
-                if terms:  # a model that has no gradient in eval mode raises
-                    torch.autograd.grad(torch.stack(terms).sum(), watch.anchor)
-        samples.ranks.add_up(*watch.sums.values())
-        return {name: sums for name, sums in watch.sums.items() if sums.any()}
+                if terms:
+                    torch.autograd.grad(torch.stack(terms).sum(), outputs.anchor)
+        samples.ranks.add_up(*sums.values())
+        return {name: own for name, own in sums.items() if own.any()}
 
 
-def _divergence(output: Tensor, dense: Tensor) -> float:
+def comparable_outputs(graph: Graph, survey: Survey) -> list[Output]:
+    """Those that matter, that keep their width, and whose rows are the same in every model."""
+    structure = survey.structure
+
+    def is_comparable(output: Output) -> bool:
+        layers = [graph.layers[name] for name in output.layers if name in graph.layers]
+        keeps_width = output.address is not None or not any(graph.groups_in(layer.outputs) for layer in layers)
+        return keeps_width and not any(structure.edges[name].is_routed for name in output.layers)
+
+    if found := list(filter(is_comparable, structure.outputs)):
+        return found
+    return [out for out in structure.returned if out.kind != "cache" and out.layers and out.shape]
+
+
+def _divergence(output: Tensor, dense: Tensor) -> Tensor:
     """The rows' summed KL divergence, at a temperature that follows their spread, over that of uniform scores."""
     temperature = (dense.std(1, keepdim=True) / 2).clamp(min=1e-12)
     ours, theirs = (output / temperature).log_softmax(1), (dense / temperature).log_softmax(1)
     of_uniform = (theirs.exp() * theirs).sum(1) + math.log(dense.shape[1])
-    return float(((theirs.exp() * (theirs - ours)).sum(1) / of_uniform).where(of_uniform > 1e-3, 0).sum())
+    return ((theirs.exp() * (theirs - ours)).sum(1) / of_uniform).where(of_uniform > 1e-3, 0).sum()
 
 
-class _Gradients:
-    def __init__(self, widths: dict[str, int], device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self.anchor = torch.zeros((), device=device, requires_grad=True)  # the weights may all be frozen
-            self.sums = {name: torch.zeros(width, device=device) for name, width in widths.items()}
+class _Gradients(_Outputs):
+    """Also adds to `sums` the squared gradients that later reach these layers' outputs."""
 
-    def hooked(self, seen: SeenCall) -> Tensor:
-        output = seen.output + self.anchor
-        output.register_hook(functools.partial(self._add, seen.name, seen.call.channel_axis))
+    def __init__(self, error: OutputError, batch: Batch, graph: Graph, sums: dict[str, Tensor]) -> None:
+        super().__init__(error, batch)
+        self.graph, self.sums = graph, sums
+        self.anchor = torch.zeros((), device=batch.seeds.device, requires_grad=True)  # the weights may all be frozen
+
+    def wants(self, node: Node) -> Sequence[Value]:
+        return node.outputs if node.layer in self.sums else super().wants(node)
+
+    def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> Tensor:
+        output = tensors[node.outputs[0]]
+        if node.layer in self.sums:
+            output = output + self.anchor
+            output.register_hook(
+                functools.partial(_add_squares, self.sums[node.layer], self.graph.layers[node.layer].rank)
+            )
+        if node.layer in self.error.heads:
+            super().visit(node, {node.outputs[0]: output})
         return output
 
-    def _add(self, name: str, axis: int, gradient: Tensor) -> None:
-        squares = gradient.movedim(axis, 0).reshape(gradient.shape[axis], -1).square().mean(1)
-        self.sums[name] += squares.nan_to_num(0, 0, 0).to(self.sums[name])
+    def is_complete(self, _: object) -> bool:
+        return self.is_done()
+
+
+def _add_squares(sums: Tensor, rank: int, gradient: Tensor) -> None:
+    squares = gradient.movedim(-rank - 1, 0).reshape(len(sums), -1).square().mean(1)
+    sums += squares.nan_to_num(0, 0, 0).to(sums)

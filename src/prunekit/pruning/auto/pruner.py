@@ -4,12 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from prunekit.pruning.auto.method import AutoMethod
-from prunekit.pruning.auto.widths import choose_widths
+from prunekit.pruning.auto import method
+from prunekit.pruning.calibration import Repair
 from prunekit.pruning.one_shot import OneShotPruner
-from prunekit.pruning.reconstruction import Repair
-from prunekit.pruning.reconstruction.refitting import consumers_of
-from prunekit.utils.isolation import isolated
 from prunekit.utils.log import logger
 from prunekit.utils.options import check_whole, plain_number
 from prunekit.utils.progress import Progress
@@ -29,6 +26,7 @@ class AutoPruner(OneShotPruner):
 
     Attributes:
         moved: How far the last cut moved the outputs: their error over their spread, as root mean squares.
+        agreement: The share of the predictions on held-out samples that it left unchanged, if the model makes any.
     """
 
     def __init__(
@@ -44,7 +42,7 @@ class AutoPruner(OneShotPruner):
         self.samples = plain_number(samples)
         self.moved: float | None = None
         self.agreement: float | None = None
-        self._moved: float | None = None  # by the event that is under way
+        self._figures: tuple[float | None, float | None] = None, None  # by the event that is under way
         super().__init__(model, example_input, keep=0.5 if keep is None else keep, **options)
 
     def target(self) -> float:
@@ -54,21 +52,18 @@ class AutoPruner(OneShotPruner):
     def choose(self, step: int) -> Repair:
         analysis, budget = self.analysis, self.budget
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
-            with isolated():  # the caller may be under autocast or inference mode
-                method = AutoMethod(analysis, calibration, progress)
-                curves = method.measure(budget.floors(analysis))
+            share = self.target()
+            measured = method.measure(analysis, calibration, budget.floors(analysis), progress, [share / self.share()])
             counts = self.confirmed(
-                lambda: self.run.ranks.agree(choose_widths(curves, analysis, budget, self.target()))
+                lambda: self.run.ranks.agree(method.allocate(measured.curves, analysis, budget, share))
             )
-            with isolated():
-                repair = method.refit(curves, counts)
-            if self.run.ranks.rank == 0:
-                method.work.warn_of_gaps(consumers_of(analysis, set(analysis.graph.groups_in(repair.units))))
-        self._moved = repair.moved
+            repair = method.apply(measured, counts, progress)
+        self._figures = repair.moved, repair.agreement
         return repair
 
     def after_event(self, step: int) -> None:
-        self.moved = self._moved
+        self.moved, self.agreement = self._figures
         if self.run.progress and self.run.calibrate is None:  # a callback speaks for itself
             moved = "" if self.moved is None else f"; its outputs moved by {self.moved:.1%} of their spread"
-            logger.info(f"the model keeps {self.share():.1%} of its {self.budget.noun}{moved}.")
+            same = "" if self.agreement is None else f" and {self.agreement:.0%} of its held-out predictions"
+            logger.info(f"the model keeps {self.share():.1%} of its {self.budget.noun}{same}{moved}.")

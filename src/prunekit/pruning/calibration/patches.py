@@ -1,5 +1,6 @@
 """One call of a layer as a matrix product: sampled input patches, times a weight matrix, give sampled outputs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,20 +12,23 @@ from torch import Tensor
 from prunekit.graph.layers import LayerCall, weight_axes
 from prunekit.pruning.calibration.samples import Batch
 
+_SPARSE = 3  # a map of which less than one pixel in so many is read is not worth laying out anew
 _OPTIONS = {
     "conv": ("stride", "padding", "dilation"),
     "conv_transpose": ("stride", "padding", "output_padding", "groups", "dilation"),
 }
 
 
-def inputs_first(weight: Tensor, kind: str) -> Tensor:
-    """A view of the weight as (inputs, *kernel, outputs)."""
-    return weight.movedim(weight_axes(kind)[1], -1)
-
-
 def as_matrix(weight: Tensor, kind: str) -> Tensor:
-    """One row for each column of the patches, one column for each output."""
-    return inputs_first(weight.detach(), kind).flatten(0, -2)
+    """One row for each column of the patches, tap by tap, and one column for each output."""
+    return weight.movedim(weight_axes(kind), (-2, -1)).flatten(0, -2)
+
+
+def write_matrix(weight: Tensor, kind: str, matrix: Tensor) -> Tensor:
+    """The reverse of `as_matrix`, into `weight`."""
+    view = weight.movedim(weight_axes(kind), (-2, -1))
+    view.copy_(matrix.reshape(view.shape))
+    return weight
 
 
 @dataclass(frozen=True)
@@ -56,59 +60,75 @@ class Window:
 
 
 class SampledPositions:
-    """Output positions of one call: `positions` for each sample, which its seed decides."""
+    """Output positions of one call: `positions` for each sample, which its seed decides. No step waits for a device."""
 
     def __init__(
-        self, window: Window, output: Tensor, batch_axis: int, batch: Batch, positions: int, call_number: int
+        self, window: Window, shape: torch.Size, batch_axis: int, batch: Batch, positions: int, call_number: int
     ) -> None:
         self.window, self.batch_axis = window, batch_axis
-        rows, _, *size = self._channels_second(output).shape
-        total, seeds = rows * int(np.prod(size)), batch.seeds
-        if rows % len(seeds):  # the rows are not the samples, as with RoIs
-            flat = _spread(seeds[:1], total, positions * batch.used, call_number)
+        self._size = self._channels_last(torch.empty(shape, device="meta")).shape[:-1]
+        total, seeds = self._size.numel(), batch.seeds
+        if self._size[0] % len(seeds):  # the rows are not the samples, as with RoIs
+            self._flat = _spread(seeds[:1], total, positions * batch.used, call_number)
         else:
-            flat = _spread(seeds[: batch.used], total // len(seeds), positions, call_number)
-        self.row, *self.at = (
-            torch.from_numpy(index).to(output.device) for index in np.unravel_index(flat, (rows, *size))
-        )
+            self._flat = _spread(seeds[: batch.used], total // len(seeds), positions, call_number)
 
-    def _channels_second(self, tensor: Tensor) -> Tensor:
+    def _channels_last(self, tensor: Tensor) -> Tensor:
+        """A view as (rows, *positions, channels)."""
         if self.window.kernel:
-            return tensor if tensor.ndim == len(self.window.kernel) + 2 else tensor[None]
+            return (tensor if tensor.ndim == len(self.window.kernel) + 2 else tensor[None]).movedim(1, -1)
         tensor = torch.atleast_2d(tensor)
-        return (tensor.transpose(0, 1) if self.batch_axis and tensor.ndim > 2 else tensor).movedim(-1, 1)
+        return tensor.transpose(0, 1) if self.batch_axis and tensor.ndim > 2 else tensor
+
+    def _coordinates(self) -> list[Tensor]:
+        rest, found = self._flat, []
+        for size in reversed(self._size[1:]):
+            found.insert(0, rest % size)
+            rest = rest // size
+        return [rest, *found]
 
     def outputs(self, output: Tensor) -> Tensor:
-        return self._channels_second(output).movedim(1, -1)[(self.row, *self.at)]
+        output = self._channels_last(output)
+        if output.is_contiguous():
+            return output.flatten(0, -2).index_select(0, self._flat)
+        return output[tuple(self._coordinates())]
 
     def patches(self, call: LayerCall) -> Tensor:
-        """One row a spot, in the order of `as_matrix`."""
+        """One row a position, in the order of `as_matrix`."""
+        window, rank = self.window, len(self.window.kernel)
         if call.unfold:
-            return self.outputs(call.unfold())
-        x, window, rank = call.input, self.window, len(self.window.kernel)
+            return self.outputs(call.unfold()).unflatten(1, (-1, math.prod(window.kernel))).mT.flatten(1)
         if not rank:
-            return self.outputs(x)
-        x = self._channels_second(x)
-        indices, inside = [self.row.view(-1, *[1] * rank)], torch.ones((), dtype=torch.bool, device=x.device)
-        for axis, at in enumerate(self.at):
+            return self.outputs(call.input)
+        x = self._channels_last(call.input)
+        pixel, *coordinates = (index.view(-1, *[1] * rank) for index in self._coordinates())
+        inside = torch.ones((), dtype=torch.bool, device=x.device)
+        for axis, at in enumerate(coordinates):
             reach = torch.arange(window.kernel[axis], device=x.device) * window.dilation[axis] - window.padding[axis]
-            reach, at = reach.view(-1, *[1] * (rank - 1 - axis)), at.view_as(indices[0])
+            reach = reach.view(-1, *[1] * (rank - 1 - axis))
             if window.transposed:
                 index = (at - reach) // window.stride[axis]
                 inside = inside & ((at - reach) % window.stride[axis] == 0)
             else:
                 index = at * window.stride[axis] + reach
-            indices.append(index.clamp(0, x.shape[2 + axis] - 1))
-            inside = inside & (index == indices[-1])
-        return x.movedim(1, -1)[tuple(indices)].masked_fill_(~inside[..., None], 0).movedim(-1, 1).flatten(1)
+            clamped = index.clamp(0, x.shape[1 + axis] - 1)
+            pixel, inside = pixel * x.shape[1 + axis] + clamped, inside & (index == clamped)
+        pixel, pixels = pixel.flatten(), x.flatten(1, -2)
+        if _SPARSE * len(pixel) < x.shape[:-1].numel():
+            rows = pixels[pixel // pixels.shape[1], pixel % pixels.shape[1]]
+        else:  # whole rows are copied many times faster than single values
+            rows = pixels.flatten(0, 1).contiguous().index_select(0, pixel)
+        return rows.mul_(inside.view(-1, 1).to(rows)).view(len(self._flat), math.prod(window.kernel) * x.shape[-1])
 
 
-def _spread(seeds: np.ndarray, size: int, count: int, salt: int) -> np.ndarray:
+def _spread(seeds: Tensor, size: int, count: int, salt: int) -> Tensor:
     """For each seed, one index from each of `count` equal stretches of its own `size` indices."""
-    count = min(count, size)
-    edges = np.arange(count + 1) * size // max(count, 1)
-    bits = (seeds[:, None] << np.uint64(32)) + np.arange(salt * count, (salt + 1) * count, dtype=np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's mixer
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    offsets = (bits >> np.uint64(33)).astype(np.int64) % np.diff(edges)
-    return (np.arange(len(seeds))[:, None] * size + edges[:-1] + offsets).ravel()
+    if count >= size:
+        return torch.arange(len(seeds) * size, device=seeds.device)
+    stretches = torch.arange(count + 1, device=seeds.device)
+    edges, bits = stretches * size // count, seeds[:, None] + (stretches[1:] + salt * count) * 0x9E3779B1
+    for factor in (0x2C1B3C6D, 0x297A2D39):  # a hash of 32 bits, whose products fit into int64
+        bits = bits & 0xFFFFFFFF
+        bits = (bits ^ (bits >> 15)) * factor
+    starts = torch.arange(len(seeds), device=seeds.device)[:, None] * size + edges[:-1]
+    return (starts + (bits >> 24) % edges.diff()).flatten()

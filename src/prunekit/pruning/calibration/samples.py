@@ -1,11 +1,12 @@
-"""The inputs on which a model is calibrated, read once and replayed for every pass."""
+"""The inputs on which a model is calibrated, read once and handed out again for every pass."""
 
 import copy
+import functools
 import math
+import pickle
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,154 +14,196 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.errors import DataError, warn
-from prunekit.graph.samples import per_sample
-from prunekit.program import Program, Step
-from prunekit.pruning.calibration.disk_cache import TensorDiskCache
-from prunekit.utils.failures import raise_machine_failure
+from prunekit.graph.samples import count_samples, take_samples
+from prunekit.program import Program
+from prunekit.pruning.calibration.store import Stored, TensorStore
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode, working_copy
-from prunekit.utils.nested import map_nested, tensors_in
+from prunekit.utils.nested import tensors_in
 from prunekit.utils.ranks import Ranks
+from prunekit.utils.torch_compat import DropoutNd
 
 _MOST_BAD_BATCHES_IN_A_ROW = 10
 _CPU_SLICE = 16  # samples: larger slices are no faster there
+_MOST_PATHS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
+class _Read:
+    """A batch as it was given."""
+
+    program: Program  # with a `Stored` for each tensor
+    seeds: np.ndarray
+    path: Hashable  # equal for batches that differ in their tensors alone
+    can_slice: bool
+    stacks: Hashable  # equal for batches whose samples can share a slice
+
+
+_Sample = tuple[_Read, int]
+
+
+@dataclass(eq=False)
 class Batch:
-    index: int
-    program: Program
-    seeds: np.ndarray  # one a sample, from its values: what is sampled from it cannot depend on batch or rank
-    used: int  # how many of the samples count
-    start: int = 0  # where this slice begins in the batch that was read
+    """Some samples that run together.
 
-    @property
-    def key(self) -> tuple[int, int]:
-        return self.index, self.start
+    Attributes:
+        seeds: One a sample, from its values, so that what is sampled from it cannot depend on its batch or its rank.
+        used: How many of the samples count, from the first on.
+        seed: For the random numbers that the model draws.
+    """
 
+    program: Callable[[], Program]
+    seeds: Tensor
+    used: int
+    seed: int
 
-@dataclass(frozen=True)
-class _Cached:
-    place: int
-    device: torch.device  # a model on a GPU may need some inputs on the CPU, such as a packed sequence's lengths
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for batches that differ only in what their tensors hold."""
+        return _signature(self.program(), lambda tensor: (tensor.shape, tensor.dtype, tensor.device))
 
 
 class Calibration:
-    """Calibration batches, to iterate over any number of times. A context manager: leaving it frees them.
+    """Calibration samples, to iterate over any number of times, in slices. Leaving its `with` block frees them.
+
+    A slice is half a batch, which in float32 takes the memory that the batch takes in half precision.
 
     Attributes:
         dense: A scratch copy of the model, the same on every rank. It shares the model's float32 parameters.
         samples: How many there are, over all ranks.
-        cleanup: What to close along with the samples.
     """
 
     def __init__(
         self, model: nn.Module, programs: Iterable[Program], samples: int | None = None, ranks: Ranks | None = None
     ) -> None:
-        self.ranks, self.cache = ranks or Ranks(), TensorDiskCache()
-        self.cleanup = ExitStack()
-        self.cleanup.callback(self.cache.close)
-        self.dense = _float_copy(model)
+        self.ranks, self.dense = ranks or Ranks(), _float_copy(model)
         self.device = next(self.dense.parameters()).device
-        self._batches: list[Batch] = []
-        self._sizes: list[int] = []  # of the batches as they were read
-        self._can_slice: bool | None = None
+        self.store = TensorStore(self.device)
+        self._own: list[_Sample] = []
+        self._last: dict[_Read, Program] = {}
         for buffer in self.dense.buffers():  # each rank's BatchNorm has seen a last batch of its own
             if buffer.is_floating_point() and self.ranks.size > 1:
                 buffer.copy_(self.ranks.agree_on_tensor(buffer))
         try:
-            self._read(programs, self._own_share(samples) if samples else None)
+            self._read(programs, len(range(self.ranks.rank, samples, self.ranks.size)) if samples else None)
         except BaseException:
-            self.cache.close()
+            self.store.close()
             raise
-
-    def _own_share(self, samples: int) -> int:
-        return len(range(self.ranks.rank, samples, self.ranks.size))
+        half = math.ceil(max((len(read.seeds) for read, _ in self._own), default=1) / 2)
+        self._size = min(half, _CPU_SLICE) if self.device.type == "cpu" else half
+        self._batches = self._slices(self._own, self._size)
 
     def _read(self, programs: Iterable[Program], wanted: int | None) -> None:
-        taken = left_out = in_a_row = 0
+        left_out = in_a_row = 0
+        can_slice: dict[Hashable, bool] = {}  # by the modules and functions that a program calls
         for program in programs:
-            inputs = tensors_in([(step.args, step.kwargs) for step in program.steps])
-            if inputs and not inputs[0].isfinite().all():
+            if (inputs := program.tensors()) and not inputs[0].isfinite().all():
                 left_out, in_a_row = left_out + 1, in_a_row + 1
                 if in_a_row == _MOST_BAD_BATCHES_IN_A_ROW:
                     break
                 continue
             with isolated():
-                seeds = _seeds(program, per_sample(program, self.dense)[-1].samples)
-            used = len(seeds) if wanted is None else min(len(seeds), wanted - taken)
-            self._batches.append(Batch(len(self._batches), self._cached(program), seeds, used))
-            self._sizes.append(len(seeds))
-            taken, in_a_row = taken + used, 0
-            if taken == wanted:
+                seeds, in_a_row = _seeds(program, count_samples(program, self.dense)), 0
+                targets = len(seeds) > 1, *(step.target for step in program.steps)
+                if targets not in can_slice:
+                    can_slice[targets] = len(seeds) > 1 and _runs_in_slices(program, seeds, self.dense)
+                path, stacks = _signature(program, Tensor.dim), _stacking(program, len(seeds))
+                read = _Read(program.mapped(self.store.put), seeds, path, can_slice[targets], stacks)
+            self._own += [(read, row) for row in range(len(seeds))]
+            if wanted is not None and len(self._own) >= wanted:
+                del self._own[wanted:]
                 break
-        self.samples, left_out = (self.ranks.total(count, self.device) for count in (taken, left_out))
+        self.samples, left_out = (self.ranks.total(count, self.device) for count in (len(self._own), left_out))
         if self.ranks.total(int(in_a_row == _MOST_BAD_BATCHES_IN_A_ROW), self.device) or not self.samples:
             cause = f"{left_out} batch(es) hold NaN or infinite values" if left_out else "the data gave no batch"
             raise DataError(f"The model cannot be calibrated: {cause}. Check the data. Nothing was changed.")
         if left_out and self.ranks.rank == 0:
             warn(f"{left_out} batch(es) with NaN or infinite values were left out of the calibration.")
 
-    def _cached(self, program: Program) -> Program:
-        tensors: list[Tensor] = []
-
-        def take(tensor: Tensor) -> _Cached:
-            tensors.append(tensor)
-            return _Cached(len(tensors) - 1, tensor.device)
-
-        cached = program.mapped(take)
-        self.cache.put(len(self._batches), tensors)
-        return cached
-
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        index, whole = None, Program(())
-        for batch in self._batches:
-            if batch.index != index:
-                index, whole = batch.index, self._loaded(batch)
-            rows, size = slice(batch.start, batch.start + len(batch.seeds)), self._sizes[batch.index]
-            yield replace(batch, program=whole if len(batch.seeds) == size else _sliced(whole, size, rows))
+        yield from self._batches
+        self._last.clear()
 
-    def _loaded(self, batch: Batch) -> Program:
-        tensors = self.cache.get(batch.index)
-        return batch.program.mapped(lambda stored: tensors[stored.place].to(stored.device), _Cached)
+    def whole(self) -> "Calibration":
+        """The same samples in the batches in which they came."""
+        return self._of(self._own, None)
 
-    def subset(self, start: int = 0, stop: int | None = None, *, size: int | None = None) -> "Calibration":
-        """The samples from `start` to `stop`, counted over all ranks, in slices of at most `size`.
+    def some(self, count: int, *, size: int | None = None) -> "Calibration":
+        """About `count` samples from across the batches and the ranks, in slices of `size` if that is given."""
+        return self._of(self._lowest(count)[:count], size or self._size)
 
-        By default a slice is half a batch, which in float32 takes the memory that the batch takes in half precision.
-        A batch that cannot be sliced is taken whole if it holds any of the samples.
-        """
-        first, last = self._own_share(start), math.inf if stop is None else self._own_share(stop)
-        batches, before = [], 0
-        for batch in self._batches:
-            begin, end = max(first - before, 0), int(min(last - before, batch.used))
-            before += batch.used
-            if begin < end and not self._slices_run():
-                batches.append(batch)
-                continue
-            step = size or math.ceil(max(self._sizes) / 2)
-            step = min(step, _CPU_SLICE) if self.device.type == "cpu" else step
-            for at in range(begin, end, step):
-                seeds = batch.seeds[at : min(at + step, end)]
-                batches.append(replace(batch, seeds=seeds, used=len(seeds), start=batch.start + at))
+    def split(self, count: int) -> tuple["Calibration", "Calibration | None"]:
+        """The rest, and about `count` samples that are held out of it. None if that would leave under half."""
+        held = self._lowest(count) if count else []
+        if not 0 < 2 * self.ranks.total(len(held), self.device) <= self.samples:
+            return self, None
+        is_held = set(held)
+        return self._of([own for own in self._own if own not in is_held], self._size), self._of(held, self._size)
+
+    def examples(self) -> list[Batch]:
+        """One sample for each way in which this rank's batches call the model."""
+        firsts = {read.path: (read, row) for read, row in reversed(self._own)}
+        wanted = set(firsts.values())
+        return self._slices([own for own in self._own if own in wanted][:_MOST_PATHS], 1)
+
+    def _lowest(self, count: int) -> list[_Sample]:
+        """By their seeds, which no order or sharing of the data changes. Repeats of a sample stay together."""
+        keys = [int(read.seeds[row * read.can_slice]) for read, row in self._own]
+        highest = sorted(key for own in self.ranks.gathered(keys) for key in own)[:count][-1]
+        return [own for own, key in zip(self._own, keys, strict=True) if key <= highest]
+
+    def _of(self, samples: list[_Sample], size: int | None) -> "Calibration":
         part = copy.copy(self)
-        part._batches, part.samples = batches, self.ranks.total(sum(batch.used for batch in batches), self.device)
+        part._own, part._batches = samples, self._slices(samples, size)
+        part.samples = self.ranks.total(len(samples), self.device)
+        if 4 * len(samples) <= len(self._own):  # or each pass would read whole batches for a few samples
+            for batch in part:
+                batch.program = functools.partial(_loaded, batch.program().mapped(self.store.put))
         return part
 
-    def _slices_run(self) -> bool:
-        if self._can_slice is None:
-            batch = next(iter(self))
-            self._can_slice = len(batch.seeds) == max(self._sizes) == 1 or _runs_in_slices(batch, self.dense)
-        return self._can_slice
+    def _slices(self, samples: list[_Sample], size: int | None) -> list[Batch]:
+        """With no `size`, whole batches."""
+        slices: list[list[_Sample]] = []
+        filling: dict[Hashable, list[_Sample]] = {}
+        for read, row in samples:
+            is_sliced = size is not None and read.can_slice
+            kind = read.stacks if is_sliced else read
+            if kind not in filling or (is_sliced and len(filling[kind]) == size):
+                filling[kind] = []
+                slices.append(filling[kind])
+            filling[kind].append((read, row))
+        return [self._batch(each, number) for number, each in enumerate(slices)]
+
+    def _batch(self, samples: list[_Sample], number: int) -> Batch:
+        rows: dict[_Read, list[int]] = {}
+        for read, row in samples:
+            rows.setdefault(read, []).append(row)
+        seeds = np.concatenate([read.seeds[own] if read.can_slice else read.seeds for read, own in rows.items()])
+        program = functools.partial(_joined, rows, self._last)
+        return Batch(program, torch.from_numpy(seeds).to(self.device), len(samples), number)
 
     def __enter__(self) -> "Calibration":
+        # Each trial width is a new shape, which cuDNN would tune for and never meet again.
+        self._was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+        torch.backends.cudnn.benchmark = self._was_tuning
+        self._own, self._batches = [], []
+        self._last.clear()
+        self.store.close()
+
+
+def choose_path(model: nn.Module, *, training: bool) -> None:
+    """As `set_mode`, and without dropout, whose noise would differ between the dense and the pruned model."""
+    set_mode(model, training=training)
+    for module in model.modules():
+        if isinstance(module, DropoutNd):
+            module.training = False
 
 
 def _float_copy(model: nn.Module) -> nn.Module:
@@ -171,61 +214,74 @@ def _float_copy(model: nn.Module) -> nn.Module:
     return clone
 
 
-def _sliced(program: Program, size: int, rows: slice) -> Program:
-    """The program on some of its `size` samples, which lie along each tensor's first axis or in a list."""
-
-    def of_tensor(tensor: Tensor) -> Tensor:
-        return tensor[rows] if tensor.shape[:1] == (size,) else tensor
-
-    def of_argument(value: Any) -> Any:
-        if isinstance(value, list | tuple) and len(value) == size and all(t.ndim <= 3 for t in tensors_in(value)):
-            return value[rows]  # a detector's images, or its targets
-        return map_nested(of_tensor, value)
-
-    steps = [
-        Step(step.target, tuple(map(of_argument, step.args)), {k: of_argument(v) for k, v in step.kwargs.items()})
-        for step in program.steps
-    ]
-    return Program(tuple(steps))
+def _loaded(program: Program) -> Program:
+    return program.mapped(Stored.load, Stored)
 
 
-def _runs_in_slices(batch: Batch, model: nn.Module) -> bool:
+def _joined(rows: dict[_Read, list[int]], last: dict[_Read, Program]) -> Program:
+    """The program on these rows of these batches. `last` keeps one batch at hand for its next slice."""
+    parts = []
+    for read, own in rows.items():
+        if read not in last:
+            last.clear()
+            last[read] = _loaded(read.program)
+        is_whole = not read.can_slice or len(own) == len(read.seeds)
+        parts.append(last[read] if is_whole else take_samples(last[read], len(read.seeds), own))
+        if len(rows) > 1:
+            parts[-1] = parts[-1].mapped(Tensor.clone)  # a view would keep its whole batch
+    columns = zip(*(part.tensors() for part in parts), strict=True)
+    return parts[0] if len(parts) == 1 else parts[0].mapped(lambda _: torch.cat(next(columns)))
+
+
+def _signature(program: Program, describe: Callable[[Tensor], Any]) -> Hashable:
+    steps = program.mapped(describe).steps
+    with suppress_model_errors():  # an argument that cannot be pickled is like no other
+        return *(step.target for step in steps), pickle.dumps([(step.args, step.kwargs) for step in steps])
+    return object()
+
+
+def _stacking(program: Program, size: int) -> Hashable:
+    """Samples of different batches can be joined where each argument is a batch of rows, or the same for all."""
+    has_lists = any(isinstance(value, list | tuple) and len(value) == size for value in _arguments(program))
+    if has_lists or any(type(tensor) is not Tensor or tensor.shape[:1] != (size,) for tensor in program.tensors()):
+        return object()
+    return _signature(program, lambda tensor: (tensor.shape[1:], tensor.dtype, tensor.device))
+
+
+def _runs_in_slices(program: Program, seeds: np.ndarray, model: nn.Module) -> bool:
     """Whether the first and the last sample, each cut out of the batch, are those samples and run alone."""
-    size = len(batch.seeds)
-    for row in {0, size - 1}:
-        alone = _sliced(batch.program, size, slice(row, row + 1))
-        try:
-            with isolated():
-                if per_sample(alone, model)[-1].samples != 1 or _seeds(alone, 1)[0] != batch.seeds[row]:
-                    return False
-                _run_on_either_path(alone, model)
-        except Exception as error:
-            raise_machine_failure(error)
+    for row in (0, len(seeds) - 1):
+        alone = take_samples(program, len(seeds), [row])
+        if count_samples(alone, model) != 1 or _seeds(alone, 1)[0] != seeds[row] or not _runs(alone, model):
             return False
     return True
 
 
-def _run_on_either_path(program: Program, model: nn.Module) -> None:
+def _runs(program: Program, model: nn.Module) -> bool:
     try:
-        set_mode(model, training=False)
-        program.run(model)
-    except Exception as error:  # a step may need what only the training path returns
-        raise_machine_failure(error)
-        set_mode(model, training=True)
-        program.run(model)
+        for training in (False, True):  # a step may need what only the training path returns
+            set_mode(model, training=training)
+            with suppress_model_errors():
+                program.run(model)
+                return True
+        return False
     finally:
         set_mode(model, training=False)
 
 
+def _arguments(program: Program) -> list[Any]:
+    return [value for step in program.steps for value in (*step.args, *step.kwargs.values())]
+
+
 def _seeds(program: Program, samples: int) -> np.ndarray:
-    arguments = [value for step in program.steps for value in (*step.args, *step.kwargs.values())]
-    first = next((value for value in arguments if tensors_in(value)), torch.zeros(1))
-    tensors = tensors_in(first)
+    first = next((value for value in _arguments(program) if tensors_in(value)), torch.zeros(1))
+    tensors: Sequence[Tensor] = tensors_in(first)
     if isinstance(first, list | tuple) and len(tensors) == samples and all(tensor.ndim == 3 for tensor in tensors):
         parts = tensors
     elif samples in tensors[0].shape[:2]:
-        parts = list(tensors[0].unbind(tensors[0].shape.index(samples)))
+        parts = tensors[0].unbind(tensors[0].shape.index(samples))
     else:
-        parts = tensors[:1] * samples
-    some_values = (part.detach().flatten()[:: part.numel() // 4096 | 1].float().cpu().numpy() for part in parts)
-    return np.array([zlib.crc32(values.tobytes()) for values in some_values], np.uint64)
+        parts = [tensors[0]] * samples
+    some_values = [part.detach().flatten()[:: part.numel() // 4096 | 1].float() for part in parts]
+    on_cpu = torch.cat(some_values).cpu().split([len(values) for values in some_values])
+    return np.array([zlib.crc32(values.numpy().tobytes()) for values in on_cpu], np.int64)

@@ -1,6 +1,5 @@
-"""Least squares on a layer's inputs: choosing the ones to keep, and refitting its weights to them."""
+"""`Repair` lives in `prunekit.pruning.calibration`."""
 
-from prunekit.pruning.reconstruction.refitting import Reconstruction
-from prunekit.pruning.reconstruction.result import Repair
+from prunekit.pruning.calibration import Repair
 
-__all__ = ["Reconstruction", "Repair"]
+__all__ = ["Repair"]

@@ -1,4 +1,4 @@
-"""Choosing a group's channels from its consumers' statistics: by LASSO (He et al., ICCV 2017), then by swaps."""
+"""Choosing a group's channels from its readers' statistics: by LASSO (He et al., ICCV 2017), then by swaps."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from prunekit.graph.groups import Units
-from prunekit.pruning.reconstruction.statistics import BLOCK, Regression
-from prunekit.pruning.reconstruction.sweep import Sweep
+from prunekit.pruning.calibration.statistics import BLOCK, Regression
 
 _FAILED_SWAPS = 8  # in a row, after which the search ends
 _LEAST_GAIN = 1e-9  # of a swap, as a share of what the fit explains
+_PENDING_RANK = 256
 
 
 def select(regressions: Sequence[Regression], units: Units, alive: np.ndarray, count: int, *, refine: bool) -> Units:
-    """The `count` of a group's `units` to keep. The consumers' objectives add up."""
+    """The `count` of a group's `units` to keep. The readers' objectives add up."""
     parts = [_lasso_terms(regression, units, alive) for regression in regressions]
     gram, correlation = (torch.stack(terms).sum(0) for terms in zip(*parts, strict=True))
     kept = lasso_support(gram, correlation, count)
@@ -42,7 +42,7 @@ def lasso_support(gram: Tensor, correlation: Tensor, count: int) -> np.ndarray:
     The solution is piecewise linear in lambda, so this follows it from corner to corner, and no count is skipped.
     """
     energy = gram.diagonal().clone()
-    sweep = Sweep(gram.clone(), torch.stack([correlation, torch.zeros_like(correlation)], 1), len(gram), 1)
+    sweep = SweepOperator(gram.clone(), torch.stack([correlation, torch.zeros_like(correlation)], 1), len(gram), 1)
     signs = torch.zeros_like(correlation)
     active, last = 0, None
     for _ in range(10 * len(gram)):
@@ -71,7 +71,7 @@ def lasso_support(gram: Tensor, correlation: Tensor, count: int) -> np.ndarray:
 
 
 class _Fit:
-    """One consumer's refit, and what each unit's coming or going would do to its residual."""
+    """One reader's refit, and what each unit's coming or going would do to its residual."""
 
     def __init__(self, regression: Regression, units: Units, alive: np.ndarray, kept: np.ndarray) -> None:
         own = regression.columns_of(units)
@@ -100,7 +100,7 @@ class _Fit:
         matrix[at_out[:, None], at_out] = rest
         del between, solved, rest
         matrix[at_in[:, None], at_in] = torch.cholesky_inverse(factor)[:shown, :shown].neg_()
-        self.sweep = Sweep(matrix, sides, *own.shape)
+        self.sweep = SweepOperator(matrix, sides, *own.shape)
         # What the ridge alone credits a unit with. Without this, a dead channel with large weights would look useful.
         self._credit = ridge * self.sweep.by_block(regression.weight[movable]).square().sum((1, 2))
 
@@ -142,3 +142,46 @@ def _swapped(regressions: Sequence[Regression], units: Units, alive: np.ndarray,
             goes, failed = comes, [*failed, comes]
         values = move(goes)
     return (signs < 0).cpu().numpy()
+
+
+class SweepOperator:
+    """Least squares on a Gram matrix G and right-hand sides B, whose columns come and go by blocks.
+
+    With the columns S in the fit and the others D, it holds
+
+        matrix = [[-inv(G_SS), inv(G_SS) G_SD], [.., G_DD - G_DS inv(G_SS) G_SD]]
+        sides  = [the coefficients of S, what the residual still has in common with D]
+
+    There are `count` blocks of `size` columns. Changes to `matrix` are gathered and applied many at a time, since
+    each alone would read all of it; `sides` and the `diagonal` blocks are always current.
+    """
+
+    def __init__(self, matrix: Tensor, sides: Tensor, count: int, size: int) -> None:
+        self._matrix, self.sides, self.count, self.size = matrix, sides, count, size
+        blocks = matrix.unflatten(0, (count, size)).unflatten(2, (count, size))
+        self.diagonal = blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone(memory_format=torch.contiguous_format)
+        self._left, self._right = matrix.new_empty(2, max(_PENDING_RANK, size), len(matrix))
+        self._pending = 0
+
+    def by_block(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (self.count, self.size))
+
+    def move(self, block: int, *, into_fit: bool) -> None:
+        if self._pending + self.size > len(self._left):
+            self._matrix.addmm_(self._left[: self._pending].T, self._right[: self._pending], alpha=-1)
+            self._pending = 0
+        own, pending = slice(block * self.size, (block + 1) * self.size), self._pending
+        sign = 1 if into_fit else -1
+        left = self._matrix[own] - self._left[:pending, own].T @ self._right[:pending]
+        inverse = torch.linalg.inv(left[:, own])
+        inverse = (inverse + inverse.T) / 2
+        right, own_sides = inverse @ left, self.sides[own].clone()
+        self.sides.addmm_(right.T, own_sides, alpha=-1)
+        self.diagonal -= self.by_block(left.T) @ self.by_block(right.T).mT
+        self._pending += self.size
+        self._left[pending : self._pending], self._right[pending : self._pending] = left, right
+        # The block's own rows are written outright: as a difference they would drown in what they were before.
+        self._left[: self._pending, own] = self._right[: self._pending, own] = 0
+        self._matrix[own], self._matrix[:, own] = sign * right, sign * right.T
+        self._matrix[own, own] = self.diagonal[block] = -inverse
+        self.sides[own] = sign * inverse @ own_sides
