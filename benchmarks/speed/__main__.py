@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed import inference, memory, one_line, training
+from benchmarks.speed import cut, inference, memory, one_line, training
 from benchmarks.speed.heap import keep_freed_memory
 from benchmarks.speed.setting import SETTINGS, Setting
 from benchmarks.speed.table import table, update_page
@@ -45,6 +45,11 @@ MEASUREMENTS: dict[str, Callable[[Setting], dict[str, Result]]] = {
     "distillation": partial(pooled, training.distillation, "resnet18", 50),
     "inference": inference.inference,
     "inference_vit": inference.transformer,
+    "cut_resnet18": partial(cut.over_a_pass, model="resnet18"),
+    "cut_deit_tiny": partial(cut.over_a_pass, model="deit_tiny"),
+    "cut_text": partial(cut.over_a_pass, model="text"),
+    "cut_depth": cut.depth,
+    "cut_sweep": cut.three_budgets,
     "auto_resnet50": partial(one_line.automatic, model="resnet50"),
     "auto_vit": partial(one_line.automatic, model="vit"),
     "latency": partial(one_line.latency, model="resnet18"),

@@ -14,7 +14,7 @@ from prunekit.tasks.small_models import small_resnet, small_retinanet
 
 CLASSES = 1000
 LONGEST_RUN = 100_000
-_VIT_SIZES = {"vit": (12, 6, 384), "vit_b_16": (12, 12, 768)}  # blocks, heads, embedding
+_VIT_SIZES = {"deit_tiny": (12, 3, 192), "vit": (12, 6, 384), "vit_b_16": (12, 12, 768)}  # blocks, heads, embedding
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ ROWS = {
         for name, label in _RIVALS.items()
     },
     "inference/onnxruntime/vit": "Inference in onnxruntime: ViT-B's speed-up over the dense model",
+    "cut/resnet18": "The automatic cut to half the FLOPs, over one dense pass of its samples: ResNet-18",
+    "cut/deit_tiny": "The same: a ViT of DeiT-Tiny's size",
+    "cut/text": "The same: a text model of DistilBERT's size",
+    "cut/depth": "The cut of 40 residual blocks, over that of 4",
+    "cut/sweep": "Three budgets by `sweep`, over one cut",
     "auto/resnet50": "The automatic pruner at half the FLOPs: ResNet-50's speed-up over the dense model",
     "auto/vit": "The same: ViT-S/16",
     "latency": "A budget of half the latency: ResNet-18's speed-up",
@@ -52,8 +57,12 @@ def table(run: dict[str, Any]) -> str:
 
 def _cells(label: str, found: Result) -> list[str]:
     cells = [label + (f" ({found['note']})" if "note" in found else ""), f"{found['ratio']:.3f}x"]
-    cells += [f"{found['low']:.3f} to {found['high']:.3f}", str(found["rounds"])] if "low" in found else ["exact", ""]
+    cells += [f"{found['low']:.3f} to {found['high']:.3f}", str(found["rounds"])] if "low" in found else _once(found)
     return cells
+
+
+def _once(found: Result) -> list[str]:
+    return ["", str(found["rounds"])] if "rounds" in found else ["exact", ""]
 
 
 def update_page(results: Path) -> None:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from prunekit.pruning.magnitude import prune as prune
     from prunekit.pruning.pruner import Pruner as Pruner
     from prunekit.pruning.resources import Resource as Resource
+    from prunekit.pruning.sweep import sweep as sweep
     from prunekit.utils.gpus import least_busy_gpus as least_busy_gpus
 
 __version__ = "0.2.0"
@@ -61,6 +62,7 @@ _HOMES = {
     "least_busy_gpus": "utils.gpus",
     "load_pruned": "checkpoint",
     "prune": "pruning.magnitude",
+    "sweep": "pruning.sweep",
     "trace": "analysis",
 }
 __all__ = list(_HOMES)

@@ -96,10 +96,11 @@ def test_neither_the_batch_size_nor_the_order_nor_spilling_changes_the_result(mo
     assert_same_weights(pruned(dense, batch_size=20, x=X.flip(0)), expected, 1e-3)
 
 
+ROWS = collections.Counter()
+
+
 class Counted(nn.Linear):
     """The rows that pass it are counted by an op of the pass, which a replay runs too."""
-
-    rows = collections.Counter()
 
     def forward(self, x):
         return counted(super().forward(x))
@@ -107,7 +108,7 @@ class Counted(nn.Linear):
 
 @torch.overrides.wrap_torch_function(lambda x: (x,))
 def counted(x):
-    Counted.rows["all"] += len(x)
+    ROWS["all"] += len(x)
     return x + 0
 
 
@@ -118,9 +119,9 @@ def test_the_first_layer_runs_no_more_often_in_a_deep_model(kind):
         blocks = (module for _ in range(depth) for module in (nn.Linear(12, 12), nn.Tanh()))
         model, x = nn.Sequential(Counted(4, 12), *blocks, nn.Linear(12, 3)), torch.randn(64, 4)
         pruner = kind(model, x[:1], keep=0.7, round_to=1)
-        Counted.rows.clear()
+        ROWS.clear()
         pruner.prune(x.split(32), progress=False)
-        found.append(Counted.rows["all"])
+        found.append(ROWS["all"])
     assert found[0] == found[1] < 4 * 64
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from prunekit.pruning.auto import method
@@ -54,12 +55,15 @@ class AutoPruner(OneShotPruner):
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
             share = self.target()
             measured = method.measure(analysis, calibration, budget.floors(analysis), progress, [share / self.share()])
-            counts = self.confirmed(
-                lambda: self.run.ranks.agree(method.allocate(measured.curves, analysis, budget, share))
-            )
-            repair = method.apply(measured, counts, progress)
+            repair = method.apply(measured, self.allocate(measured, share), progress)
         self._figures = repair.moved, repair.agreement
         return repair
+
+    def allocate(self, measured: method.Measurement, share: float) -> np.ndarray:
+        """The same counts on every rank, which a measured resource has checked."""
+        return self.confirmed(
+            lambda: self.run.ranks.agree(method.allocate(measured.curves, self.analysis, self.budget, share))
+        )
 
     def after_event(self, step: int) -> None:
         self.moved, self.agreement = self._figures
