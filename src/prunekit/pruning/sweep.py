@@ -72,7 +72,11 @@ class Sweep(list[Candidate]):
 
 
 def sweep(
-    model: nn.Module, example_input: Any, data: Iterable[Any], keeps: Sequence[float] = (0.75, 0.5, 0.25), **options: Any
+    model: nn.Module,
+    example_input: Any,
+    data: Iterable[Any],
+    keeps: Sequence[float] = (0.75, 0.5, 0.25),
+    **options: Any,
 ) -> Sweep:
     """Prune copies of `model` to each of the budgets `keeps`, and time them. The model is not changed.
 
@@ -105,7 +109,9 @@ def sweep(
     with isolated():
         seconds = time_in_turns(runs, calibration.device, rounds=_TIMING_ROUNDS).values()
     dense, *candidates = (
-        Candidate(keep, each, Plan.of(each, analysis.input_shapes), cost.flops, cost.params, float(np.median(own)), *pair)
+        Candidate(
+            keep, each, Plan.of(each, analysis.input_shapes), cost.flops, cost.params, float(np.median(own)), *pair
+        )
         for keep, each, cost, own, pair in zip([1.0, *keeps], models, costs, seconds, figures, strict=True)
     )
     return Sweep(candidates, dense, describe(calibration.device))

@@ -6,7 +6,7 @@ One measurement serves any number of budgets. All work is on copies.
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -104,8 +104,13 @@ def measure(
     return Measurement(curves, analysis, found, gatherer, by_channel, verdict, effort)
 
 
-def allocate(curves: Mapping[int, Curve], analysis: Analysis, budget: Budget, share: float) -> np.ndarray:
+def allocate(measurement: Measurement, budget: Budget, share: float) -> np.ndarray:
     """How many units each group is to keep, for this `share` of the budget's resource."""
+    analysis, curves = measurement.analysis, measurement.curves
+    if not any(curve.has_rows for curve in curves.values()):  # too few samples to do better than without any
+        return analysis.counts_without(
+            allocation.evenly(analysis, replace(budget, keep=share), np.zeros(len(analysis.alive)))
+        )
     counts, floors, options = analysis.counts(), budget.floors(analysis), {}
     for index, curve in sorted(curves.items()):
         step, now = analysis.groups[index].stride(budget.round_to), counts[index]
@@ -135,7 +140,7 @@ def _pruned_copy(measurement: Measurement, counts: np.ndarray, progress: Progres
             alive[measurement.curves[index].units[:gone]] = False
     losing = set(readers_of(analysis.graph, np.flatnonzero(counts < analysis.counts()).tolist()))
     unmatched = [r for r in work.readers if not r.follows_dense or folding(analysis, r) is not None]
-    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing)]
+    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing, alive)]
     progress.describe("Refitting layers")
 
     work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
@@ -189,7 +194,12 @@ def _in_passes(analysis: Analysis, order: list[Reader], readers: Mapping[int, li
         yield together
 
 
-def _gains(measurement: Measurement, reader: Reader, losing: set[str]) -> bool:
+def _gains(measurement: Measurement, reader: Reader, losing: set[str], alive: np.ndarray) -> bool:
     """A layer that keeps its inputs can only undo earlier errors, which takes several rows for each weight."""
-    has_rows = measurement.gatherer.rows(reader) >= 3 * len(units_of(measurement.analysis, reader))
-    return reader.name in losing or (has_rows and not reader.is_computed and not losing.isdisjoint(reader.upstream))
+    analysis = measurement.analysis
+    if reader.name in losing:
+        return True
+    if reader.is_computed:  # its weights may be normalised over the outputs that go
+        return not all(alive[analysis.left(analysis.graph.layers[name].outputs)].all() for name in reader.layers)
+    has_rows = measurement.gatherer.rows(reader) >= 3 * len(units_of(analysis, reader))
+    return has_rows and not losing.isdisjoint(reader.upstream)

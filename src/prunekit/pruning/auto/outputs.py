@@ -26,6 +26,7 @@ from prunekit.utils.nested import Address
 Key = tuple[str | Address, int]  # a head's name and the number of its call, or an address in the result and 0
 
 _SQUARED_SHARE = 0.1  # beside the divergence: the scores may not be those of one softmax
+_FEWEST_PREDICTIONS = 8  # of which a share is given
 _MOST_VALUES = 2**16  # of one output for one sample; more are sampled
 
 
@@ -144,7 +145,7 @@ class OutputError:
             ]
             counts += seen.predictions.unchanged(self._dense[batch][1])
         same, total = np.sum(self.calibration.ranks.gathered(counts), 0).tolist()
-        return math.sqrt(self._mean(errors)), same / total if total else None
+        return math.sqrt(self._mean(errors)), same / total if total >= _FEWEST_PREDICTIONS else None
 
     def loss(self, replay: Replay, changing: Collection[str] | None = None) -> float:
         """Each output's squared error over its variance; a row of scores a sample is judged mainly by its highest.

@@ -61,9 +61,7 @@ class AutoPruner(OneShotPruner):
 
     def allocate(self, measured: method.Measurement, share: float) -> np.ndarray:
         """The same counts on every rank, which a measured resource has checked."""
-        return self.confirmed(
-            lambda: self.run.ranks.agree(method.allocate(measured.curves, self.analysis, self.budget, share))
-        )
+        return self.confirmed(lambda: self.run.ranks.agree(method.allocate(measured, self.budget, share)))
 
     def after_event(self, step: int) -> None:
         self.moved, self.agreement = self._figures

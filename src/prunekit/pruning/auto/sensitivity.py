@@ -23,10 +23,17 @@ _WORST = 1e6  # the loss of a cut whose outputs are not finite
 
 @dataclass(frozen=True)
 class Curve:
-    """A group's `units` in the order in which they go, and the `losses` once 0, 1, ... of them have gone."""
+    """What a group is worth.
+
+    Attributes:
+        units: In the order in which they go.
+        losses: The model's, once 0, 1, ... of them have gone.
+        has_rows: Whether the samples gave any of its readers enough rows. If not, the size of the weights is the order.
+    """
 
     units: Units
     losses: np.ndarray
+    has_rows: bool
 
 
 class Sensitivity:
@@ -51,7 +58,7 @@ class Sensitivity:
         lost = lost / np.maximum(1 - lost, 0.01) + 1e-9 * np.arange(spare + 1)
         probes = sorted({int(np.clip(round(share * len(units)), 1, spare)) for share in PROBES})
         measured = np.array([self._probe(group_index, units[order[:gone]], regressions) for gone in probes])
-        return Curve(units[order], _through(lost, probes, measured))
+        return Curve(units[order], _through(lost, probes, measured), bool(regressions))
 
     @functools.cached_property
     def _magnitudes(self) -> np.ndarray:

@@ -17,13 +17,14 @@ from prunekit.graph.layers import LayerCall
 from prunekit.graph.structure import structure_of, tail_of
 from prunekit.graph.tape import Node, Tape, Value, Visitor, record
 from prunekit.pruning.calibration.patches import Window
-from prunekit.pruning.calibration.replay import ReplayRules, is_faithful
+from prunekit.pruning.calibration.replay import ReplayRules, faithful_layout
 from prunekit.pruning.calibration.samples import Batch, Calibration, choose_path
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import isolated
 
 _MORE_BATCHES = 8  # looked at while some layer has not run
+_MOST_CHECKED = 4  # paths whose tapes are compared with the model
 _WEAK_SCALE = 0.1  # of the typical scale: a channel below it is not asked to carry the whole shortcut
 
 
@@ -112,15 +113,15 @@ def survey(calibration: Calibration, layers: Collection[str], *, with_tails: boo
     """Find those `layers` that run on the samples. `with_tails` lets a refit use their norms, adds and activations."""
     readers: list[Reader] = []
     structures: dict[bool, list[Structure]] = {False: [], True: []}
-    missing, is_allowed = set(layers), None
+    missing, layouts = set(layers), []
     for batch, training, tape, calls in _passes(calibration, missing):
         structures[training].append(structure := structure_of(tape))
         finder = _ReaderFinder(calibration.dense, tape, structure, calls, with_tails)
         with isolated():
             readers += finder.readers([name for name in tape.calls if name in missing], training, len(batch.seeds))
         missing.difference_update(tape.calls)
-        if is_allowed is None and not training:
-            is_allowed = is_faithful(tape, calibration.dense, batch)
+        if not training and len(layouts) < _MOST_CHECKED:
+            layouts.append(faithful_layout(tape, calibration.dense, batch))
 
     by_rank = calibration.ranks.gathered((readers, structures))
     readers, known = [], set[str]()
@@ -134,10 +135,9 @@ def survey(calibration: Calibration, layers: Collection[str], *, with_tails: boo
         edges = [whole.edges[name] for name in reader.layers]
         shortcuts = [source for name in reader.shortcuts for source in whole.edges[name].shortcut or ()]
         reader.upstream = whole.upstream([*edges[0].sources, *shortcuts])
+    layout = layouts[0] if len(set(layouts)) == 1 else torch.preserve_format if layouts and all(layouts) else None
     ends = structure.last_layers if structure.outputs == structure.heads else []
-    return Survey(
-        readers, structure, ReplayRules({name: structure.edges[name].calls for name in ends}, bool(is_allowed))
-    )
+    return Survey(readers, structure, ReplayRules({name: structure.edges[name].calls for name in ends}, layout))
 
 
 def _passes(calibration: Calibration, missing: Collection[str]) -> Iterator[tuple[Batch, bool, Tape, "LayerCalls"]]:

@@ -28,11 +28,11 @@ from prunekit.pruning.calibration.store import Stored, available_memory
 
 WIDEST = 12288  # columns of X, beyond which they are folded; its X'X takes 1.2 GB
 WIDEST_TO_ORDER = 600  # the same for a convolution whose statistics only order its channels
-WIDEST_IN_FULL = 1000  # the same for one whose refit may use a `Projection`
+WIDEST_IN_FULL = 2048  # the same for one whose refit may use a `Projection`
 PASS_BYTES = 2**30  # of X'X that one pass gathers, unless one decision needs more
 _SOLVE_BYTES = 32  # for each entry of X'X
 _WIDE_OUTPUTS = 4096
-FEWEST_ROWS = 16  # fewer say less about a layer than the size of its weights does
+FEWEST_ROWS = 32  # fewer say less about a layer than the size of its weights does
 
 
 def units_of(analysis: Analysis, reader: Reader) -> Units:

@@ -31,11 +31,11 @@ class ReplayRules(NamedTuple):
 
     Attributes:
         last_calls: Nothing of interest follows once these layers have run this often. Empty if the result is needed.
-        is_allowed: Whether a tape gives what the model does.
+        layout: In which convolutions are to get their images. None if a tape does not give what the model does.
     """
 
     last_calls: Mapping[str, int]
-    is_allowed: bool
+    layout: torch.memory_format | None
 
 
 class _Checkpoint(NamedTuple):
@@ -91,7 +91,7 @@ class Replay:
 
         for batch in self.calibration:
             with isolated(batch.seed):
-                if training or not self.rules.is_allowed:
+                if training or self.rules.layout is None:
                     visitor = self._run_model(batch, make_visitor(batch))
                 else:
                     visitor = self._run(batch, make_visitor, plan, weights)
@@ -114,6 +114,9 @@ class Replay:
             with suppress_model_errors():  # if the model is at fault, its own pass raises that again
                 return self._run_tape(batch, plan, make_visitor(batch), weights)
             self._checkpoints.pop(batch, None)
+            if self.rules.layout is torch.channels_last:  # a `view` may allow that for some shapes only
+                self.rules, self._checkpoints = self.rules._replace(layout=torch.preserve_format), {}
+                return self._run(batch, make_visitor, make_plan, weights)
         visitor = make_visitor(batch)
         if batch in self._own or self._nodes > _MOST_NODES:
             self._own[batch] = None
@@ -136,7 +139,7 @@ class Replay:
 
     def _run_tape(self, batch: Batch, plan: "_Plan", visitor: V, weights: Mapping[str, Tensor]) -> V:
         stored = self._checkpoints[batch].values if plan.start else {}
-        tensors = _Tensors(weights, stored, plan.written)
+        tensors = _Tensors(weights, stored, plan.written, self.rules.layout)
         if not plan.start:
             tensors.update(zip(plan.tape.inputs, batch.program().tensors(), strict=True))
         _execute(plan.settling, tensors, visitor)
@@ -155,8 +158,20 @@ class Replay:
 class _Tensors(dict[Value, Tensor]):
     """Those of one pass. Stored ones are loaded when an op first reads them."""
 
-    def __init__(self, weights: Mapping[str, Tensor], stored: Mapping[Value, Stored], written: Collection[int]) -> None:
-        self.weights, self.stored, self.written = weights, stored, written
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        stored: Mapping[Value, Stored],
+        written: Collection[int],
+        layout: torch.memory_format | None,
+    ) -> None:
+        self.weights, self.stored, self.written, self.layout = weights, stored, written, layout
+
+    def arguments(self, node: Node) -> Mapping[Value, Tensor]:
+        if self.layout is torch.channels_last and node.op == "conv2d" and len(node.inputs[0].shape) == 4:
+            given = {value: self[value] for value in node.inputs}
+            return {**given, node.inputs[0]: given[node.inputs[0]].contiguous(memory_format=self.layout)}
+        return self
 
     def __missing__(self, value: Value) -> Tensor:
         if value not in self.stored:
@@ -191,7 +206,7 @@ def _execute(stretch: _Stretch, tensors: _Tensors, visitor: Visitor) -> None:
         if node.answer and [node.call(tensors)] != node.answer:
             raise _OtherPathError
         if node in stretch.run and not node.answer:
-            tensors.update(zip(node.outputs, node.run(tensors), strict=True))
+            tensors.update(zip(node.outputs, node.run(tensors.arguments(node)), strict=True))
             if any(tensors[value].shape != value.shape for value in node.outputs):
                 raise _OtherPathError
         if node in stretch.visited and node.layer is not None:
@@ -254,29 +269,40 @@ def _crossing(tape: Tape, position: int) -> list[Value]:
     return list(dict.fromkeys(v for v in read if (v.node.index < position if v.node else v in given)))
 
 
-class _Sums(Visitor):
-    """The size of each layer's output, ahead of the op `last`."""
+class _Samples(Visitor):
+    """A few values of each layer's output, ahead of the op `last`."""
 
     def __init__(self, last: int) -> None:
-        self.sums: list[Tensor] = []
+        self.values: list[Tensor] = []
         self.last = last
 
     def wants(self, node: Node) -> Sequence[Value]:
         return node.outputs if node.layer is not None and node.index < self.last else ()
 
     def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> None:
-        self.sums.append(tensors[node.outputs[0]].abs().sum())
+        output = tensors[node.outputs[0]]
+        self.values.append(output.flatten()[:: output.numel() // 64 | 1].nan_to_num(0, 0, 0))
 
 
-def is_faithful(tape: Tape, model: nn.Module, batch: Batch) -> bool:
-    """Whether the batch's tape gives what the model gives. Native code may fill a tensor without a word to torch."""
-    real, replayed = _Sums(tape.repeatable), _Sums(tape.repeatable)
+def faithful_layout(tape: Tape, model: nn.Module, batch: Batch) -> torch.memory_format | None:
+    """The fastest layout in which the batch's tape gives what the model gives, if there is any.
+
+    A CPU convolves and pools faster with the channels last, which a `view` may not allow. And native code may fill a
+    tensor without a word to torch.
+    """
+    real, program = _Samples(tape.repeatable), batch.program()
     weights = {key: slot.tensor for key, slot in named_tensors(model).items()}
-    with isolated(batch.seed), suppress_model_errors():
-        record(model, program := batch.program(), real, lambda new: len(new.nodes) >= tape.repeatable)
-        tensors = _Tensors(weights, {}, ())
-        tensors.update(zip(tape.inputs, program.tensors(), strict=True))
-        if plan := _Plan.of(tape, 0, replayed, None):
-            _execute(plan.looking, tensors, replayed)
-        return torch.allclose(torch.stack(real.sums), torch.stack(replayed.sums), rtol=1e-4, equal_nan=True)
-    return False
+    plan = _Plan.of(tape, 0, real, None)
+    if plan is None or not plan.looking.visited:
+        return None
+    with isolated(batch.seed):
+        record(model, program, real, lambda new: len(new.nodes) >= tape.repeatable)
+        for layout in (torch.channels_last, torch.preserve_format) if batch.seeds.is_cpu else (torch.preserve_format,):
+            replayed, tensors = _Samples(tape.repeatable), _Tensors(weights, {}, (), layout)
+            tensors.update(zip(tape.inputs, program.tensors(), strict=True))
+            with suppress_model_errors():
+                _execute(plan.looking, tensors, replayed)
+                pairs = zip(real.values, replayed.values, strict=True)
+                if torch.stack([(ours - theirs).norm() <= 1e-3 * theirs.norm() for theirs, ours in pairs]).all():
+                    return layout
+    return None
