@@ -140,7 +140,7 @@ def _pruned_copy(measurement: Measurement, counts: np.ndarray, progress: Progres
             alive[measurement.curves[index].units[:gone]] = False
     losing = set(readers_of(analysis.graph, np.flatnonzero(counts < analysis.counts()).tolist()))
     unmatched = [r for r in work.readers if not r.follows_dense or folding(analysis, r) is not None]
-    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing, alive)]
+    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing)]
     progress.describe("Refitting layers")
 
     work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
@@ -194,12 +194,7 @@ def _in_passes(analysis: Analysis, order: list[Reader], readers: Mapping[int, li
         yield together
 
 
-def _gains(measurement: Measurement, reader: Reader, losing: set[str], alive: np.ndarray) -> bool:
+def _gains(measurement: Measurement, reader: Reader, losing: set[str]) -> bool:
     """A layer that keeps its inputs can only undo earlier errors, which takes several rows for each weight."""
-    analysis = measurement.analysis
-    if reader.name in losing:
-        return True
-    if reader.is_computed:  # its weights may be normalised over the outputs that go
-        return not all(alive[analysis.left(analysis.graph.layers[name].outputs)].all() for name in reader.layers)
-    has_rows = measurement.gatherer.rows(reader) >= 3 * len(units_of(analysis, reader))
-    return has_rows and not losing.isdisjoint(reader.upstream)
+    has_rows = measurement.gatherer.rows(reader) >= 3 * len(units_of(measurement.analysis, reader))
+    return reader.name in losing or (has_rows and not reader.is_computed and not losing.isdisjoint(reader.upstream))

@@ -37,6 +37,8 @@ def parameters_for(
         return (error * (gram @ error)).sum() / (wanted * (gram @ wanted)).sum()
 
     old = {key: tensors[key].detach() for key in keys}
+    if distance(old) < _REACHED:
+        return old, matrix(old)
     as_weight = write_matrix(wanted.new_empty(weight.shape), kind, wanted)
     starts = [{**old, key: as_weight.to(old[key])} for key in keys if old[key].shape == weight.shape]
     found = _minimised(distance, starts[0] if starts else old)

@@ -14,13 +14,13 @@ from prunekit.errors import warn
 from prunekit.graph.groups import Units
 from prunekit.graph.tape import Value, record
 from prunekit.pruning.calibration.parametrized import parameters_for
-from prunekit.pruning.calibration.patches import write_matrix
+from prunekit.pruning.calibration.patches import as_matrix, write_matrix
 from prunekit.pruning.calibration.readers import Activation, LayerCalls, Reader, Survey, readers_of
 from prunekit.pruning.calibration.regressions import Gathered, Gatherer, fit_one_pass, units_of, widths_of
 from prunekit.pruning.calibration.replay import Replay
 from prunekit.pruning.calibration.ridge_fit import RidgeFit
 from prunekit.pruning.calibration.samples import choose_path
-from prunekit.pruning.calibration.statistics import FoldedRegression, Regression
+from prunekit.pruning.calibration.statistics import Regression
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy
@@ -55,10 +55,11 @@ class Repair:
 
 
 class _Solution(NamedTuple):
-    reader: Reader
-    regression: Regression
+    """What a reader's matrix is to be, and what to add to its outputs. Without a regression, it is to stay as it is."""
+
     weight: Tensor
     shift: Tensor
+    regression: Regression | None
 
 
 class Reconstruction:
@@ -78,7 +79,7 @@ class Reconstruction:
         self.model, self.analysis = scratch_copy(self.calibration.dense, share_parameters=True), replace(analysis)
         self._replay = Replay(self.model, self.calibration, survey.rules)
         self._alive_at_first, self._changed = analysis.alive, set[str]()
-        self._computed: list[_Solution] = []  # which wait for the cut, since that changes what their parameters give
+        self._computed: dict[Reader, _Solution] = {}  # which wait for the cut: it changes what their parameters give
 
     def stays(self, units: Units) -> Tensor:
         return self.gatherer.stays(self.analysis, units)
@@ -139,7 +140,7 @@ class Reconstruction:
         """Give the reader's layers this matrix of weights, and add `shift` to their outputs."""
         weight, shift = (self.calibration.ranks.agree_on_tensor(tensor) for tensor in (weight, shift))
         if reader.is_computed:
-            self._computed.append(_Solution(reader, regression, weight, shift))
+            self._computed[reader] = _Solution(weight, shift, regression)
             return
         tensors, widths = self.own_tensors(reader.keys), widths_of(self.analysis, reader)
         for name, (key,), matrix in zip(reader.layers, reader.weights, weight.split(widths, 1), strict=True):
@@ -177,38 +178,52 @@ class Reconstruction:
         zeroed = {name for reader in refitted if reader.weights and not reader.is_computed for name in reader.layers}
         return all(graph.groups[index].is_exact for index in groups) and zeroed.issuperset(readers_of(graph, groups))
 
+    @torch.no_grad()
     def cut(self, alive: np.ndarray) -> None:
         """Shrink the copy to these units."""
         before = replace(self.analysis)
         if len(units := np.flatnonzero(before.alive & ~alive)):
+            for reader in self.readers:
+                # Its weight may be normalised over the entries that go.
+                if reader.is_computed and reader.weights and not _kept(before, alive, reader)[1].all():
+                    self._hold_weight(reader)
             self.analysis.remove(self.model, units)
             self._replay = Replay(self.model, self.calibration, self.survey.rules)
         while self._computed:
-            self._assign_computed(self._computed.pop(), before)
+            self._assign_computed(*self._computed.popitem(), before)
 
-    @torch.no_grad()
-    def _assign_computed(self, solution: _Solution, before: Analysis) -> None:
-        reader, regression, wanted, shift = solution
-        alive, layers, ranks = self.analysis.alive, self.analysis.graph.layers, self.calibration.ranks
-        rows = regression.indices(np.flatnonzero(alive[units_of(before, reader)]))
-        kept = regression.indices(np.concatenate([alive[before.left(layers[name].outputs)] for name in reader.layers]))
-        gram = None if isinstance(regression, FoldedRegression) else regression.gram(rows, rows, wanted.dtype)
+    def _tensors(self) -> dict[str, Tensor]:
+        return {key: slot.tensor for key, slot in named_tensors(self.model).items()}
+
+    def _hold_weight(self, reader: Reader) -> None:
+        if reader not in self._computed:
+            layers, tensors = self.analysis.graph.layers, self._tensors()
+            found = [as_matrix(w.computed(tensors), layers[name].kind) for name, w in self._weights_of(reader).items()]
+            if all(self.calibration.ranks.gathered(len(found) == len(reader.layers))):
+                weight = torch.cat(found, 1)
+                self._computed[reader] = _Solution(weight, torch.zeros_like(weight[0]), None)
+
+    def _assign_computed(self, reader: Reader, solution: _Solution, before: Analysis) -> None:
+        wanted, shift, regression = solution
+        masks = _kept(before, self.analysis.alive, reader)
+        rows, outputs = (torch.as_tensor(np.flatnonzero(mask), device=wanted.device) for mask in masks)
+        gram = regression.gram(rows, rows, wanted.dtype) if regression and type(regression) is Regression else None
         widths, weights = widths_of(self.analysis, reader), self._weights_of(reader)
-        own, reached = self.own_tensors(reader.keys), list(wanted[rows][:, kept].split(widths, 1))
-        tensors = {key: slot.tensor for key, slot in named_tensors(self.model).items()}
+        own, reached = self.own_tensors(reader.keys), list(wanted[rows][:, outputs].split(widths, 1))
         for position, (name, keys) in enumerate(zip(reader.layers, reader.weights, strict=True)):
             if name in weights:
-                with isolated():
-                    values, reached[position] = parameters_for(
-                        weights[name], layers[name].kind, tensors, keys, reached[position], gram
-                    )
+                kind = self.analysis.graph.layers[name].kind
+                values, reached[position] = parameters_for(
+                    weights[name], kind, self._tensors(), keys, reached[position], gram
+                )
                 for key in keys:
                     own[key].copy_(values[key])
-        missed = wanted[:, kept]
-        missed[rows] -= torch.cat(reached, 1)
-        _shift(own, reader, (shift[kept] + regression.means(missed)).split(widths))
+        if regression:
+            missed = wanted[:, outputs]
+            missed[rows] -= torch.cat(reached, 1)
+            _shift(own, reader, (shift[outputs] + regression.means(missed)).split(widths))
         for tensor in own.values():
-            tensor.copy_(ranks.agree_on_tensor(tensor.detach()))
+            tensor.copy_(self.calibration.ranks.agree_on_tensor(tensor.detach()))
 
     def _weights_of(self, reader: Reader) -> dict[str, Value]:
         """How the copy computes the reader's weights today, from the first pass in which it runs."""
@@ -236,12 +251,18 @@ class Reconstruction:
             )
 
     def result(self) -> Repair:
-        tensors = named_tensors(self.model)
-        values = {key: tensors[key].tensor.detach() for key in sorted(self._changed)}
+        tensors = self._tensors()
+        values = {key: tensors[key].detach() for key in sorted(self._changed)}
         return Repair(self._gone(), values)
 
     def _gone(self) -> Units:
         return np.flatnonzero(self._alive_at_first & ~self.analysis.alive)
+
+
+def _kept(analysis: Analysis, alive: np.ndarray, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the rows and of the columns of the reader's matrix that stay."""
+    outputs = np.concatenate([analysis.left(analysis.graph.layers[name].outputs) for name in reader.layers])
+    return alive[units_of(analysis, reader)], alive[outputs]
 
 
 def _shift(tensors: dict[str, Tensor], reader: Reader, shifts: Sequence[Tensor]) -> None:

@@ -12,7 +12,7 @@ from prunekit.utils.isolation import exact_float32
 from prunekit.utils.ranks import Ranks
 
 _FIRMEST = 3.0  # the ridge, in units of a column's mean variance times the number of columns
-_STEPS, _LONGEST_STEP = 2, 2.0
+_STEPS, _LONGEST_STEP = 3, 2.0
 _TINY = 1e-30
 
 
