@@ -104,8 +104,7 @@ def _choose(quantizer: Quantizer, error_of: Callable[..., float], share_for_a_la
     if error <= _GOOD_ERROR or not most:
         return every, clip
     harm = {}
-    with Progress(is_shown=logger.isEnabledFor(logging.INFO)) as progress:
-        progress.stage("Trying each layer in INT8", 1.0, len(every))
+    with Progress(logger.isEnabledFor(logging.INFO), "Trying each layer in INT8", len(every)) as progress:
         for layer in quantizer.layers:
             harm[layer] = error_of({layer}, clip, share_for_a_layer) ** 2
             progress.advance()

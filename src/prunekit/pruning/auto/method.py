@@ -6,7 +6,7 @@ One measurement serves any number of budgets. All work is on copies.
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from prunekit.utils.progress import Progress
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 8, 256  # of the samples: cuts are tried on them, and no refit sees them
 PROBE_SAMPLES, GRADIENT_SAMPLES, NORM_SAMPLES = 24, 16, 32
-ROWS_PER_COLUMN, FEWEST_ROWS = 10, 8192  # of the patches that a layer's statistics aim at
+ROWS_PER_COLUMN, LEAST_ROWS = 10, 8192  # of the patches that a layer's statistics aim at
 
 
 @dataclass
@@ -43,65 +43,63 @@ class Measurement:
         held_out: Compares a model with the dense one, on samples that no refit sees.
     """
 
-    curves: dict[int, Curve]
     analysis: Analysis
     survey: Survey
     gatherer: Gatherer
-    by_channel: dict[Reader, Regression]
-    held_out: OutputError | None
     effort: Effort
+    curves: dict[int, Curve] = field(default_factory=dict)
+    by_channel: dict[Reader, Regression] = field(default_factory=dict)
+    held_out: OutputError | None = None
 
 
 @isolated()  # the caller may be under autocast or inference mode
 def measure(
-    analysis: Analysis,
-    calibration: Calibration,
-    floors: np.ndarray,
-    progress: Progress,
-    shares: Sequence[float] = (0.5,),
+    analysis: Analysis, calibration: Calibration, floors: np.ndarray, progress: Progress, shares: Sequence[float] = ()
 ) -> Measurement:
     """The curve of each group that is wider than its floor. `progress` leaves room for a cut to each of `shares`."""
     graph = analysis.graph
     fitting, held_out = calibration.split(min(int(HELD_OUT_SHARE * calibration.samples), MOST_HELD_OUT))
     found = _refittable(survey(fitting, graph.layers, with_tails=True), analysis)
     check_memory(analysis, found.readers, calibration.device)
-    gatherer = Gatherer(fitting, analysis, lambda n: math.ceil(max(FEWEST_ROWS, ROWS_PER_COLUMN * n) / fitting.samples))
-    work = Reconstruction(gatherer, analysis, found)
-    spare = {index: int(units) for index, units in enumerate(analysis.counts() - floors) if units > 0}
-    readers = {
-        index: [r for r in found.readers if index in graph.groups_in(graph.layers[r.name].inputs)] for index in spare
-    }
-    probed = held_out and held_out.some(PROBE_SAMPLES)
-    effort = Effort(analysis, gatherer, readers, probed.samples if probed else 0)
-    progress.plan(
-        effort.of_measuring(GRADIENT_SAMPLES) + sum(effort.of_refit(found.readers, share) for share in shares)
-    )
+    gatherer = Gatherer(fitting, analysis, lambda n: math.ceil(max(LEAST_ROWS, ROWS_PER_COLUMN * n) / fitting.samples))
+    reads = {reader: graph.groups_in(graph.layers[reader.name].inputs) for reader in found.readers}
+    spare = analysis.counts() - floors
+    readers = {index: [r for r in reads if index in reads[r]] for index in np.flatnonzero(spare).tolist()}
+    effort = Effort(analysis, gatherer, readers, min(PROBE_SAMPLES, calibration.samples - fitting.samples))
+    refits = sum(effort.of_refit(found.readers, share) for share in shares)
+    progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + refits)
     progress.describe("Measuring groups")
 
-    error, weights = probed and OutputError(probed, graph, found), {}
-    if error:
-        widths = {
-            name: width for r in found.readers for name, width in zip(r.layers, widths_of(analysis, r), strict=True)
-        }
+    work, measurement = Reconstruction(gatherer, analysis, found), Measurement(analysis, found, gatherer, effort)
+    if held_out is None:
+        sensitivity = Sensitivity(work, None, {})
+    else:
+        measurement.held_out = OutputError(held_out, graph, found, with_predictions=True)
+        error = OutputError(held_out.some(PROBE_SAMPLES), graph, found)
+        widths = {name: n for r in reads for name, n in zip(r.layers, widths_of(analysis, r), strict=True)}
         weights = error.output_weights(fitting.some(GRADIENT_SAMPLES, size=1), graph, widths)
+        sensitivity = Sensitivity(work, error, weights)
         progress.advance(effort.of_gradients(GRADIENT_SAMPLES))
-    sensitivity, curves, by_channel = Sensitivity(work, error, weights), {}, {}
-    remember = [reader for reader in found.readers if reader.follows_dense and reader.weights]
-    for groups in _in_passes(analysis, found.readers, readers):
+    for index, regressions in _regressions_by_group(work, readers, effort, progress):
+        measurement.curves[index] = sensitivity.curve(index, int(spare[index]), regressions)
+        measurement.by_channel |= {r: own for r, own in regressions.items() if isinstance(own, FoldedRegression)}
+        progress.advance(effort.of_curve(index))
+    return measurement
+
+
+def _regressions_by_group(
+    work: Reconstruction, readers: Mapping[int, list[Reader]], effort: Effort, progress: Progress
+) -> Iterator[tuple[int, dict[Reader, Regression]]]:
+    """Those of each group's readers. The first pass also keeps the dense outputs."""
+    remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
+    for groups in _in_passes(work.analysis, work.readers, readers):
         wanted = _readers_of(groups, readers)
-        after_batch = functools.partial(progress.advance, effort.of_pass(wanted) / max(len(fitting), 1))
-        gathered = work.gather(wanted, to_order=True, remember=remember, after_batch=after_batch)
-        regressions, remember = {reader: gathered.pop(reader).regression for reader in list(gathered)}, []
-        by_channel |= {reader: own for reader, own in regressions.items() if isinstance(own, FoldedRegression)}
+        after_batch = functools.partial(progress.advance, effort.of_pass(wanted) / max(len(work.calibration), 1))
+        found, remember = work.gather(wanted, to_order=True, remember=remember, after_batch=after_batch), []
         while groups:
             index = groups.pop(0)
-            curves[index] = sensitivity.curve(
-                index, spare[index], {r: regressions[r] for r in readers[index] if r in regressions}
-            )
-            regressions = {r: regressions[r] for r in _readers_of(groups, readers) if r in regressions}
-            progress.advance(effort.of_curve(index))
-    verdict = held_out and OutputError(held_out, graph, found, with_predictions=True)
-    return Measurement(curves, analysis, found, gatherer, by_channel, verdict, effort)
+            yield index, {reader: found[reader].regression for reader in readers[index] if reader in found}
+            found = {reader: found[reader] for reader in _readers_of(groups, readers) if reader in found}
 
 
 def allocate(measurement: Measurement, budget: Budget, share: float) -> np.ndarray:

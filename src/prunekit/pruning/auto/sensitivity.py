@@ -46,7 +46,7 @@ class Sensitivity:
 
     def __init__(self, work: Reconstruction, error: OutputError | None, output_weights: dict[str, Tensor]) -> None:
         self.work, self.error, self.output_weights = work, error, output_weights
-        self._replay = error and error.replay(work.model)
+        self._replay = error.replay(work.model) if error else None
 
     def curve(self, group_index: int, spare: int, regressions: Mapping[Reader, Regression]) -> Curve:
         """For a group that can lose `spare` units, from its readers' regressions. Take the groups in forward order."""

@@ -81,7 +81,7 @@ class SampledPositions:
         return tensor.transpose(0, 1) if self.batch_axis and tensor.ndim > 2 else tensor
 
     def _coordinates(self) -> list[Tensor]:
-        rest, found = self._flat, []
+        rest, found = self._flat, list[Tensor]()
         for size in reversed(self._size[1:]):
             found.insert(0, rest % size)
             rest = rest // size

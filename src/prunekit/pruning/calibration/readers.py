@@ -113,7 +113,7 @@ def survey(calibration: Calibration, layers: Collection[str], *, with_tails: boo
     """Find those `layers` that run on the samples. `with_tails` lets a refit use their norms, adds and activations."""
     readers: list[Reader] = []
     structures: dict[bool, list[Structure]] = {False: [], True: []}
-    missing, layouts = set(layers), []
+    missing, layouts = set(layers), list[torch.memory_format | None]()
     for batch, training, tape, calls in _passes(calibration, missing):
         structures[training].append(structure := structure_of(tape))
         finder = _ReaderFinder(calibration.dense, tape, structure, calls, with_tails)

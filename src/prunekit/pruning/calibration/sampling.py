@@ -66,9 +66,12 @@ class RowTaker(Visitor):
         self.rows: dict[str, list[Rows]] = {}
         self.layers: dict[str, Affine] = {}
 
+    def _request(self, node: Node) -> Request | None:
+        return None if node.layer is None else self.requests.get(node.layer)
+
     def wants(self, node: Node) -> Sequence[Value]:
-        if node.layer in self.requests:
-            return [*node.inputs, *node.outputs] if self.requests[node.layer].outputs else node.inputs
+        if request := self._request(node):
+            return [*node.inputs, *node.outputs] if request.outputs else node.inputs
         return [shortcut for *_, shortcut in self._branches(node)]
 
     def _branches(self, add: Node) -> Iterator[tuple[Node, list[Node], Value]]:
@@ -76,7 +79,7 @@ class RowTaker(Visitor):
         if is_residual_add(add):
             for own, shortcut in (add.inputs, add.inputs[::-1]):
                 call, steps = origin_of(own)
-                if call and call.layer in self.requests and self.requests[call.layer].shortcut is not None:
+                if call and (request := self._request(call)) and request.shortcut is not None:
                     yield call, steps, shortcut
 
     def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> None:

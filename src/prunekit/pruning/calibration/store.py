@@ -104,7 +104,8 @@ class Stored:
             store.room -= size
             return
         self._device, self._kind, self._attributes = tensor.device, type(tensor), dict(vars(tensor))
-        self._order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis) or -math.inf)
+        strides = tensor.stride()
+        self._order = sorted(range(tensor.ndim), key=lambda axis: -strides[axis] or -math.inf)
         values = tensor.as_subclass(Tensor).permute(self._order).cpu().contiguous()
         self._start, self._bytes, self._shape, self._dtype = store.write(values), size, values.shape, values.dtype
 
