@@ -141,3 +141,12 @@ def test_a_range_has_the_least_error_that_a_direct_search_finds():
     low, high = float(values.min()), float(values.max())
     best = min(error(low * a / 10, high * b / 10) for a in range(5, 11) for b in range(5, 11))
     assert error(*histogram.best_range()) < 1.02 * best < 0.95 * error(low, high)
+
+
+def test_the_bias_makes_up_for_what_rounding_the_weights_loses_on_average():
+    net, x = nn.Conv2d(64, 4, 1, groups=2), torch.rand(16, 64, 4, 4)
+    with torch.no_grad():
+        net.weight.fill_(0.4 / 64)  # each rounds to zero, beside the largest
+        net.weight[:, 0] = 1
+    prunekit.export(net, x[:1], "net.onnx", int8=x)
+    assert abs((run_file("net.onnx", x) - net(x)).mean()) < 0.05 * (31 * 0.4 / 64 * 0.5)

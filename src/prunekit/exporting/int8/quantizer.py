@@ -18,6 +18,8 @@ _JOINS = {"Add", "Concat"}
 # Ops with INT8 kernels, which spare two layers the way through float.
 _LINKS = {*_ACTIVATIONS, *_JOINS, "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"}
 _LEVELS = 255
+# Weights of 7 bits: with 8, sums overflow on x86 processors without VNNI, wherever the file was made.
+_REDUCE_RANGE = True
 
 
 class Histogram:
@@ -75,6 +77,7 @@ class Quantizer:
         self.inputs = {value.name for value in self._model.graph.input}
         self._full: dict[str, tuple[float, float]] = {}
         self._clipped: dict[str, tuple[float, float]] = {}
+        self._biases: dict[str, np.ndarray] = {}  # of each layer, once it is in INT8
 
     def calibrate(self, feeds: Iterable[Mapping[str, np.ndarray]]) -> None:
         import onnx
@@ -90,9 +93,20 @@ class Quantizer:
         del watched.graph.output[:], watched.graph.value_info[:]
         watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in histograms)
         session = onnx_file.session(watched.SerializeToString())
+        biased = [node for node in nodes if _has_plain_bias(node, weights)]
+        sums: dict[str, Any] = {node.input[0]: 0.0 for node in biased if node.input[0] in histograms}
+        counts = dict.fromkeys(sums, 0)
         for feed in feeds:
-            for histogram, values in zip(histograms.values(), session.run(None, feed), strict=True):
-                histogram.add(values)
+            for name, values in zip(histograms, session.run(None, feed), strict=True):
+                histograms[name].add(values)
+                if name in sums:
+                    sums[name] += values.sum((0, *range(2, values.ndim))).astype(np.float64)
+                    counts[name] += values.size // values.shape[1]
+        arrays = {tensor.name: tensor for tensor in watched.graph.initializer}
+        for node in biased:
+            if counts.get(given := node.input[0]):
+                weight, bias = (onnx.numpy_helper.to_array(arrays[name]) for name in node.input[1:])
+                self._biases[node.name] = (bias + _lost_by_rounding(weight, sums[given] / counts[given])).astype("f")
         self._full = {name: (histogram.least, histogram.most) for name, histogram in histograms.items()}
         # What the last layers give is not clipped, since its extremes are the predictions.
         hidden = self._upstream_of_layers()
@@ -105,13 +119,16 @@ class Quantizer:
         from onnxruntime.quantization.calibrate import TensorsData
 
         nodes, model = self._nodes(layers), copy.deepcopy(self._model)
+        for node in model.graph.node:
+            if node.name in layers and node.name in self._biases:
+                node.input[2] = f"{node.name}_bias"  # a new name, since layers may share the old one
+                model.graph.initializer.append(onnx.numpy_helper.from_array(self._biases[node.name], node.input[2]))
         ranges = {name: tuple(map(np.float32, ends)) for name, ends in (self._clipped if clip else self._full).items()}
         with silenced():
             quantizer = QDQQuantizer(
                 model,
                 per_channel=True,
-                # Weights of 7 bits: with 8, sums overflow on x86 processors without VNNI, wherever the file was made.
-                reduce_range=True,
+                reduce_range=_REDUCE_RANGE,
                 weight_qType=QuantType.QInt8,
                 activation_qType=QuantType.QUInt8,
                 tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),
@@ -166,6 +183,27 @@ class Quantizer:
                 chosen.append(node)
         made = {node.output[0] for node in chosen}
         return chosen + [node for node in graph.node if node.op_type in _ACTIVATIONS and node.input[0] in made]
+
+
+def _has_plain_bias(node: Any, weights: Collection[str]) -> bool:
+    """Whether `node` has a constant bias, channels on axis 1 of its input, and a row of weights for each output."""
+    settings = {each.name: each.i or each.f for each in node.attribute}
+    defaults = {"transB": 1, "transA": 0, "alpha": 1, "beta": 1}
+    is_linear = node.op_type == "Gemm" and "transB" in settings and defaults | settings == defaults
+    return (node.op_type == "Conv" or is_linear) and len(node.input) == 3 and all(n in weights for n in node.input[1:])
+
+
+def _lost_by_rounding(weight: np.ndarray, input_means: np.ndarray) -> np.ndarray:
+    """How much the mean of each output channel falls once its weights are rounded. The bias can make up for that."""
+    from onnx import TensorProto
+    from onnxruntime.quantization.quant_utils import get_qmin_qmax_for_qType
+
+    kernels = weight.reshape(*weight.shape[:2], -1)
+    largest = get_qmin_qmax_for_qType(TensorProto.INT8, _REDUCE_RANGE, symmetric=True)[1]
+    steps = np.abs(kernels).max((1, 2), keepdims=True).clip(1e-30) / largest
+    lost = (kernels - np.round(kernels / steps) * steps).sum(2)
+    by_group = input_means.reshape(-1, 1, weight.shape[1])
+    return (lost.reshape(len(by_group), -1, weight.shape[1]) * by_group).sum(2).ravel()
 
 
 def _data(node: Any) -> Sequence[str]:
