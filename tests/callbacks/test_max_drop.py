@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from pytorch_lightning.callbacks import EMAWeightAveraging, LambdaCallback, ModelCheckpoint
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 import prunekit
 from prunekit.errors import ConfigError
-from prunekit.trainer.run import validations_left
+from prunekit.trainer.run import validations_after
 from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
 from tests.oracles import leftovers, torch_macs
 from tests.trainer.test_copies import AveragingCallback
@@ -38,7 +39,7 @@ class Cliff(Classifier):
 
 def pruner(**options):
     limit = {"monitor": "accuracy", "mode": "max", "max_drop": 0.01}
-    return prunekit.AutoPruningCallback(**{**limit, "samples": 16, "round_to": 1, **options})
+    return prunekit.AutoPruningCallback(**{**limit, "samples": 16, "round_to": 1, "start_step": 0, **options})
 
 
 def run(module, *callbacks, **options):
@@ -109,7 +110,9 @@ def test_dense_score_is_that_of_a_real_validation_on_each_loader():
 def test_validations_left_are_those_that_the_trainer_then_runs(options):
     foreseen, validated = {}, []
     watcher = LambdaCallback(
-        on_train_batch_end=lambda trainer, *_: foreseen.update({trainer.global_step: validations_left(trainer)}),
+        on_train_batch_end=lambda trainer, *_: foreseen.update(
+            {trainer.global_step: validations_after(trainer, trainer.global_step - 1)}
+        ),
         on_validation_end=lambda trainer, _: validated.append(trainer.global_step),
     )
     run(Cliff(), watcher, data=loader(4, samples=20), max_epochs=3, num_sanity_val_steps=0, **options)
@@ -159,6 +162,31 @@ def test_resume_in_any_stage_ends_with_the_same_model(tmp_path):
         run(resumed := Cliff(), again := pruner(), prunekit.DistillationCallback(), ckpt_path=f"epoch={epoch}.ckpt")
         assert again.history == callback.history
         torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_resume_from_the_last_epochs_checkpoint_ends_within_the_limit():
+    run(whole := Cliff(), pruner(), ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+    assert share(prunekit.load_pruned(Cliff(), "epoch=4.ckpt")) < 0.3
+    run(resumed := Cliff(), pruner(), saver := ModelCheckpoint("again"), ckpt_path="epoch=4.ckpt")
+    for module in (resumed, prunekit.load_pruned(Cliff(), saver.best_model_path)):
+        torch.testing.assert_close(module.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("save_last", "failing"), [(True, "last.ckpt"), ("link", "within-max-drop.ckpt")])
+def test_the_last_checkpoint_survives_a_final_write_that_fails(save_last, failing):
+    class FullDisk(TorchCheckpointIO):
+        is_full = False
+
+        def save_checkpoint(self, checkpoint, path, **options):
+            if self.is_full and path.endswith(failing):
+                raise OSError("No space left on device")
+            super().save_checkpoint(checkpoint, path, **options)
+
+    disk = FullDisk()
+    fills = LambdaCallback(on_train_end=lambda *_: setattr(disk, "is_full", True))
+    with pytest.raises(OSError, match="No space"):
+        run(Cliff(), fills, pruner(), ModelCheckpoint("saved", save_last=save_last), plugins=[disk], max_epochs=2)
+    assert torch.load("saved/last.ckpt")["global_step"] == 4
 
 
 def test_monitor_that_is_never_logged_is_an_error_that_lists_those_that_are():

@@ -10,6 +10,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import prunekit
+from prunekit.utils.nested import tensors_in
 from tests.modules import Classifier, Residual, StopAt, dataset, fit, loader
 from tests.oracles import leftovers, torch_macs
 
@@ -198,3 +199,112 @@ def test_features_that_the_average_returns_keep_their_width():
     fit(module := Embedding(), PRUNERS["lasso"](), max_steps=2)
     assert module.ema.stem(X).shape[1] == 16
     assert module.ema.fc.in_features < 32
+
+
+BACKUPS = {
+    "state_dict": lambda net: copy.deepcopy(net.state_dict()),
+    "parameters": lambda net: copy.deepcopy(dict(net.named_parameters())),
+    "list": lambda net: [parameter.detach().clone() for parameter in net.parameters()],
+}
+
+
+@pytest.mark.parametrize("pruner", PRUNERS)
+@pytest.mark.parametrize("backup", BACKUPS)
+def test_a_backup_that_is_only_read_is_untouched(backup, pruner):
+    class Keeps(Classifier):
+        def on_train_batch_end(self, *_):
+            tensors = self.original.values() if isinstance(self.original, dict) else self.original
+            self.log("norm", sum((2 * tensor).square().sum() for tensor in tensors))
+            torch.save(self.original, "original.pt")
+
+    module = Keeps()
+    module.original, expected = BACKUPS[backup](module.net), BACKUPS[backup](module.net)
+    fit(module, PRUNERS[pruner](), max_epochs=2)
+    assert module.net.fc.in_features < 32
+    for kept in (module.original, torch.load("original.pt")):
+        torch.testing.assert_close(kept, expected, atol=0, rtol=0)
+    assert {type(tensor) for tensor in tensors_in(module.original)} <= {torch.Tensor, torch.nn.Parameter}
+
+
+def blend_anew(shadow, net):
+    for key, value in net.state_dict().items():
+        shadow[key] = 0.5 * shadow[key].to(value.device) + 0.5 * value
+
+
+def blend_in_place(shadow, net):
+    for key, value in net.state_dict().items():
+        shadow[key].data.mul_(0.5).add_(value, alpha=0.5)
+
+
+def blend_all(shadow, net):
+    torch._foreach_lerp_(list(shadow.values()), list(net.state_dict().values()), 0.5)
+
+
+@pytest.mark.parametrize("blend", [blend_anew, blend_in_place, blend_all])
+def test_an_average_of_bare_tensors_starts_from_the_refit_however_late_its_first_update(blend):
+    class Late(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            if not self.global_step:
+                self.refitted = [tensor.clone().numpy() for tensor in self.net.state_dict().values()]
+
+        def on_train_end(self):
+            blend(self.shadow, self.net)
+
+    module = Late(Residual(norm=False))
+    module.shadow = copy.deepcopy(module.net.state_dict())
+    fit(module, PRUNERS["lasso"](), max_steps=3)
+    ends = zip(module.refitted, module.net.state_dict().values(), strict=True)
+    torch.testing.assert_close(list(module.shadow.values()), [(torch.tensor(then) + now) / 2 for then, now in ends])
+
+
+class Stores(Averaged):
+    """Keeps its average out of its state_dict."""
+
+    def __init__(self):
+        super().__init__()
+        vars(self)["ema"] = self._modules.pop("ema")
+
+    def forward(self, x):
+        return self.net(x)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["ema"] = self.ema.state_dict()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.ema.load_state_dict(checkpoint["ema"])
+
+
+class StoringCallback(AveragingCallback):
+    def setup(self, trainer, module, stage):
+        super().on_fit_start(trainer, module)
+
+    def on_fit_start(self, trainer, module):
+        pass
+
+    def state_dict(self):
+        return {"average": self.average.state_dict(), "shadow": self.shadow, "shadows": self.shadows}
+
+    def load_state_dict(self, state):
+        self.average.load_state_dict(state["average"])
+        self.shadows = state["shadows"]
+        for name, tensor in state["shadow"].items():
+            self.shadow[name].copy_(tensor)
+
+
+@pytest.mark.parametrize("pruner", PRUNERS)
+def test_averages_that_the_users_hooks_store_resume_and_load(pruner):
+    def run(*callbacks, **options):
+        torch.manual_seed(0)
+        module, callback = Stores(), StoringCallback()
+        fit(module, PRUNERS[pruner](), callback, *callbacks, max_epochs=2, **options)
+        return [module.state_dict(), module.ema.state_dict(), callback.state_dict()]
+
+    whole = run(ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+    torch.testing.assert_close(run(ckpt_path="epoch=0.ckpt"), whole)
+    torch.testing.assert_close(prunekit.load_pruned(Stores, "epoch=1.ckpt").ema.state_dict(), whole[1])
+
+
+def test_an_average_that_has_not_followed_yet_does_not_pass_for_the_cut_model():
+    saver = ModelCheckpoint(".", monitor="val_loss", save_top_k=-1)
+    fit(Averaged(), callback := PRUNERS["lasso"](), saver, val=loader(samples=8), max_epochs=1)
+    assert (len(saver.best_k_models), callback.verdict.after_cut) == (1, {})

@@ -2,15 +2,26 @@
 
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 
 from prunekit.errors import UnsupportedError
+from prunekit.report.verdict import Verdict
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.compat import is_lightning
+from prunekit.trainer.validation import Scores
 
-if TYPE_CHECKING or find_spec("lightning") is None:
+
+def _has_lightning_package() -> bool:
+    """A project may have a lightning.py, or a folder lightning/, of its own."""
+    spec = find_spec("lightning")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return any(Path(folder, "pytorch", "callbacks", "callback.py").is_file() for folder in folders)
+
+
+if TYPE_CHECKING or not _has_lightning_package():
     _LightningCallback = pl.Callback
 else:
     import lightning.pytorch
@@ -32,6 +43,15 @@ class PrunekitCallback(_LightningCallback):
         if self._undo is None:
             self._undo = ExitStack()
         return self._undo
+
+    def before_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Called on every rank as a pruner is about to shrink the module."""
+
+    def on_scored(self, trainer: pl.Trainer, pl_module: pl.LightningModule, scores: Scores) -> None:
+        """Called on every rank when a pruner has had today's model validated, outside the fit's own validations."""
+
+    def on_verdict(self, trainer: pl.Trainer, pl_module: pl.LightningModule, verdict: Verdict | None) -> None:
+        """Called on every rank once a pruner's run has its final model. There is no verdict if no step was traced."""
 
     def on_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule, cut: Cut) -> None:
         """Called on every rank after a pruner has shrunk the module, between two optimizer steps."""

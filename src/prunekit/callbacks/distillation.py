@@ -22,8 +22,8 @@ from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.distillation_run import DistillationRun
 from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.dry_step import TeacherStep
 from prunekit.trainer.other_callbacks import callbacks_of
-from prunekit.trainer.teacher_step import TeacherStep
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.options import check_whole
@@ -40,8 +40,8 @@ class DistillationCallback(PrunekitCallback):
         >>> callback = DistillationCallback(terms=[Term("net.fc", "net.fc", KLDivergence(tau=4))], stop_epoch=8)
 
     Args:
-        terms: What is compared. By default they are chosen in the first training step, and printed.
-        teacher: By default a frozen copy of the LightningModule from before any pruning.
+        terms: What is compared. By default they are chosen in the first step; `print(callback.terms)` shows them.
+        teacher: By default a frozen copy of the LightningModule, taken when the pruner starts, or at the first batch.
         teacher_checkpoint: Weights for the teacher, dense or pruned.
         teacher_forward: `teacher_forward(teacher, batch)` runs the teacher. By default it is called as the student is.
         deliveries: Values that one network hands to the other.
@@ -138,10 +138,18 @@ class DistillationCallback(PrunekitCallback):
                 )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer, pl_module)
+        # A copy of the module is taken at the first batch, as the start hooks have left it.
+        if self._has_own_teacher:
+            self._current_run(trainer, pl_module)
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer, pl_module).start_training(trainer)
+    def _waits_for_pruner(self, trainer: pl.Trainer) -> bool:
+        """The default teacher is the model as the pruner finds it. Until then it may be learning the task."""
+        is_default = not self._has_own_teacher and self.teacher_checkpoint is None
+        pruners = callbacks_of(trainer, PruningCallback)
+        return is_default and not self._run and not all(pruning.has_started(trainer) for pruning in pruners)
+
+    def before_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer, pl_module)
 
     def _current_run(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> DistillationRun:
         if self._run is None:
@@ -188,6 +196,9 @@ class DistillationCallback(PrunekitCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if self._waits_for_pruner(trainer):
+            self._state, self._unpruned = {}, None
+            return
         run = self._current_run(trainer, pl_module)
         is_over = _has_come(trainer, self.stop_epoch, self.stop_step)
         if run.distiller.teacher is None:
@@ -201,10 +212,7 @@ class DistillationCallback(PrunekitCallback):
             run.stop()
             self._free_teacher()
         else:
-            for pruning in callbacks_of(trainer, PruningCallback):
-                if not pruning.history:
-                    run.wait_for_pruner(trainer.global_step, pruning.start_step)
-            run.start_batch(detached=_has_come(trainer, self.detach_epoch, self.detach_step))
+            run.start_batch(trainer, detached=_has_come(trainer, self.detach_epoch, self.detach_step))
 
     def _free_teacher(self) -> None:
         if isinstance(self._teacher, nn.Module):

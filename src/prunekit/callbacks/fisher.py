@@ -9,8 +9,7 @@ from prunekit.callbacks.pruning import PruningCallback
 from prunekit.errors import ConfigError
 from prunekit.pruning.fisher import GroupFisherPruner
 from prunekit.pruning.resources import Resource
-from prunekit.trainer.other_callbacks import checkpoint_folder
-from prunekit.utils.files import join
+from prunekit.trainer.other_callbacks import checkpoint_folder, unused_path
 from prunekit.utils.options import check_fraction
 
 
@@ -36,9 +35,6 @@ class GroupFisherPruningCallback(PruningCallback):
         min_group_keep: The least share of its width that each group keeps.
         ignore_outputs: Globs on the paths of the model's outputs, for those that may change width.
     """
-
-    _pruner_attributes = ("schedule", "normalize", "repair", "selection")
-    _without_data = "set repair=False"
 
     def __init__(
         self,
@@ -91,5 +87,5 @@ class GroupFisherPruningCallback(PruningCallback):
     def _after_cut(self, trainer: pl.Trainer, share_before: float) -> None:
         for share in self.snapshots:
             if self.pruner.share() <= share + 1e-12 < share_before:
-                trainer.save_checkpoint(join(checkpoint_folder(trainer), f"pruned-{share * 100:g}.ckpt"))
+                trainer.save_checkpoint(unused_path(trainer, checkpoint_folder(trainer), f"pruned-{share * 100:g}"))
         trainer.should_stop |= self.done and self.stop_at_target

@@ -21,7 +21,7 @@ class LassoPruningCallback(PruningCallback):
         samples: Training samples to calibrate on, over all ranks; an epoch if that has fewer.
         positions: Output positions that each layer takes from each sample.
         refine: After LASSO, swap kept and dropped channels while the refit improves. False is the paper's method.
-        start_step: The cut follows this optimizer step, counted from 0.
+        start_step: How many updates the weights have had when they are cut. 0 cuts those that you gave.
         round_to: Pruned widths are rounded down to multiples of this, which hardware runs faster.
         exclude: Globs on module paths. These modules keep their input and output widths.
         example_input: The input on which cost is measured; by default the first sample of the first batch.
@@ -29,8 +29,6 @@ class LassoPruningCallback(PruningCallback):
         min_group_keep: The least share of its width that each group keeps.
         ignore_outputs: Globs on the paths of the model's outputs, for those that may change width.
     """
-
-    _pruner_attributes = ("options",)
 
     def __init__(
         self,

@@ -14,13 +14,15 @@ from prunekit.errors import ConfigError, PrunekitError, warn
 from prunekit.report import Report, save, table
 from prunekit.report.groups import frozen_among, layer_limits
 from prunekit.report.history import History, scalar_metrics
+from prunekit.report.verdict import Verdict
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.cost_meter import CostMeter
 from prunekit.trainer.distributed import on_rank_zero
-from prunekit.trainer.other_callbacks import callbacks_of
+from prunekit.trainer.other_callbacks import callbacks_of, monitored
 from prunekit.trainer.step_tracing import MOST_TRACED_STEPS
-from prunekit.trainer.validation import EvaluationMetrics, is_whole_validation, validate_before_training
+from prunekit.trainer.validation import Evaluation, Scores
 from prunekit.utils.files import check_writable, join
+from prunekit.utils.terminal import show
 
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 
@@ -29,7 +31,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
     """Reports whether pruning was worth it: cost, metrics and size, dense against pruned.
 
     The Trainer's loggers get the costs as `cost/...` at the first step, after each cut and at the end. A table by layer
-    is printed after `fit`, `validate` and `test`. Beside a pruner, the dense model is validated before training.
+    is printed after `fit`, `validate` and `test`. Beside a pruner, the report holds its verdict.
 
     >>> trainer = pl.Trainer(callbacks=[FLOPsReportCallback()], logger=False)
 
@@ -59,7 +61,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
         if self._meter:
             self._meter.stop_tracing()
         self._meter = None
-        self._evaluation: EvaluationMetrics | None = None
+        self._evaluation: Evaluation | None = None
         self._steps_to_trace = self._first_step = 0
         self._share_before = 1.0
 
@@ -72,34 +74,28 @@ class FLOPsReportCallback(RestorePrunedCallback):
         self._cleanup.callback(self._end_run)
         if stage in _STEPS and self.dirpath is not None:
             on_rank_zero(trainer, lambda: _check_folder(self.dirpath))
-        if stage == "fit" and _pruning(trainer):
-            self._cleanup.callback(validate_before_training(trainer, lambda: self._lacks_dense_score(trainer)))
-
-    def _lacks_dense_score(self, trainer: pl.Trainer) -> bool:
-        self._history.rewind(trainer.global_step)
-        return on_rank_zero(trainer, lambda: _is_dense(trainer) and self._history.dense_score() is None)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._history.rewind(trainer.global_step)
-        self._history.monitor = _monitored(trainer)
+        self._history.monitor = next(iter(monitored(trainer)), None)
         self._first_step, self._steps_to_trace = trainer.global_step, MOST_TRACED_STEPS
         self._share_before = _pruners_share(trainer)
         self._start(trainer, "fit")
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._evaluation = EvaluationMetrics(trainer)
+        self._evaluation = Evaluation(trainer)
         if trainer.state.fn == "validate":
             self._start(trainer, "validate")
 
     def on_test_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._evaluation = EvaluationMetrics(trainer)
+        self._evaluation = Evaluation(trainer)
         self._start(trainer, "test")
 
     def _start(self, trainer: pl.Trainer, stage: str) -> None:
         self.report = None
         if trainer.is_global_zero:
             pruning = _pruning(trainer)
-            self._meter = CostMeter(trainer, _STEPS[stage], pruning.watcher if pruning else None)
+            self._meter = CostMeter(trainer, _STEPS[stage], pruning.tracer if pruning else None)
 
     def on_train_batch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *args: Any) -> None:
         if self._steps_to_trace:
@@ -144,8 +140,6 @@ class FLOPsReportCallback(RestorePrunedCallback):
             self._meter.update(None)
             self._history.mark_restore(trainer.global_step, running.kept(), validated_at=step)
             self._note_limits(trainer)
-            if self.report:  # this callback's `on_train_end` came before the pruner's
-                self._write(trainer, {})
 
     def _note_limits(self, trainer: pl.Trainer) -> None:
         if (pruning := _pruning(trainer)) and pruning.analysis:
@@ -155,26 +149,45 @@ class FLOPsReportCallback(RestorePrunedCallback):
         metrics = self._evaluated(trainer)
         if trainer.state.fn == "validate":
             self._finish(trainer, metrics)
-        elif trainer.sanity_checking:
-            if metrics and is_whole_validation(trainer) and _pruning(trainer) and _is_dense(trainer):
-                self._history.set_baseline(trainer.global_step, metrics)
-        elif self._meter and self._meter.running:
+        elif not trainer.sanity_checking and self._meter and self._meter.running:
             self._history.mark(trainer.global_step, self._meter.running.kept(), metrics)
 
+    def on_scored(self, trainer: pl.Trainer, pl_module: pl.LightningModule, scores: Scores) -> None:
+        metrics, plan = scalar_metrics(scores.metrics, self._history.monitor), Plan.of(pl_module)
+        if plan.from_dense and not plan.kept:
+            self._history.set_baseline(scores.step, metrics)
+        elif self._meter and self._meter.running:
+            self._history.mark(scores.step, self._meter.running.kept(), metrics)
+
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if _pruning(trainer) is None:
+            self._finish(trainer, {})
+
+    def on_verdict(self, trainer: pl.Trainer, pl_module: pl.LightningModule, verdict: Verdict | None) -> None:
+        self._history.verdict = verdict
         self._finish(trainer, {})
 
     def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish(trainer, self._evaluated(trainer))
 
     def _evaluated(self, trainer: pl.Trainer) -> dict[str, float]:
-        return scalar_metrics(self._evaluation.logged(trainer), _monitored(trainer)) if self._evaluation else {}
+        logged = self._evaluation.scores().metrics if self._evaluation else {}
+        return scalar_metrics(logged, next(iter(monitored(trainer)), None))
 
     def _finish(self, trainer: pl.Trainer, metrics: dict[str, float]) -> None:
-        if trainer.is_global_zero:
+        if self._meter:
             self._write(trainer, metrics)
-            self._cleanup.callback(lambda: self.report and print(table(self.report)))  # once the progress bar has gone
         trainer.strategy.barrier()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """By now the progress bar has gone, and a pruner's verdict is still to come."""
+        if self._meter and self.report:
+            show(table(self.report))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit":
+            self.on_fit_end(trainer, pl_module)
+        super().teardown(trainer, pl_module, stage)
 
     def _write(self, trainer: pl.Trainer, metrics: dict[str, float]) -> None:
         assert self._meter is not None
@@ -220,17 +233,6 @@ def _pruners_share(trainer: pl.Trainer) -> float:
     if not analysis:
         return 1.0
     return analysis.share("flops") / analysis.share("flops", analysis.graph.counts(analysis.graph.all_alive()))
-
-
-def _is_dense(trainer: pl.Trainer) -> bool:
-    plan = Plan.of(trainer.lightning_module)
-    return plan.from_dense and not plan.kept
-
-
-def _monitored(trainer: pl.Trainer) -> str | None:
-    """The metric that the pruner, or else the checkpoints or early stopping, go by."""
-    watchers = (_pruning(trainer), *trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
-    return next(filter(None, (getattr(callback, "monitor", None) for callback in watchers)), None)
 
 
 def _check_folder(folder: Any) -> None:

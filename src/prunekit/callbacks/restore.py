@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
@@ -10,11 +11,14 @@ from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint import read_checkpoint, store_plan, stored_plan
 from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.resizing import resize_to_match
+from prunekit.checkpoint.resizing import resize_to_match, resizing_on_load
 from prunekit.errors import CheckpointError
 from prunekit.surgery.tensors import named_tensors
+from prunekit.trainer.module_pairs import held_by_user
 from prunekit.trainer.other_callbacks import averaged_copies
+from prunekit.trainer.shadow_tensors import Shadows
 from prunekit.trainer.spawn import return_pruned_model_to_parent
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, is_file
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.names import listing
@@ -48,8 +52,10 @@ class RestorePrunedCallback(PrunekitCallback):
     def _before_weights(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, users_hook: Callable[..., Any], checkpoint: Any
     ) -> None:
-        users_hook(checkpoint)
         source = str(trainer.ckpt_path or "The checkpoint")
+        if plan := stored_plan(checkpoint, source):
+            self._prepare_for_averages(trainer, pl_module, checkpoint["state_dict"], plan, source)
+        users_hook(checkpoint)
         plan, weights = stored_plan(checkpoint, source), checkpoint["state_dict"]
         if pl_module.strict_loading and (strangers := sorted(weights.keys() ^ pl_module.state_dict().keys())):
             # Lightning would say so too, but only once the module has been resized and half overwritten.
@@ -63,6 +69,24 @@ class RestorePrunedCallback(PrunekitCallback):
             resize_to_match(model, weights, plan, source=source)
         self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
         self._on_weights_replaced()
+
+    def _prepare_for_averages(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, weights: dict[str, Any], plan: Plan, source: str
+    ) -> None:
+        """The user's hooks and callbacks may load a pruned average of their own into a dense copy."""
+        loading = self._cleanup.enter_context(ExitStack())
+        if weights.keys() == pl_module.state_dict().keys():  # or else the user's hook has yet to mend them
+            resize_to_match(pl_module, weights, plan, source=source)
+            shadows = Shadows(pl_module)
+            shadows.watch(held_by_user(trainer, dict | list))
+            loading.callback(shadows.close)
+        loading.enter_context(resizing_on_load(plan))
+
+        def once_loaded(setup: Callable[..., Any], *args: Any) -> None:
+            loading.close()
+            setup(*args)
+
+        loading.callback(wrap_method(trainer.strategy, "setup", once_loaded))
 
     def _on_weights_replaced(self) -> None:
         """Called before this callback's own state, if the checkpoint has any, is loaded."""
@@ -84,7 +108,8 @@ class RestorePrunedCallback(PrunekitCallback):
 def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:
     try:
         return load(path, *args, **kwargs)
-    except Exception:
+    except Exception as error:
+        raise_machine_failure(error)
         if is_file(path):
             # Raises an error that names the cause, where the file is at fault.
             read_checkpoint(path, weights_only=kwargs.get("weights_only") is not False)

@@ -20,7 +20,7 @@ from prunekit.pruning.calibration.readers import Reader, readers_of, survey
 from prunekit.pruning.calibration.reconstruction import Reconstruction
 from prunekit.pruning.calibration.regressions import Gathered, Gatherer, check_memory, columns_of
 from prunekit.pruning.importance.magnitude import magnitudes
-from prunekit.pruning.one_shot import OneShotPruner
+from prunekit.pruning.pruner import OneShotPruner
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.utils.isolation import isolated

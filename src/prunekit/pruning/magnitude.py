@@ -11,7 +11,7 @@ from prunekit.graph.groups import Units
 from prunekit.pruning.allocation import evenly
 from prunekit.pruning.auto.pruner import AutoPruner
 from prunekit.pruning.importance import Importance, checked_scores, magnitudes
-from prunekit.pruning.one_shot import OneShotPruner
+from prunekit.pruning.pruner import OneShotPruner
 from prunekit.pruning.resources import Resource
 
 
@@ -39,6 +39,7 @@ def prune(
     round_to: int = 8,
     exclude: Iterable[str] = (),
     data: Iterable[Any] | None = None,
+    samples: int = 512,
     importance: Importance | None = None,
     min_group_keep: float = 0.0,
     ignore_outputs: Iterable[str] = (),
@@ -55,7 +56,8 @@ def prune(
     [16, 4]
 
     Args:
-        data: Batches of inputs, each in the form of `example_input`, without labels. Up to 512 samples are read.
+        data: Batches, each in the form of `example_input` or a pair of that and labels, which are not used.
+        samples: How many to calibrate on, from all over `data`.
         importance: `importance(model, analysis)` gives one score a unit. By default, the size of its weights.
     """
     options: dict[str, Any] = {
@@ -63,12 +65,13 @@ def prune(
         "resource": resource,
         "round_to": round_to,
         "min_group_keep": min_group_keep,
+        "exclude": exclude,
+        "ignore_outputs": ignore_outputs,
     }
-    options |= {"exclude": exclude, "ignore_outputs": ignore_outputs}
     if data is not None and importance is not None:
         raise ConfigError("With data, prunekit measures the channels itself. Give data or importance, not both.")
     if data is not None:
-        return AutoPruner(model, example_input, **options).prune(data)
+        return AutoPruner(model, example_input, samples=samples, **options).prune(data)
     return UniformPruner(
         model, example_input, importance=magnitudes if importance is None else importance, **options
     ).prune(())

@@ -1,6 +1,8 @@
-"""The life cycle that every pruning method shares."""
+"""The base of every pruning method, and of those that cut once."""
 
+import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -20,25 +22,48 @@ from prunekit.program import Program
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.latency import as_resource
+from prunekit.pruning.driver import Driver, Run
 from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
-from prunekit.pruning.run import Run
-from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
+from prunekit.utils.batches import spread
 from prunekit.utils.ddp import rebuilding_ddp
 from prunekit.utils.interrupts import uninterrupted
 from prunekit.utils.isolation import forked_rng
-from prunekit.utils.names import listing
+from prunekit.utils.nested import addressed, items_of
 from prunekit.utils.options import as_patterns, check_whole, plain_number
 from prunekit.utils.ranks import Ranks
 
 P = TypeVar("P", bound="Pruner")
 
-_MOST_CORRECTIONS = 8
+
+class StepHooks:
+    """The hooks of a method that scores by the training step's gradients, and so sets `needs_gradients`."""
+
+    needs_gradients = False
+
+    def is_scoring(self, step: int) -> bool:
+        """Whether the training step that follows `step` has hooks on it, and so runs uncompiled."""
+        return False
+
+    def before_forward(self, step: int, *, traced: bool = False) -> None:
+        """Called ahead of each training step. While steps are `traced`, the analysis may be missing or incomplete."""
+
+    def before_backward(self, task_loss: Tensor | None = None) -> None:
+        """`task_loss` is the loss without distillation terms, scaled as the whole is, if there are any."""
+
+    def after_backward(self, factor: float | Tensor = 1.0) -> None:
+        """A plain loop needs it only with several backwards a step, or a scaled loss: `factor` is 1 over the scale."""
+
+    def remove_hooks(self) -> None:
+        """Take off the model whatever `before_forward` has put on it."""
+
+    def end_run(self) -> None:
+        """Called on every rank as a fit ends: the last moment to sum scores over the ranks."""
 
 
-class Pruner:
+class Pruner(StepHooks):
     """Base of the pruning methods. A subclass implements `choose`; the other hooks have defaults.
 
     In a plain loop, give it the model and call `step` after each optimizer step. Without a model, it is an argument
@@ -48,12 +73,13 @@ class Pruner:
         model: May be wrapped in `DistributedDataParallel`, which is then rebuilt after each cut.
         keep: The share of the cost that remains.
         resource: What the budget counts: "flops", "params", "activations", "latency", or a `Resource`.
-        start_step: No cut is made until this optimizer step, counted from 0, is over.
+        start_step: How many updates the weights have had, at least, when they are first cut.
         round_to: Pruned widths are multiples of this, which hardware runs faster.
         exclude: Globs on module paths. These modules keep their input and output widths.
         min_group_keep: The least share of its width that each group keeps.
         ignore_outputs: Globs on the paths of the model's outputs, for those that may change width.
-        calibration_data: Batches for a method that calibrates. In a plain loop they are shaped as `example_input`.
+        calibration_data: Batches for a method that calibrates. In a plain loop each is shaped as `example_input`,
+            or is a pair of that and labels.
         distributed: Every process of the default group runs this pruner, and all make the same cuts.
 
     Attributes:
@@ -64,7 +90,6 @@ class Pruner:
     model: nn.Module
     run: Run
     needs_data = False  # whether `choose` calls `calibrate`
-    needs_gradients = False  # whether it scores by the training step's gradients
 
     def __init__(
         self,
@@ -91,13 +116,13 @@ class Pruner:
         )
         self._ddp = model if isinstance(model, DistributedDataParallel) else None
         self._is_entered = False
-        self.detach()
+        self.model, self.run = None, Run()  # type: ignore[assignment]
         self.reset()
         if model is not None:
             model = self._ddp.module if self._ddp else model
             ranks = Ranks.everyone() if distributed or self._ddp else Ranks()
-            self.attach(model, Run(ranks=ranks, progress=ranks.rank == 0))
-            self.adopt(trace(model, example_input, exclude=self.exclude, ignore_outputs=self.ignore_outputs))
+            self.driver.attach(model, Run(ranks=ranks, progress=ranks.rank == 0))
+            self.driver.adopt(trace(model, example_input, exclude=self.exclude, ignore_outputs=self.ignore_outputs))
 
     # What a method implements.
 
@@ -107,7 +132,7 @@ class Pruner:
 
     def is_due(self, step: int) -> bool:
         """Whether `choose` is to be asked after this step."""
-        return step > self.start_step or self.run.is_trial
+        return step >= self.start_step or self.run.is_trial
 
     def is_met(self) -> bool:
         return self.budget.is_met(self.analysis)
@@ -117,35 +142,25 @@ class Pruner:
         total = self.run.total_steps
         if total is not None and total <= self.start_step and not self.run.is_trial:
             raise ConfigError(
-                f"The run has {total} optimizer steps, and with start_step={self.start_step} the cut needs "
-                f"{self.start_step + 1}. Train for longer, or lower it."
+                f"The run has {total} optimizer steps, so with start_step={self.start_step} none would follow the "
+                "cut. Train for longer, or lower it."
             )
 
     def prepare(self) -> None:
         """Called when the analysis is new, or a run takes it up again. Raises if the budget cannot be met."""
         choose_prunable_groups(self.analysis, self.budget)
 
+    def reset(self) -> None:
+        """Forget the model's groups and cuts. A method sets up its own state here."""
+        self.analysis: Analysis = None  # type: ignore[assignment]
+        self.history: list[tuple[int, float]] = []
+        self.steps, self.driver = 0, Driver(self)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         """Read what the method's own `state_dict` added. The state may also be another method's."""
 
-    def is_scoring(self, step: int) -> bool:
-        """Whether the training step that follows `step` has hooks on it, and so runs uncompiled."""
-        return False
-
-    def before_forward(self, step: int, *, traced: bool = False) -> None:
-        """Called ahead of each training step. While steps are `traced`, the analysis may be missing or incomplete."""
-
-    def before_backward(self, task_loss: Tensor | None = None) -> None:
-        """`task_loss` is the loss without distillation terms, scaled as the whole is, if there are any."""
-
-    def after_backward(self, factor: float | Tensor = 1.0) -> None:
-        """A plain loop needs it only with several backwards a step, or a scaled loss: `factor` is 1 over the scale."""
-
     def after_event(self, step: int) -> None:
         """Called once what `choose` returned has been cut, even if that was nothing."""
-
-    def remove_hooks(self) -> None:
-        """Take off the model whatever `before_forward` has put on it."""
 
     # What a method can call.
 
@@ -160,22 +175,14 @@ class Pruner:
         if self.calibration_data is None:
             raise ConfigError(f"{type(self).__name__} needs data here. Give calibration_data: batches of inputs.")
         with forked_rng(self.steps or None):  # a resumed loop draws the same batches
-            like = self.analysis.program if self.analysis else None
-            programs = (Program.of_batch(batch, like) for batch in itertools.islice(self.calibration_data, batches))
+            own = samples and math.ceil(samples / self.run.ranks.size)
+            data = itertools.islice(spread(self.calibration_data, own, seed=self.steps), batches)
+            programs = (Program.of(_inputs(batch, self.analysis.program, self.model)) for batch in data)
             return Calibration(self.model, programs, samples, self.run.ranks)
 
     def confirmed(self, allocate: Callable[[], np.ndarray]) -> np.ndarray:
         """The counts that `allocate` gives, once a measured resource has checked them and corrected its cost."""
-        counts, resource = allocate(), self.resource
-        for _ in range(_MOST_CORRECTIONS):
-            if resource is None or not self.budget.is_met(self.analysis, counts):
-                break
-            arguments = self.model, self.analysis, self._measurements, counts, self.budget.keep
-            if (better := self.run.ranks.from_first(resource.correct, *arguments)) is None:
-                break
-            self._price(better)
-            counts = allocate()
-        return counts
+        return self.driver.confirmed(allocate)
 
     # The plain loop.
 
@@ -185,7 +192,7 @@ class Pruner:
 
     @property
     def done(self) -> bool:
-        return self._is_done
+        return self.driver.is_done
 
     def __enter__(self: P) -> P:
         self._is_entered = True
@@ -210,98 +217,13 @@ class Pruner:
         return cut
 
     def _cut_now(self, optimizers: Sequence[Optimizer]) -> Cut | None:
-        event = self.decide(self.steps)
+        event = self.driver.decide(self.steps)
         with uninterrupted(), ExitStack() as stack:
             if self._ddp and len(event.units):
                 stack.enter_context(rebuilding_ddp(self._ddp))
-            cut = self.apply(event, self.steps, optimizers)
-        if self.done:
-            self.warn_of_narrow_groups()
+            cut = self.driver.apply(event, self.steps, optimizers)
+        self.driver.warn_of_narrow_groups()
         return cut
-
-    # What drives a pruner calls these.
-
-    def reset(self) -> None:
-        """Forget the model's groups and cuts."""
-        self.analysis: Analysis = None  # type: ignore[assignment]
-        self.history: list[tuple[int, float]] = []
-        self.steps, self._is_done = 0, False
-        self._measurements: Any = None
-
-    def attach(self, model: nn.Module, run: Run) -> None:
-        self.model, self.run = model, run
-        if not self.done:
-            self.check_run()
-            if self.analysis is not None:
-                self._prepare_run()
-
-    def end_run(self) -> None:
-        """Call it on every rank. From then on, one rank alone may ask for `state_dict`."""
-        self.run = Run()
-
-    def detach(self) -> None:
-        self.model = None  # type: ignore[assignment]
-        self.run = Run()
-
-    def adopt(self, analysis: Analysis) -> None:
-        """Take a new analysis of the model. After an error the pruner has none."""
-        self.analysis, self._measurements = analysis, None
-        try:
-            self._prepare_run()
-        except BaseException:
-            self.analysis = None  # type: ignore[assignment]
-            raise
-
-    def _prepare_run(self) -> None:
-        if self.resource:
-            measurements, run = self._measurements, self.run
-            if measurements is None:
-                measurements = run.ranks.from_first(
-                    self.resource.measure, self.model, self.analysis, progress=run.progress, budget=self.budget
-                )
-            self._price(measurements)
-        self.prepare()
-        self._is_done = self.is_met()
-
-    def _price(self, measurements: Any) -> None:
-        assert self.resource is not None
-        self._measurements = measurements
-        self.analysis.costs[self.resource.name] = self.resource.cost_function(self.analysis, measurements)
-
-    def decide(self, step: int) -> Repair:
-        """The slow half of an event, which leaves everything as it was."""
-        self.remove_hooks()
-        chosen = self.choose(step)
-        return chosen if isinstance(chosen, Repair) else Repair(np.array([] if chosen is None else chosen, int), {})
-
-    def apply(
-        self, event: Repair, step: int, optimizers: Iterable[Optimizer] = (), averages: Sequence[nn.Module] = ()
-    ) -> Cut | None:
-        """The quick half: cut and refit the model, and the `averages` of its weights. Call it `uninterrupted`."""
-        cut = None
-        if len(event.units):
-            cut = self.analysis.remove(self.model, event.units, optimizers)
-            for average in averages:
-                apply_cut(average, cut)
-            event.write(self.model, averages)
-            self.history.append((step, self.share()))
-        self._is_done = self.is_met()  # even with no cut, if a measured cost has been corrected
-        self.after_event(step)
-        return cut
-
-    def warn_of_narrow_groups(self) -> None:
-        """A group that the data hardly exercised may have lost what other data needs."""
-        shares = self.analysis.counts() / self.analysis.full_counts()
-        narrow = [
-            f"'{g.name}' keeps {share:.0%}"
-            for g, share in zip(self.analysis.groups, shares, strict=True)
-            if share < 0.1
-        ]
-        if narrow and self.run.ranks.rank == 0:
-            warn(
-                f"Some groups have lost over 90% of their channels: {listing(narrow)}. If the data did not exercise "
-                "them, protect them with min_group_keep=0.25, or with exclude."
-            )
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors. With several ranks, call it on all of them."""
@@ -309,7 +231,7 @@ class Pruner:
             return {}
         progress = {"resource": self.budget.resource, "history": list(self.history), "steps": self.steps}
         analysis = to_state(self.analysis.storable())
-        return {"version": VERSION, "analysis": analysis, "measurements": self._measurements, **progress}
+        return {"version": VERSION, "analysis": analysis, "measurements": self.driver.measurements, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """In a plain loop, build the pruner on the model as `load_pruned` returns it, then call this."""
@@ -317,17 +239,15 @@ class Pruner:
         traced, self.analysis = self.analysis, from_state(state["analysis"])
         self.analysis.program = traced.program if traced else None
         self.history, self.steps = [tuple(event) for event in state["history"]], state.get("steps", 0)
-        self._measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None
-        if self.resource and self._measurements is not None:
-            if self.resource.can_reuse(self._measurements):
-                self._price(self._measurements)
-            else:
-                self._measurements = None
+        self.driver.measurements = None
+        measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None
+        if self.resource and measurements is not None and self.resource.can_reuse(measurements):
+            self.driver.price(measurements)
         self.restore(state)
-        self._is_done = self.budget.resource in self.analysis.costs and self.is_met()
+        self.driver.is_done = self.budget.resource in self.analysis.costs and self.is_met()
         if self.model is not None:
             self._check_model()
-            self.attach(self.model, self.run)
+            self.driver.attach(self.model, self.run)
 
     def _check_model(self) -> None:
         shapes = {key: tensor.shape for key, tensor in self.model.state_dict().items()}
@@ -337,3 +257,58 @@ class Pruner:
                     f"The pruner's state was saved with another shape of '{key}'. "
                     "Load the weights that were saved with it first, by `load_pruned`."
                 )
+
+
+class OneShotPruner(Pruner):
+    """Base of the methods that calibrate on unlabelled data, and meet the budget in one cut.
+
+    A callback asks such a pruner ahead of a step, not after one, so that it can cut the weights that the user gave.
+    """
+
+    needs_data = True
+    samples: int  # how many `choose` calibrates on
+
+    def prune(self, inputs: Iterable[Any], *optimizers: Optimizer, progress: bool = True) -> Plan:
+        """Shrink the model in place, and these optimizers' state. After an error they are untouched.
+
+        Args:
+            inputs: Batches in the form of `example_input`, or pairs of those and labels. They may be sorted.
+            optimizers: Any that already hold the model's parameters.
+            progress: Show a progress bar.
+        """
+        if not self.done:
+            given, self.calibration_data = self.calibration_data, inputs
+            self.run.progress = progress and self.run.ranks.rank == 0
+            try:
+                self._cut_now(optimizers)
+            finally:
+                self.calibration_data = given
+        return self.plan
+
+
+def _inputs(batch: Any, example: Program | None, model: nn.Module) -> Any:
+    """The part of a loader's batch that has the form of the example, without labels. Failing that, all of it."""
+    if example is None:
+        return batch
+    args, kwargs = example.steps[0].args, example.steps[0].kwargs
+    parts = list(items_of(batch).values())
+    if kwargs:
+        given = next(
+            (each for each in (batch, *parts) if isinstance(each, Mapping) and kwargs.keys() <= each.keys()), None
+        )
+        if given is None:
+            return batch
+        taken = inspect.signature(model.forward).parameters.keys() - {"label", "labels", "target", "targets"}
+        return {name: value for name, value in given.items() if name in kwargs or name in taken}
+
+    def form(value: Any) -> tuple[bool, set[int]]:
+        """Not the number of its tensors: a list of images may have any length."""
+        return isinstance(value, Tensor), {tensor.ndim for _, tensor in addressed(value)}
+
+    candidates = [
+        (batch,),
+        tuple(parts[: len(args)]),
+        *((part,) for part in parts),
+        *(tuple(items_of(part).values()) for part in parts[:1]),
+    ]
+    return next((each for each in candidates if list(map(form, each)) == list(map(form, args))), batch)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from prunekit.report.record import Point, Report
+from prunekit.report.verdict import Verdict
 
 _NOT_A_SCORE = re.compile(r"^train|(^|[-_/ ])(lr|learning[-_ ]rate)($|[-_/ ])")
 
@@ -40,6 +41,7 @@ class History:
     baseline: Point | None = None
     limits: dict[str, str] = field(default_factory=dict)
     monitor: str | None = None
+    verdict: Verdict | None = None
 
     def mark(self, step: int, flops_kept: float, metrics: Mapping[str, float] = {}) -> None:
         """Add a point, or add the metrics to the last one if the model has not changed since."""
@@ -81,7 +83,7 @@ class History:
 
     def add_to(self, report: Report) -> None:
         """The dense metrics too, unless the report has them."""
-        report.timeline, report.monitor = deepcopy(self.timeline), self.monitor
+        report.timeline, report.monitor, report.verdict = deepcopy(self.timeline), self.monitor, self.verdict
         for row in report.layers:
             row.limit = self.limits.get(row.name)
         if report.kept() == report.kept("params") == 1:
@@ -104,4 +106,7 @@ class History:
             return Point(int(stored["step"]), share, metrics, origin and int(origin))
 
         baseline, limits = data.get("baseline"), dict(data.get("limits", {}))
-        return cls(list(map(point, data["timeline"])), baseline and point(baseline), limits, data.get("monitor"))
+        verdict = Verdict(**data["verdict"]) if data.get("verdict") else None
+        return cls(
+            list(map(point, data["timeline"])), baseline and point(baseline), limits, data.get("monitor"), verdict
+        )

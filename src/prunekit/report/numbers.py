@@ -1,6 +1,8 @@
-"""Numbers and shapes as a report writes them."""
+"""Numbers, shapes and columns as a report writes them."""
 
 from collections.abc import Sequence
+
+from prunekit.errors import escape_controls
 
 
 def short(number: float, unit: str = "") -> str:
@@ -19,3 +21,19 @@ def score(value: float, *, like: float | None = None, sign: str = "") -> str:
 
 def shapes(input_shapes: Sequence[Sequence[object]], between: str = "x") -> str:
     return ", ".join(between.join(map(str, shape)) for shape in input_shapes)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Columns under a ruled heading; the first is flush left."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "  ".join((str.ljust if at == 0 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)).rstrip()
+        for row in cells
+    )
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, and the surrogates of an undecodable name, which UTF-8 cannot hold."""
+    return escape_controls(text).encode("utf-8", "backslashreplace").decode()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from prunekit.checkpoint.versions import VERSION
+from prunekit.report.verdict import Verdict
 
 FORMAT = "prunekit-report"
 FROZEN, AT_FLOOR = "frozen", "floor"
@@ -85,6 +86,7 @@ class Report:
         dense_step: When the dense metrics were scored, if that was during the run.
         monitor: The metric that the run selects models by.
         snapshots: Other checkpoints of the run, scored as the final one is.
+        verdict: What the pruning run said as it ended.
     """
 
     model: str
@@ -99,6 +101,7 @@ class Report:
     dense_step: int | None = field(default=None, repr=False)
     monitor: str | None = field(default=None, repr=False)
     snapshots: list[Stage] = field(default_factory=list, repr=False)
+    verdict: Verdict | None = field(default=None, repr=False)
 
     def kept(self, figure: str = "flops") -> float:
         """Pruned over dense, for "macs", "flops", "params", "activations" or "weight_bytes"."""
@@ -137,4 +140,5 @@ class Report:
             data.get("dense_step"),
             data.get("monitor"),
             [Stage(**stage) for stage in data.get("snapshots", ())],
+            Verdict(**data["verdict"]) if data.get("verdict") else None,
         )

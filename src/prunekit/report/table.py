@@ -1,10 +1,8 @@
 """A report as plain text, and the wording that the page shares with it."""
 
 import math
-from collections.abc import Sequence
 
-from prunekit.errors import escape_controls
-from prunekit.report.numbers import score, shapes, short
+from prunekit.report.numbers import aligned, printable, score, shapes, short
 from prunekit.report.record import LayerFigures, Report
 from prunekit.report.summary import headlines, run_notes
 
@@ -70,19 +68,3 @@ def _of_shape(report: Report) -> str:
     if shape[:1] == [report.samples] and not is_list_of_images:  # the model takes only whole batches
         shape[0] = 1
     return f" of shape {shapes([shape])}" if shape else ""
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Columns under a ruled heading; the first is flush left."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join((str.ljust if at == 0 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)).rstrip()
-        for row in cells
-    )
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, and the surrogates of an undecodable name, which UTF-8 cannot hold."""
-    return escape_controls(text).encode("utf-8", "backslashreplace").decode()

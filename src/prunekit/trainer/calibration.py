@@ -1,157 +1,190 @@
-"""Turning training batches into the network's inputs, without running the user's module an extra time."""
+"""Calibration inputs, recorded from dry training steps: what the network really gets, after every hook."""
 
-import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from prunekit.errors import ConfigError, UnsupportedError
-from prunekit.program import Program, Step
+from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
-from prunekit.trainer.batches import check_rereadable, training_batches
+from prunekit.trainer.compat import batches_ahead, combined_as_in_training, count_optimizer_step, training_loaders
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import StepRecorder
-from prunekit.trainer.step_tracing import StepTracer
-from prunekit.utils.nested import Address, addressed, items_of, map_nested, tensors_in
+from prunekit.trainer.dry_step import TRAINING_HOOKS, DryRun, take_on_attributes
+from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.run import batches_left
+from prunekit.trainer.step_tracing import MOST_TRACED_STEPS
+from prunekit.utils.batches import bytes_in, copy_batch, is_indexed, samples_in, spread
+from prunekit.utils.failures import raise_machine_failure
+from prunekit.utils.isolation import forked_rng
+from prunekit.utils.model_copies import scratch_copy
+from prunekit.utils.nested import addressed, items_of, map_nested
+
+_RECENT_BYTES, _RECENT_BATCHES = 2**28, 512  # of a stream, kept for a cut near the end of its epoch
 
 
-@dataclass(frozen=True)
-class _FromBatch:
-    """Stands for a part of the batch: a tensor, or a whole list such as a detector's images."""
+class TrainingData:
+    """The training batches as their loaders give them, to be read at any time without training noticing."""
 
-    address: Address
-    kind: type
-
-
-class Calibrator:
-    """Learns from one real step of each run how a batch reaches the network. The callback passes on two hooks."""
-
-    def __init__(self, trainer: pl.Trainer, remedy: str, data: Iterable[Any] | None = None) -> None:
+    def __init__(self, trainer: pl.Trainer) -> None:
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise UnsupportedError(
                 "A training_step that takes `dataloader_iter` shows no batch to calibrate on. Let it take a batch."
             )
-        if data is None:
-            check_rereadable(trainer, remedy)
-        self.trainer, self.data = trainer, data
-        self._watcher: StepTracer | None = None
-        self._watching = ExitStack()
-        self._batch: Any = None
-        self._program: Program | None = None
-        self._template: Program | None = None
-        self._shapes: list[torch.Size] = []
-        self._ndims: dict[Address, int] = {}  # how many axes each tensor of a training batch has
+        self.trainer = trainer
+        self._is_stream = not all(map(is_indexed, training_loaders(trainer)))
+        self._recent: deque[Any] = deque(maxlen=_RECENT_BATCHES)
 
-    def before_step(self, batch: Any, watcher: StepTracer | None) -> None:
-        """`watcher` is the one that already follows this step on this rank, if any."""
-        self.close()
-        if self._program is None:
-            self._batch = _cloned(batch)
-            self._watcher = watcher or StepTracer(self.trainer.lightning_module)
-            if watcher is None:
-                self._watching.enter_context(self._watcher.watching("training_step", batch))
+    def fetched(self, batch: Any) -> None:
+        """Call it with each batch of the fit, ahead of every hook."""
+        if self._is_stream:
+            self._recent.appendleft(copy_batch(batch))
+            while len(self._recent) > max(1, _RECENT_BYTES // (bytes_in(batch) or 1)):
+                self._recent.pop()
 
-    def after_step(self) -> None:
-        programs = [path.program for path in self._watcher.paths if path.training] if self._watcher else []
-        if programs:
-            self._program, self._template = programs[-1], _template(programs[-1], self._batch)
-            self._shapes = [tensor.shape for tensor in tensors_in(self._batch)]
-            self._ndims = {at: tensor.ndim for at, tensor in addressed(self._batch)}
-        self.close()
+    @property
+    def seed(self) -> int:
+        """It depends on the step alone, so that a resumed run draws the same."""
+        return self.trainer.global_step * self.trainer.world_size + self.trainer.global_rank
 
-    def close(self) -> None:
-        self._watching.close()
-        self._watcher = self._batch = None
+    @contextmanager
+    def batches(self, samples: int | None) -> Iterator[Iterator[Any]]:
+        """At most an epoch, whose first `samples` on this rank come from all over it."""
+        trainer = self.trainer
+        if self._is_stream:
+            # A stream may give each batch only once, so training's own is read ahead, with its own random numbers.
+            latest, *earlier = self._recent or [None]
+            ahead = spread(itertools.chain([latest], batches_ahead(trainer)), samples, limit=batches_left(trainer))
+            yield (batch for batch in itertools.chain(ahead, earlier) if batch is not None)
+            return
+        limit = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
+        with forked_rng(self.seed):
+            step = trainer.global_step
+            loaders = [spread(loader, samples, limit=limit, seed=step) for loader in training_loaders(trainer)]
+            batches = itertools.islice(combined_as_in_training(trainer, loaders), limit)
+            yield (batch for batch in batches if batch is not None)
+
+
+class Calibrator:
+    """Runs batches dry, and hands what the network got to a `Calibration`. Call it on every rank, between two steps.
+
+    Until the first cut the tracker follows those steps, so that the groups are right for the paths of all of them.
+
+    Args:
+        given: The user's `calibration_data`.
+    """
+
+    def __init__(self, trainer: pl.Trainer, tracker: ModelTracker, given: Iterable[Any] | None) -> None:
+        self.trainer, self.tracker, self.given = trainer, tracker, given
+        self.data = TrainingData(trainer)
+        self._prepared: Calibration | None = None
+        self._weights: set[str] | None = None  # those that a step is known to run, if it runs to its end
+
+    @contextmanager
+    def prepared(self, samples: int) -> Iterator[None]:
+        """Read the samples now, ahead of the analysis. Inside the block, `collect` gives them."""
+        with self.collect(samples=samples) as self._prepared:
+            try:
+                yield
+            finally:
+                self._prepared = None
 
     def collect(self, *, samples: int | None = None, batches: int | None = None) -> Calibration:
-        """Call it on every rank, between two steps."""
-        with training_batches(self.trainer, self.data) as source:
-            programs = self._programs(itertools.islice(source, batches))
-            return Calibration(self.trainer.lightning_module, programs, samples, ranks_of(self.trainer))
+        if self._prepared is not None:
+            return self._prepared
+        dry, ranks = DryRun(self.trainer, TRAINING_HOOKS), ranks_of(self.trainer)
+        own_samples = samples and math.ceil(samples / ranks.size)
+        seeds = itertools.count(self.data.seed * MOST_TRACED_STEPS)
+        with ExitStack() as stack:
+            stack.enter_context(self.tracker.following(dry))
+            training = stack.enter_context(self.data.batches(own_samples if self.given is None else 1))
+            first = list(itertools.islice(training, 1))
+            source: Iterable[Any] = itertools.chain(first, training)
+            if self.given is not None and first:
+                self._record(dry, first[0], next(seeds))
+                stack.enter_context(forked_rng(self.data.seed))
+                source = (_completed(batch, first[0]) for batch in self._own_share(own_samples))
+            recorded = filter(None, (self._record(dry, batch, next(seeds)) for batch in source))
+            programs = itertools.islice(recorded, batches)
+            start = list(itertools.islice(programs, 1))
+            model = scratch_copy(self.trainer.lightning_module, share_parameters=True)
+            take_on_attributes(model, dry.module)
+            calibration = Calibration(model, itertools.chain(start, programs), samples, ranks)
+            while first and self.tracker.awaits_layers():  # a few large batches may not have taken every path
+                self._record(dry, first[0], next(seeds))
+        return calibration
 
-    def _programs(self, batches: Iterable[Any]) -> Iterator[Program]:
-        recorder = None
-        for index, batch in enumerate(batches):
-            program = self._filled(batch if self.data is None else self._like_training_batch(batch))
-            if program is None:
-                recorder = recorder or StepRecorder(self.trainer, self._program)
-                program = recorder.record(_cloned(batch), index)
-            if program is not None:
-                yield program
+    def _own_share(self, samples: int | None) -> Iterable[Any]:
+        trainer, given = self.trainer, self.given
+        assert given is not None
+        if isinstance(getattr(given, "sampler", None), DistributedSampler):
+            return spread(given, samples, seed=trainer.global_step)
+        batches = spread(given, samples and samples * trainer.world_size, seed=trainer.global_step)
+        return itertools.islice(batches, trainer.global_rank, None, trainer.world_size)
 
-    def _like_training_batch(self, batch: Any) -> Any:
-        """A bare tensor stands for the network's only input, since calibration needs no labels."""
-        inputs = [source.address for _, source in addressed(self._arguments(), _FromBatch)]
-        if isinstance(batch, Tensor) and len(inputs) == 1 and self._ndims.get(inputs[0]) == batch.ndim:
-            for key in reversed(inputs[0]):
-                batch = {key: batch}
+    def _record(self, dry: DryRun, batch: Any, seed: int) -> Program | None:
+        """None if the step skips this batch."""
+        self.tracker.program = None
+        try:
+            dry.training_batch(batch, seed)
+        except Exception as error:
+            raise_machine_failure(error)
+            # What follows the last layer is not needed, and may want gradients or labels that a dry step lacks.
+            needed = self._weights or {
+                key for key, p in dry.module.named_parameters() if p.requires_grad and p.ndim > 1
+            }
+            if not (self.tracker.has_reached_loss or needed <= _weights_of(self.tracker.program)):
+                raise UnsupportedError(
+                    f"Calibration runs training_step on a copy of the module, where it failed ({type(error).__name__}: "
+                    f"{error}). Nothing was changed. If the step runs without the callback, keep what it needs of the "
+                    "real run, such as gradients or an open connection, until after its last call of the network."
+                ) from error
+        else:
+            self._weights = self._weights or _weights_of(self.tracker.program)
+        count_optimizer_step(dry.trainer)
+        return self.tracker.program
+
+
+def _weights_of(program: Program | None) -> set[str]:
+    return {key for step in program.steps for key in step.weights} if program else set()
+
+
+def _completed(batch: Any, like: Any) -> Any:
+    """A batch of `calibration_data`, with what it lacks of the training batch `like`, such as the labels."""
+    parts, size, new_size = items_of(like), samples_in(like), samples_in(batch)
+    first = next(addressed(like), None)
+    if isinstance(batch, Tensor) and not isinstance(like, Tensor):
+        alike = [(at, tensor) for at, tensor in addressed(like) if tensor.ndim == batch.ndim and len(at) == 1]
+        given = {at[0]: batch for at, _ in sorted(alike, key=lambda found: found[1].dtype != batch.dtype)[:1]}
+    else:
+        given = items_of(batch)
+        if first and (first[0], first[1].ndim) not in [(at, tensor.ndim) for at, tensor in addressed(batch)]:
+            given = {}
+        elif parts.keys() <= given.keys():
             return batch
-        first = next(iter(self._ndims.items()), None)
-        if first and first not in [(at, tensor.ndim) for at, tensor in addressed(batch)]:
-            place = "batch" + "".join(f"[{key!r}]" for key in first[0])
-            raise ConfigError(
-                f"calibration_data must give batches like the training ones, in which {place} is a tensor with "
-                f"{first[1]} axes. Give it that form, or leave it out to calibrate on the training data."
-            )
-        return batch
+    if not given or not isinstance(like, Mapping | list | tuple):
+        at, tensor = first or ((), torch.zeros(()))
+        index = "".join(f"[{key!r}]" for key in at)
+        raise ConfigError(
+            f"calibration_data must give batches like the training ones, in which batch{index} is a tensor with "
+            f"{tensor.ndim} axes. Give it that form, or leave it out to calibrate on the training data."
+        )
+    rows = [row % size for row in range(new_size)]
 
-    def _arguments(self) -> list[Any]:
-        return [(step.args, step.kwargs) for step in self._template.steps] if self._template else []
+    def resized(part: Any) -> Any:
+        if isinstance(part, list | tuple) and len(part) == size:
+            return [part[row] for row in rows]
+        return map_nested(lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor, part)
 
-    def _filled(self, batch: Any) -> Program | None:
-        if self._template is None:
-            return None
-        has_ops = any(not isinstance(step.target, str) for step in self._template.steps)
-        if has_ops and [tensor.shape for tensor in tensors_in(batch)] != self._shapes:
-            return None  # an op between the calls may have the old batch's size among its arguments
-        parts = dict(_parts(batch))
-
-        def fetch(source: _FromBatch) -> Any:
-            part = parts[source.address]
-            return source.kind(part) if source.kind in (list, tuple) else part
-
-        with contextlib.suppress(KeyError):
-            return self._template.mapped(fetch, _FromBatch)
-        return None
-
-
-def _cloned(batch: Any) -> Any:
-    """A step may write into its batch."""
-    return map_nested(lambda tensor: tensor.detach().clone(), batch)
-
-
-def _parts(value: Any, at: Address = ()) -> Iterator[tuple[Address, Any]]:
-    """The batch, and everything in it that holds a tensor."""
-    if tensors_in(value):
-        yield at, value
-        for key, item in items_of(value).items():
-            yield from _parts(item, (*at, key))
-
-
-def _template(program: Program, batch: Any) -> Program | None:
-    """The program with its inputs named by their places in the batch; None if the step has changed one of them."""
-    parts = [(at, dict(addressed(part))) for at, part in _parts(batch)]
-
-    def located(value: Any) -> Any:
-        own = dict(addressed(value))
-        for at, theirs in parts if own else ():
-            if own.keys() == theirs.keys() and all(_same(own[key], theirs[key]) for key in own):
-                return _FromBatch(at, type(value))
-        return value
-
-    steps = [
-        Step(step.target, tuple(map(located, step.args)), {key: located(value) for key, value in step.kwargs.items()})
-        for step in program.steps
-    ]
-    return None if tensors_in([(step.args, step.kwargs) for step in steps]) else Program(tuple(steps))
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+    whole = {key: resized(part) for key, part in parts.items()} | given
+    if isinstance(like, Mapping):
+        return whole
+    return type(like)(*whole.values()) if hasattr(like, "_fields") else type(like)(whole.values())

@@ -5,11 +5,14 @@ The few that code below trainer/ needs are at the end of utils/torch_compat.py.
 
 import copy
 import inspect
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
-from prunekit.utils.hooks import wrap_method
+from prunekit.utils.batches import copy_batch, rest_of
+from prunekit.utils.forwards import StopForward
+from prunekit.utils.hooks import unwrapped, wrap_method
 
 _PACKAGES = ("lightning.", "pytorch_lightning.")
 
@@ -21,7 +24,7 @@ def is_lightning(value: object, *class_names: str) -> bool:
 
 def is_users_method(module: object, name: str) -> bool:
     """Lightning's `is_overridden` is not public, and knows one of the two packages."""
-    return not getattr(module, name).__module__.startswith(_PACKAGES)
+    return not (getattr(getattr(module, name), "__module__", None) or "").startswith(_PACKAGES)
 
 
 # Modules and the command line.
@@ -57,44 +60,144 @@ def training_loaders(trainer: Any) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-@contextmanager
-def combined_as_in_training(trainer: Any, loaders: Sequence[Any]) -> Iterator[Iterator[Any]]:
+def combined_as_in_training(trainer: Any, loaders: Sequence[Any]) -> Iterator[Any]:
     """The batches of stand-ins for `training_loaders`. The mode in which they are combined is not public."""
-    combined = copy.copy(trainer.fit_loop._combined_loader)
-    combined.flattened, combined._iterator = list(loaders), None
+    for batch, *_ in _with_loaders(trainer.fit_loop._combined_loader, loaders):
+        yield batch
+
+
+def _with_loaders(combined: Any, loaders: Sequence[Any]) -> Any:
+    clone = copy.copy(combined)
+    clone.flattened, clone._iterator = list(loaders), None
+    return clone
+
+
+def batches_ahead(trainer: Any) -> Iterator[Any]:
+    """Copies of the batches that training will get next, and still gets. No hook shows one before its step."""
+    fetcher = trainer.fit_loop._data_fetcher
+    held: deque[Any] = deque()
+    source = fetcher.iterator
+
+    def held_first() -> Iterator[Any]:
+        while held:
+            yield held.popleft()
+        yield from rest
+
+    rest = rest_of(source)
+    fetcher.iterator = held_first()
+    for batch, *_ in list(fetcher.batches):
+        yield copy_batch(batch)
+    for batch, *indices in rest:
+        held.append((copy_batch(batch), *indices))  # a stream may fill the same tensor again
+        yield copy_batch(batch)
+
+
+# A Trainer for dry runs. Lightning can run its loops for one module only, and with every effect.
+
+_PLUMBING = (
+    *("_Loop", "_DataConnector", "_LoggerConnector", "_AcceleratorConnector", "_DataHookSelector"),
+    *("Strategy", "Precision", "LRSchedulerConfig"),
+)
+
+
+def copy_trainer(trainer: Any, twin: Any, copies: dict[int, Any]) -> None:
+    """Give `twin` its own loops, counters and logged values. `copies` has what stands for the user's objects, by id."""
+
+    def own(part: Any) -> Any:
+        if id(part) in copies:
+            return copies[id(part)]
+        if type(part) in (list, dict):
+            return {key: own(item) for key, item in part.items()} if type(part) is dict else list(map(own, part))
+        if is_lightning(part, "_BaseProgress", "TrainerState"):
+            return copy.deepcopy(part)
+        if is_lightning(part, "_ResultCollection"):
+            return type(part)(part.training)
+        if is_lightning(part, *_PLUMBING):
+            return fill(part, copies.setdefault(id(part), object.__new__(type(part))))
+        return part
+
+    def fill(part: Any, clone: Any) -> Any:
+        vars(clone).update({name: own(value) for name, value in unwrapped(part).items()})
+        return clone
+
+    fill(trainer, twin)
+    twin.fit_loop.restarting = False
+    twin.lightning_module._metric_attributes = None  # which knows the original's torchmetrics by their ids
+
+
+def lightning_optimizers(trainer: Any) -> list[Any]:
+    """The wrappers that `LightningModule.optimizers` returns, which it does not give as a list if there is one."""
+    return list(trainer.strategy._lightning_optimizers)
+
+
+class _OneBatch:
+    done = False
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __next__(self) -> tuple[Any, int, int]:
+        return self.batch, 0, 0
+
+
+def run_training_batch(twin: Any, batch: Any) -> Any:
+    """Take a batch through Lightning's own hooks to the end of `training_step`, and return that step's result."""
+    loop = twin.fit_loop.epoch_loop
+
+    def step_only(*args: Any) -> None:
+        twin.lightning_module._current_fx_name = "training_step"
+        raise StopForward(twin.strategy.training_step(*args[-1].values()))
+
+    loop.automatic_optimization.run = loop.manual_optimization.run = step_only
     try:
-        yield (batch for batch, *_ in combined)
+        loop.advance(_OneBatch(batch))
+    except StopForward as end:
+        return end.args[0]
+    except StopIteration:  # a hook has ended the epoch
+        pass
+    return None
+
+
+def count_optimizer_step(twin: Any) -> None:
+    """Move `global_step` on, as the batch that has just run would have."""
+    loop = twin.fit_loop.epoch_loop
+    if not loop._should_accumulate():
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed += 1
+        loop.manual_optimization.optim_step_progress.total.completed += len(twin.optimizers)
+
+
+def validation_loaders(twin: Any) -> list[Any]:
+    """Asks the user's code for them, if no validation has done so yet."""
+    loop = twin.fit_loop.epoch_loop.val_loop
+    twin.validating = True
+    loop.setup_data()
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
+
+
+def run_validation(twin: Any, loaders: Sequence[Any]) -> None:
+    """Validate, on stand-ins for `validation_loaders`. The public `validate` would start a run of its own."""
+    loop = twin.fit_loop.epoch_loop.val_loop
+    loop._combined_loader, loop._last_val_dl_reload_epoch = _with_loaders(loop._combined_loader, loaders), math.inf
+    loop.run()
+
+
+# The other callbacks.
+
+
+def offer_checkpoint(trainer: Any, saver: Any, metrics: Mapping[str, Any]) -> None:
+    """Let today's model compete for a ModelCheckpoint's best, between batches. Its hooks take no metrics."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    before = progress.is_last_batch, saver._last_checkpoint_saved, saver._last_global_step_saved
+    progress.is_last_batch = False  # that batch has been fetched and not run, so a resumed run must not skip it
+    try:
+        saver._save_topk_checkpoint(trainer, saver._monitor_candidates(trainer) | metrics)
     finally:
-        combined._iterator = None  # which ends the workers
+        progress.is_last_batch, saver._last_checkpoint_saved, saver._last_global_step_saved = before
 
 
-def forget_iterator(loader: Any) -> None:
-    """Part a copy of a DataLoader from the original's persistent workers, which it would otherwise reset."""
-    vars(loader).update(_iterator=None, persistent_workers=False)  # past `__setattr__`, which refuses this
-
-
-def before_batch_transfer(module: Any, batch: Any) -> Any:
-    """The hook of the module or of the data module: Lightning's choice between them is not public."""
-    return module._on_before_batch_transfer(batch, dataloader_idx=0)
-
-
-# The loops and the other callbacks.
-
-
-def around_sanity_check(trainer: Any, around: Callable[..., None]) -> Callable[[], None]:
-    """Its hooks run only if it does, and too late to set its length. Returns the function that undoes the wrapping."""
-    return wrap_method(trainer, "_run_sanity_check", around)
-
-
-def around_loader_end(trainer: Any, around: Callable[..., Any]) -> Callable[[], None]:
-    """No hook runs as one of several loaders ends, and a sanity check drops its metrics there. Returns the undoing."""
-    return wrap_method(trainer._logger_connector, "update_eval_epoch_metrics", around)
-
-
-def discard_logged_values(trainer: Any) -> None:
-    """What the sanity check does at its end, for one that has failed. Nothing public clears the running reductions."""
-    trainer._logger_connector.reset_results()
-    trainer._logger_connector.reset_metrics()
+def link_checkpoint(trainer: Any, saver: Any, path: str, link: str) -> None:
+    """As `save_last="link"` does, which has no public call."""
+    saver._link_checkpoint(trainer, path, link)
 
 
 def around_early_stopping(stopper: Any, around: Callable[..., None]) -> Callable[[], None]:

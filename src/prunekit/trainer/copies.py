@@ -4,21 +4,19 @@ A copy that is updated from the network must shrink with it, and a frozen teache
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor, nn
 
+from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.resizing import load_tensors
 from prunekit.pruning.pruner import Pruner
-from prunekit.surgery.cut import Cut
 from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.copy_updates import Undo, UpdateDetector
 from prunekit.trainer.distributed import ranks_of
 from prunekit.trainer.module_pairs import Pair, find_pairs, held_by_user
-from prunekit.trainer.shadow_tensors import Shadow, cut_shadows, find_shadows, restart_shadows
+from prunekit.trainer.shadow_tensors import Shadows
 from prunekit.utils.names import without_compile_wrapper
 
 
@@ -27,14 +25,24 @@ class CopyFollower:
 
     Attributes:
         prefixes: Of the traced modules that mirror a part of the network and are no part of it, such as "ema.".
+        refitted: The keys of the tensors that the pruner has given new values. An average of their old values is no
+            use beside refitted neighbours, so it starts afresh from the new ones.
     """
 
-    def __init__(self, trainer: pl.Trainer, pruner: Pruner, prefixes: list[str], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        pruner: Pruner,
+        prefixes: list[str],
+        refitted: set[str],
+        on_change: Callable[[], None],
+    ) -> None:
         self.trainer, self.pruner, self.prefixes, self.on_change = trainer, pruner, prefixes, on_change
         self.pairs: list[Pair] = []
         self._detectors: list[UpdateDetector] = []
-        self._shadows: list[Shadow] = []
-        self._refitted: set[str] = set()
+        self.refitted = refitted
+        self._values: dict[str, Tensor] = {}  # of those as the cut left them, while some copy has yet to follow
+        self._shadows = Shadows(trainer.lightning_module, self._refit)
         self._agreed: set[Pair] = set()  # that all ranks know to be updated
         self._has_searched = False
 
@@ -42,6 +50,7 @@ class CopyFollower:
         """Call it on every rank. By the first training step, the user's hooks have made their copies."""
         if is_training and not self._has_searched:
             self._search()
+            self._keep_values()
         self.conclude()
         if self.trainer.world_size > 1 and self.pruner.history:
             self._agree()
@@ -60,39 +69,58 @@ class CopyFollower:
     def close(self) -> None:
         while self._detectors:
             self._detectors.pop().close()
+        self._shadows.close()
+
+    def stale(self) -> list[nn.Module]:
+        """The copies that are wider than their network: averages that await their next update, or frozen teachers."""
+        sides = [(pair.modules, side) for pair in self.pairs if (side := self._copy_side(pair)) is not None]
+        return [both[side] for both, side in sides if Plan.of(both[0]).kept != Plan.of(both[1]).kept]
+
+    def _keep_values(self) -> None:
+        """By a copy's next update a step has passed, and a fresh optimizer's first may have wrecked the weights."""
+        self._values = {}
+        if self.refitted and (self.stale() or self._shadows.are_waiting):
+            tensors = named_tensors(self.trainer.lightning_module)
+            self._values = {
+                without_compile_wrapper(key): tensors[key].tensor.detach().to("cpu", copy=True)
+                for key in self.refitted & tensors.keys()
+            }
+
+    def _refit(self, key: str, average: Tensor) -> None:
+        values = self._values.get(without_compile_wrapper(key))
+        if values is not None and values.shape == average.shape:
+            average.detach().copy_(values)
 
     def _search(self) -> None:
         self._has_searched, known = True, {pair.modules for pair in self.pairs}
         for pair in find_pairs(self.trainer.lightning_module, held_by_user(self.trainer, nn.Module)):
             if pair.modules not in known:
                 self.pairs.append(pair)
-                align = functools.partial(self._shrink, pair, self._refitted)
+                align = functools.partial(self._shrink, pair)
                 self._detectors.append(UpdateDetector(pair, align, functools.partial(self._is_updated, pair)))
+        self._shadows.watch(held_by_user(self.trainer, dict | list))
 
-    def prepare_cut(self, refitted: dict[str, Tensor]) -> Callable[[Cut], None]:
-        """Call it on every rank ahead of a cut, and the function that it returns afterwards."""
+    def before_cut(self) -> None:
+        """Call it on every rank."""
         self.conclude()
         self._search()
         self._agree(is_needed=True)
-        self._shadows = find_shadows(self.trainer.lightning_module, held_by_user(self.trainer, dict | list))
 
-        def follow(cut: Cut) -> None:
-            self._refitted.update(refitted)
-            cut_shadows(self._shadows, cut, refitted)
-            for pair in filter(self._is_updated, self.pairs):
-                self._shrink(pair, refitted, {})
-
-        return follow
+    def after_cut(self) -> None:
+        self._keep_values()
+        self._shadows.after_cut()
+        for pair in filter(self._is_updated, self.pairs):
+            self._shrink(pair, {})
 
     def after_restore(self) -> None:
         """The module is an earlier, wider one again. Averages that are kept outside it start afresh from that."""
-        restart_shadows(self._shadows, self.trainer.lightning_module)
+        self._values = {}
+        self._shadows.restart()
         for pair in filter(self._is_updated, self.pairs):
             if pair.paths[1] is None:
                 original, copy = pair.modules
-                load_tensors(
-                    copy, {key: slot.tensor for key, slot in named_tensors(original).items()}, Plan.of(original)
-                )
+                tensors = {key: slot.tensor for key, slot in named_tensors(original).items()}
+                load_state(copy, tensors, Plan.of(original), source="An earlier stage")
 
     def _agree(self, *, is_needed: bool = False) -> None:
         """A copy may be updated on rank 0 alone, and DDP needs the module's shapes to be the same on every rank."""
@@ -107,7 +135,7 @@ class CopyFollower:
         for pair in undecided.values():
             if self._is_updated(pair):
                 self._agreed.add(pair)
-                self._shrink(pair, self._refitted, {})
+                self._shrink(pair, {})
 
     def _is_open(self, pair: Pair) -> bool:
         return pair not in self._agreed and any(f"{path}." in self.prefixes for path in pair.paths)
@@ -130,7 +158,7 @@ class CopyFollower:
         side = self._copy_side(pair) if any(pair.was_written) else None
         return side is not None and pair.is_updated(side)
 
-    def _shrink(self, pair: Pair, refitted: Iterable[str], held: dict[str, Tensor]) -> Undo | None:
+    def _shrink(self, pair: Pair, held: dict[str, Tensor]) -> Undo | None:
         side = self._copy_side(pair)
         if side is None or pair.had_gradients[side]:
             return None
@@ -142,23 +170,17 @@ class CopyFollower:
         before = {key: tensor.detach().clone() for key, tensor in old.items()}
         addresses = {key: tensor.data_ptr() for key, tensor in old.items()}
         plan.apply(copy, prefix="")
-        ours, theirs = (
-            {without_compile_wrapper(key): slot.tensor for key, slot in named_tensors(m).items()}
-            for m in (copy, original)
-        )
-        refitted_keys = set(map(without_compile_wrapper, refitted))
-        with torch.no_grad():
-            for key, tensor in ours.items():  # an average of the old weights is no use beside refitted neighbours
-                if without_compile_wrapper(f"{path}.{key}".lstrip(".")) in refitted_keys:
-                    tensor.copy_(theirs[key])
-            # The update that is under way may already hold the old tensors.
-            for key, tensor in [*held.items(), *old.items()]:
-                if tensor.data_ptr() == addresses.get(key):
-                    tensor.data = ours[without_compile_wrapper(key)].data
+        ours = {without_compile_wrapper(key): slot.tensor for key, slot in named_tensors(copy).items()}
+        for key, tensor in ours.items():
+            self._refit(f"{path}.{key}".lstrip("."), tensor)
+        # The update that is under way may already hold the old tensors.
+        for key, tensor in [*held.items(), *old.items()]:
+            if tensor.data_ptr() == addresses.get(key):
+                tensor.data = ours[without_compile_wrapper(key)].data
         self.on_change()
 
         def undo() -> None:
-            load_tensors(copy, before, own_plan)
+            load_state(copy, before, own_plan, source="An earlier state")
             self.on_change()
 
         return undo

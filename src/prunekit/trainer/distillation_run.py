@@ -1,17 +1,19 @@
-"""The part of `DistillationCallback` that exists only during a fit."""
+"""Distillation during a fit: its terms in the step's loss, and its connectors in the optimizer and across ranks."""
 
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
-from prunekit.checkpoint import load_state
 from prunekit.distill import Distiller
+from prunekit.errors import UnsupportedError
 from prunekit.surgery.cut import Cut
-from prunekit.trainer.added_loss import AddedLoss
-from prunekit.trainer.distillation_ranks import average_gradients, broadcast, unshare
 from prunekit.trainer.extra_parameters import ExtraParameters
+from prunekit.trainer.wrapper_order import LOSS_ORDER
 from prunekit.utils.hooks import wrap_method
 
 
@@ -23,7 +25,6 @@ class DistillationRun:
     ) -> None:
         self.distiller = distiller
         self._extra_parameters: ExtraParameters | None = None
-        self._teacher_is_provisional = distiller.saves_teacher and not state
         self._trains_modules = False
         self._saved_optimizer = state.get("optimizer")
         self._loss = AddedLoss(pl_module, distiller)
@@ -31,17 +32,10 @@ class DistillationRun:
         if distiller.teacher is not None:
             if trainer.world_size > 1:
                 tensors = [*distiller.modules.parameters(), *distiller.modules.buffers()]
-                unshare(tensors)
-                broadcast(tensors)
+                _unshare(tensors)
+                _broadcast(tensors)
             self._undo.callback(distiller.close)
             self._loss.attach(self._undo)
-
-    def start_training(self, trainer: pl.Trainer) -> None:
-        if self._teacher_is_provisional and self.distiller.teacher is not None:
-            # The module's own `on_fit_start` comes after the callbacks', and may have loaded weights.
-            load_state(self.distiller.teacher, self.distiller.student.state_dict(), source="The student")
-        self._teacher_is_provisional = False
-        self._join_optimizer(trainer)
 
     def _join_optimizer(self, trainer: pl.Trainer) -> None:
         """Hand the connectors' parameters to the optimizer, which by now has its state back from any checkpoint."""
@@ -55,18 +49,8 @@ class DistillationRun:
         # A checkpoint may be saved in the middle of a batch.
         self._undo.callback(wrap_method(extra.optimizer, "state_dict", lambda save: extra.while_joined(False, save)))
 
-    def wait_for_pruner(self, step: int, start_step: int) -> None:
-        """Call it before each batch until the first cut. The dense model may be learning the task until `start_step`.
-
-        Automatic terms wait for that, and their default teacher is the model as it is by then.
-        """
-        distiller = self.distiller
-        if start_step and distiller.saves_teacher and distiller.teacher is not None and not distiller.terms:
-            self._loss.is_paused = step < start_step
-            if not self._loss.is_paused:
-                load_state(distiller.teacher, distiller.student.state_dict(), source="The student")
-
-    def start_batch(self, *, detached: bool) -> None:
+    def start_batch(self, trainer: pl.Trainer, *, detached: bool) -> None:
+        self._join_optimizer(trainer)
         self._loss.is_detached, self._trains_modules = detached, not detached
         if self._extra_parameters and not detached:
             self._extra_parameters.join()
@@ -75,15 +59,14 @@ class DistillationRun:
         """Average the connectors' gradients and share their buffers across ranks, as DDP does for the module."""
         if self._trains_modules:
             if parameters := self.distiller.parameters():
-                average_gradients(parameters)
-            broadcast(list(self.distiller.modules.buffers()))
+                _average_gradients(parameters)
+            _broadcast(list(self.distiller.modules.buffers()))
 
     def end_batch(self) -> None:
         if self._extra_parameters:
             self._extra_parameters.leave()
 
     def follow(self, trainer: pl.Trainer, cut: Cut) -> None:
-        self._teacher_is_provisional = self._loss.is_paused = False
         self._join_optimizer(trainer)
         if self._extra_parameters:
             self._extra_parameters.while_joined(True, lambda: self.distiller.follow(cut, trainer.optimizers))
@@ -106,3 +89,98 @@ class DistillationRun:
     def state_dict(self) -> dict[str, Any]:
         optimizer = self._extra_parameters.state_dict() if self._extra_parameters else self._saved_optimizer
         return {**self.distiller.state_dict(), "optimizer": optimizer}
+
+
+class AddedLoss:
+    """Wraps the step, so that accumulation, loss scaling and DDP treat the terms as part of the user's loss."""
+
+    def __init__(self, pl_module: pl.LightningModule, distiller: Distiller) -> None:
+        self.module, self.distiller = pl_module, distiller
+        self.is_detached = False
+        self._backward_calls: int | None = None  # in this step; None between steps
+        self._has_used_manual_backward = False
+
+    def attach(self, undo: ExitStack) -> None:
+        undo.callback(wrap_method(self.module, "training_step", self._step, order=LOSS_ORDER))
+        if not self.module.automatic_optimization:
+            undo.callback(wrap_method(self.module, "manual_backward", self._manual_backward, order=LOSS_ORDER))
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        around = self._automatic_step if self.module.automatic_optimization else self._manual_step
+        return around(step, *args, **kwargs)
+
+    def _with_terms(self, loss: Tensor) -> Tensor:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_detached):
+            terms = self.distiller.losses(loss)
+        for name, value in terms.items():
+            self.module.log(name, value.detach())
+        return loss if self.is_detached else sum(terms.values(), loss)
+
+    def _automatic_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.distiller.watch(args[0] if args else kwargs.get("batch")):
+            result = step(*args, **kwargs)
+        if isinstance(result, Tensor):
+            return self._with_terms(result)
+        if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
+            return {**result, "loss": self._with_terms(result["loss"])}
+        self.distiller.discard()  # the step skips this batch
+        return result
+
+    def _manual_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._backward_calls = 0
+        steps_before = self.module.global_step
+        try:
+            with self.distiller.watch(args[0] if args else kwargs.get("batch")):
+                result = step(*args, **kwargs)
+        finally:
+            self._backward_calls = None
+            self.distiller.discard()
+        if not self._has_used_manual_backward and (
+            self.module.global_step > steps_before or any(p.grad is not None for p in self.module.parameters())
+        ):
+            raise UnsupportedError(
+                "training_step trains without self.manual_backward, so the distillation terms cannot be added. "
+                "Call self.manual_backward(loss) in place of loss.backward()."
+            )
+        return result
+
+    def _manual_backward(self, backward: Callable[..., Any], /, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._backward_calls is None:
+            return backward(loss, *args, **kwargs)
+        self._backward_calls += 1
+        self._has_used_manual_backward = True
+        if self._backward_calls > 1:
+            raise UnsupportedError(
+                "training_step calls manual_backward more than once, so it is not clear which loss the distillation "
+                "terms belong to. Use one backward a step, or add them yourself with prunekit.Distiller."
+            )
+        return backward(self._with_terms(loss), *args, **kwargs)
+
+
+def _unshare(tensors: Sequence[Tensor]) -> None:
+    """`ddp_spawn` gives every rank the same CPU memory, which each would then step."""
+    for tensor in tensors:
+        if not nn.parameter.is_lazy(tensor) and tensor.is_cpu and tensor.is_shared():
+            tensor.data = tensor.data.clone()
+
+
+@torch.no_grad()
+def _broadcast(tensors: Sequence[Tensor]) -> None:
+    """Give every rank the values of rank 0."""
+    for tensor in tensors:
+        if nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("A lazy connector would start differently on each rank. Give it its sizes.")
+        dist.broadcast(tensor, 0)
+
+
+@torch.no_grad()
+def _average_gradients(parameters: Sequence[Tensor]) -> None:
+    """Average across ranks, in one message. A parameter that no rank used keeps no gradient."""
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    used = [parameters[0].new_full((1,), p.grad is not None) for p in parameters]
+    flat = torch.cat([*(gradient.flatten() for gradient in gradients), *used]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    *means, shares = flat.split([*(p.numel() for p in parameters), len(parameters)])
+    for parameter, gradient, mean, share in zip(parameters, gradients, means, shares, strict=True):
+        if parameter.grad is not None or share > 0:
+            parameter.grad = gradient.copy_(mean.view(gradient.shape))

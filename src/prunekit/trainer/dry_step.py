@@ -1,78 +1,118 @@
-"""Running a LightningModule's steps on a scratch copy, where they can neither log nor train."""
+"""Dry runs: Lightning's own loops, on copies of the module, its callbacks and the Trainer, with no effect outside."""
 
 import inspect
-import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.profilers import PassThroughProfiler
+from torch import nn
 
-from prunekit.errors import UnsupportedError
-from prunekit.graph import Tracer
-from prunekit.graph.recorder import Recorder
-from prunekit.program import Program
-from prunekit.trainer.compat import attach_trainer, attached_trainer
-from prunekit.trainer.hidden_updates import HiddenUpdates
-from prunekit.trainer.module_pairs import find_pairs
-from prunekit.utils.forwards import StopForward
+from prunekit.errors import ConfigError
+from prunekit.trainer import compat
+from prunekit.trainer.compat import is_lightning, is_users_method
+from prunekit.utils.batches import copy_batch, detached
+from prunekit.utils.effects import Inert, Sandbox, is_sink
+from prunekit.utils.failures import raise_machine_failure
+from prunekit.utils.hooks import unwrapped
 from prunekit.utils.isolation import eager, forked_rng
-from prunekit.utils.model_copies import SharedByCopies, scratch_copy, set_mode
-from prunekit.utils.nested import map_nested
+from prunekit.utils.model_copies import SharedByCopies, copy_model, scratch_copy
+from prunekit.utils.ranks import alone
 
-_SILENCED = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "toggled_optimizer")
-
-
-class _Inert(SharedByCopies):
-    """Takes any use and does nothing: what the copy gets for an optimizer, a scheduler or a logger."""
-
-    def __getattr__(self, name: str) -> "_Inert":
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Inert":
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        pass
+TRAINING_HOOKS = ("on_train_batch_start",)
+# Not `on_validation_end`, which can log nothing, and is where callbacks act on the scores.
+VALIDATION_HOOKS = (
+    "on_validation_start",
+    *(f"on_validation_{span}_{edge}" for span in ("epoch", "batch") for edge in ("start", "end")),
+)
+_ALL_HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_")]
+_NEED_A_TRAINER = (
+    *("log", "log_dict", "print", "manual_backward", "clip_gradients"),
+    *("toggle_optimizer", "untoggle_optimizer", "toggled_optimizer"),
+)
+_ONLY_WATCH = ("Checkpoint", "EarlyStopping", "ProgressBar", "ModelSummary", "Timer")
 
 
-class _TrainerView(SharedByCopies):
-    """The Trainer's counters and data, without the parts through which a step could change the run."""
+class DryRun:
+    """A copy of a run as it stands. What the user's code does in it reaches no file, logger, optimizer or variable.
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._real = trainer
-        self.optimizers = [_Inert() for _ in trainer.optimizers]
-        self.loggers = [_Inert() for _ in trainer.loggers]
-        self.logger = self.loggers[0] if self.loggers else None
+    Args:
+        hooks: Those that the user's callbacks get, on copies of their own.
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+    Attributes:
+        copies: The copy of each of the run's objects, by its id.
+    """
+
+    def __init__(self, trainer: Any, hooks: tuple[str, ...] = (), *, share_parameters: bool = False) -> None:
+        real = trainer.lightning_module
+        self.trainer: Any = object.__new__(type(type(trainer).__name__, (type(trainer), SharedByCopies), {}))
+        self.copies: dict[int, Any] = {id(trainer): self.trainer, id(trainer.profiler): PassThroughProfiler()}
+        copies = self.copies
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for part in (*trainer.loggers, *trainer.optimizers, *compat.lightning_optimizers(trainer), *schedulers):
+            copies[id(part)] = Inert(part, copies)
+        if share_parameters:
+            copies.update({id(parameter): parameter for parameter in real.parameters()})
+        acting = [callback for callback in trainer.callbacks if _acts_in(callback, hooks)]
+        for callback in trainer.callbacks:
+            if callback not in acting:
+                copies[id(callback)] = object.__new__(type(callback))
+                vars(copies[id(callback)]).update(unwrapped(callback))
+        owners = [real, *acting]
+        if hooks and trainer.datamodule is not None:
+            copies[id(trainer.datamodule)] = data = detached(trainer.datamodule)
+            data.trainer = self.trainer if data is not trainer.datamodule else trainer
+            owners.append(data)
+        self.module = copy_model(real, copies, acting, lambda value: Inert(value) if is_sink(value) else None)
+        copies[id(trainer.strategy.model)] = self.module  # in place of DDP's wrapper too
+        compat.copy_trainer(trainer, self.trainer, copies)
+        compat.attach_trainer(self.module, self.trainer)
+        for callback in trainer.callbacks:
+            skipped = [name for name in _ALL_HOOKS if callback not in acting or name not in hooks]
+            vars(copies[id(callback)]).update(dict.fromkeys(skipped, Inert()))
+        vars(self.trainer).update(save_checkpoint=Inert())
+        vars(self.module).update(manual_backward=Inert(), on_validation_end=Inert(), print=Inert())
+        self.sandbox = Sandbox(owners)
+
+    @contextmanager
+    def running(self, seed: int | None = None) -> Iterator[None]:
+        with forked_rng(seed), eager(), self.sandbox.entered():
+            yield
+
+    def training_batch(self, batch: Any, seed: int) -> Any:
+        """What `training_step` returns for a batch as the loader gives it. Each rank runs its own, alone."""
+        with self.running(seed), alone(), torch.enable_grad():
+            return compat.run_training_batch(self.trainer, copy_batch(batch))
+
+
+def _acts_in(callback: Any, hooks: tuple[str, ...]) -> bool:
+    if is_lightning(callback, "WeightAveraging"):
+        return "on_validation_epoch_start" in hooks  # where it swaps its average in
+    if is_lightning(callback, *_ONLY_WATCH) or hasattr(callback, "on_cut"):
+        return False
+    return any(is_users_method(callback, name) for name in hooks)
 
 
 def inert_copy(module: pl.LightningModule, *, share_parameters: bool = True) -> pl.LightningModule:
-    """A scratch copy that can read the Trainer, and logs and steps to no effect."""
-    copy, trainer = scratch_copy(module, share_parameters=share_parameters), attached_trainer(module)
-    if trainer is not None:
-        make_inert(copy, trainer)
+    """A scratch copy that can read the Trainer, and whose methods can be called outside its loops."""
+    trainer = compat.attached_trainer(module)
+    if trainer is None or trainer.lightning_module is not module:
+        return scratch_copy(module, share_parameters=share_parameters)
+    copy = DryRun(trainer, share_parameters=share_parameters).module
+    vars(copy).update(log=Inert(), log_dict=Inert())
     return copy
 
 
-def make_inert(copy: pl.LightningModule, trainer: pl.Trainer) -> None:
-    """Let a copy of the LightningModule read the Trainer, and log and step to no effect."""
-
-    def like_lightning(count: int) -> Any:
-        return lambda *args, **kwargs: [_Inert() for _ in range(count)] if count > 1 else _Inert() if count else None
-
-    attach_trainer(copy, _TrainerView(trainer))
-    vars(copy).update(
-        dict.fromkeys((*_SILENCED, "manual_backward", "clip_gradients"), _Inert()),
-        optimizers=like_lightning(len(trainer.optimizers)),
-        lr_schedulers=like_lightning(len(trainer.lr_scheduler_configs)),
-    )
+def take_on_attributes(copy: nn.Module, stepped: nn.Module) -> None:
+    """Give a copy of the module the attributes that only a step or its hooks set, from one that has had a step."""
+    modules = dict(stepped.named_modules())
+    for path, module in copy.named_modules():
+        if path in modules:
+            gained = {name: value for name, value in unwrapped(modules[path]).items() if name not in vars(module)}
+            unset = [name for name, value in vars(module).items() if value is None and not name.startswith("_")]
+            vars(module).update(gained, **{name: vars(modules[path]).get(name) for name in unset})
 
 
 def dry_run(
@@ -84,63 +124,34 @@ def dry_run(
 ) -> Any:
     """Call a step method of an inert copy, uncompiled and without gradients, inside `observer(copy)`."""
     copy = inert_copy(module, share_parameters=False)
-    args, kwargs = map_nested(lambda tensor: tensor.detach().clone(), (args, kwargs))
-    with forked_rng(), warnings.catch_warnings(), torch.no_grad(), eager(), observer(copy):
-        warnings.simplefilter("ignore")
+    args, kwargs = copy_batch((args, kwargs))
+    with forked_rng(), Sandbox([module]).entered(), torch.no_grad(), eager(), observer(copy):
         return getattr(copy, method)(*args, **kwargs)
 
 
-class _RecorderUntil(Recorder):
-    """Stops the step as it is about to make the last call of `known`."""
+class TeacherStep:
+    """A `teacher_forward` that runs `training_step` on a copy of the module, where its calls cannot be replayed."""
 
-    def __init__(self, known: Program | None) -> None:
-        super().__init__()
-        targets: list[Any] = [step.target for step in known.steps] if known else [None]
-        self._last, self._calls_left = targets[-1], targets.count(targets[-1])
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer = trainer
 
-    def begin(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        super().begin(target, *args, **kwargs)
-        self._calls_left -= target == self._last
-        if not self._calls_left:
-            self.mark_needed()
-            raise StopForward
-
-
-class StepRecorder:
-    """Records on a copy what `training_step` makes of a batch, as far as the real step `known` or else the loss."""
-
-    def __init__(self, trainer: pl.Trainer, known: Program | None) -> None:
-        self.trainer, self.known = trainer, known
-        self.module = inert_copy(trainer.lightning_module, share_parameters=False)
-        set_mode(self.module, training=True)
-        self._pairs = find_pairs(self.module, ())
-
-        def stop(*args: Any, **kwargs: Any) -> None:
-            raise StopForward
-
-        if known is None:
-            vars(self.module)["manual_backward"] = stop
-
-    def record(self, batch: Any, index: int) -> Program | None:
-        """None if the step skips this batch."""
-        recorder, step = _RecorderUntil(self.known), self.module.training_step
-        arguments = (batch, index)[: max(1, len(inspect.signature(step).parameters))]
+    def __call__(self, teacher: pl.LightningModule, batch: Any) -> None:
+        trainer: Any = self._trainer
+        stand_ins: dict[str, Any] = dict.fromkeys(_NEED_A_TRAINER, Inert())
+        stand_ins |= {name: Inert(value) for name, value in vars(teacher).items() if is_sink(value)}
+        for name in ("optimizers", "lr_schedulers"):
+            real = getattr(trainer.lightning_module, name)
+            stand_ins[name] = Inert(real, name=f"get_{name}")
+        vars(teacher).update(stand_ins)
+        compat.attach_trainer(teacher, Inert(trainer))
+        step = teacher.training_step
+        arguments = (copy_batch(batch), trainer.fit_loop.epoch_loop.batch_idx)
         try:
-            with warnings.catch_warnings(), torch.enable_grad(), eager():
-                warnings.simplefilter("ignore")
-                tracing = Tracer().watch(self.module, recorder=recorder)
-                with (
-                    self.trainer.precision_plugin.train_step_context(),
-                    tracing as watch,
-                    HiddenUpdates(watch, self._pairs),
-                ):
-                    step(*arguments)
-        except StopForward:
-            pass
+            with forked_rng(), Sandbox([teacher]).entered():
+                step(*arguments[: max(1, len(inspect.signature(step).parameters))])
         except Exception as error:
-            raise UnsupportedError(
-                "training_step changes the batch before the network gets it, so calibration ran it on a copy of the "
-                f"module, where it failed ({type(error).__name__}: {error}). Move that work to "
-                "`on_after_batch_transfer`. Nothing was changed."
+            raise_machine_failure(error)
+            raise ConfigError(
+                f"The teacher failed in training_step ({type(error).__name__}: {error}). "
+                "Pass teacher_forward=lambda teacher, batch: ... to run the teacher yourself."
             ) from error
-        return recorder.program()

@@ -1,8 +1,7 @@
 """Tracing the ways into a LightningModule that `fit` does not take, so that they work afterwards too."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,12 +11,16 @@ from prunekit.analysis.rehearsal import Route
 from prunekit.errors import warn
 from prunekit.graph import Tracer
 from prunekit.graph.recorder import Recorder
+from prunekit.graph.tracer import Watch
 from prunekit.program import Program, Step
 from prunekit.trainer.compat import is_users_method
+from prunekit.utils.effects import Inert, Sandbox
+from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import set_mode
 from prunekit.utils.nested import items_of
+from prunekit.utils.ops import OpMode
 from prunekit.utils.user_code import raised_at
 
 STEP_METHODS = ("validation_step", "test_step", "predict_step")
@@ -34,18 +37,20 @@ def trace_entry_points(
         inputs: Calls whose arguments `forward` may take.
     """
     routes = []
-    for method in ["forward"] * has_forward(copy) + [name for name in methods if is_users_method(copy, name)]:
+    methods = [name for name in methods if is_users_method(copy, name)]
+    for method in ["forward", *methods] if has_forward(copy) else methods:
         errors = []
         for args, kwargs in _guesses(copy, method, batch, inputs):
             try:
                 routes += _trace(copy, tracer, method, args, kwargs)
             except Exception as error:
+                raise_machine_failure(error)
                 errors.append(f"{type(error).__name__}: {error}{raised_at(error)}")
                 continue
-            takes_loader = method != "forward" and len(args) == 3
-            for loader in _LATER_LOADERS if takes_loader else ():
-                with contextlib.suppress(Exception):  # there may be no such loader
-                    routes += _trace(copy, tracer, method, (*args[:2], loader), kwargs)
+            if method != "forward" and len(args) == 3:
+                for loader in _LATER_LOADERS:
+                    with suppress_model_errors():  # there may be no such loader
+                        routes += _trace(copy, tracer, method, (*args[:2], loader), kwargs)
             break
         else:
             warn(
@@ -69,7 +74,7 @@ def _guesses(copy: nn.Module, method: str, batch: Any, inputs: list[Step]) -> It
     parameters = inspect.signature(getattr(copy, method)).parameters.values()
     indices = [0 for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD][1:]
     # A loader for prediction often gives the inputs alone.
-    for given in (batch, *parts[:1], *[parts[:1]] * bool(parts)):
+    for given in (batch, parts[0], parts[:1]) if parts else (batch,):
         yield (given, *indices), {}
 
 
@@ -78,11 +83,34 @@ def _trace(copy: nn.Module, tracer: Tracer, method: str, args: Any, kwargs: dict
     set_mode(copy, training=False)
 
     def traced(*args: Any, **kwargs: Any) -> None:
-        with tracer.watch(copy, recorder=recorder) as watch:
-            watch.freeze_outputs(getattr(copy, method)(*args, **kwargs))
+        with Sandbox([copy]).entered(), tracer.watch(copy, recorder=recorder) as watch, _NoArrays(watch) as guard:
+            try:
+                watch.freeze_outputs(getattr(copy, method)(*args, **kwargs))
+            except Exception as error:
+                raise_machine_failure(error)
+                if not guard.has_withheld:
+                    raise
 
     with isolated():
         Program((Step(traced, tuple(args), kwargs),)).run(copy)
     program = recorder.program()
     # The program ends at its last layer, whose result is not what the method returns.
     return [Route(program, False, ignore_outputs=("*",))] if program else []
+
+
+class _NoArrays(OpMode):
+    """Gives a step method nothing in place of a NumPy array, which native code could write to any file.
+
+    The tensor keeps its width all the same, and the method goes on for as long as it can.
+    """
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self.watch, self.has_withheld = watch, False
+
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        if name not in ("numpy", "array") or self.watch.path or not self.watch.calls:  # a network needs its arrays
+            return result
+        self.has_withheld = True
+        return Inert()

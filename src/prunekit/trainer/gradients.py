@@ -1,7 +1,9 @@
 """Telling a pruner that scores by gradients about each backward of a Trainer."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -10,7 +12,9 @@ from torch import Tensor
 from prunekit.errors import UnsupportedError
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.run import grad_scaler
-from prunekit.trainer.task_loss import TaskLoss
+from prunekit.trainer.wrapper_order import LOSS_ORDER
+from prunekit.utils.forwards import autograd_nodes
+from prunekit.utils.hooks import wrap_method
 
 
 class GradientFeed:
@@ -49,3 +53,34 @@ class GradientFeed:
             one = torch.ones((), device=self.trainer.lightning_module.device)
             factor = factor / scaler.scale(one)  # `get_scale` would synchronise
         self.pruner.after_backward(factor)
+
+
+class TaskLoss:
+    """Tells the user's own loss from what distillation has added, by looking on both sides of that wrapper."""
+
+    def __init__(self, module: pl.LightningModule, undo: ExitStack) -> None:
+        self._losses: dict[str, Any] = {}
+        inside, outside = LOSS_ORDER - 1, LOSS_ORDER + 1
+        if module.automatic_optimization:  # the loss travels outwards
+            method, look, orders = "training_step", self._at_result, {"task": inside, "total": outside}
+        else:
+            method, look, orders = "manual_backward", self._at_argument, {"task": outside, "total": inside}
+        for side, order in orders.items():
+            undo.callback(wrap_method(module, method, functools.partial(look, side), order=order))
+
+    def _at_result(self, side: str, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        self._losses[side] = result.get("loss") if isinstance(result, Mapping) else result
+        return result
+
+    def _at_argument(self, side: str, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._losses[side] = args[0] if args else kwargs["loss"]
+        return backward(*args, **kwargs)
+
+    def take(self) -> Tensor | None:
+        """This step's task loss, if it is not the whole loss and can be differentiated on its own."""
+        task, total = self._losses.pop("task", None), self._losses.pop("total", None)
+        if task is total or not isinstance(task, Tensor) or task.grad_fn is None:
+            return None
+        # `autograd.grad` cannot enter a reentrant checkpoint.
+        return None if any(node.name() == "CheckpointFunctionBackward" for node in autograd_nodes(task)) else task

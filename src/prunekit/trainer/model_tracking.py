@@ -1,5 +1,6 @@
 """Keeping a pruner's analysis true to what a LightningModule really runs, for the length of a fit."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,12 +14,16 @@ from prunekit.analysis.wiring import StepLog, replay
 from prunekit.errors import PrunekitError
 from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.reasons import OP, FreezeReason
+from prunekit.graph.resolve import unseen_modules
+from prunekit.program import Program
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.copies import CopyFollower
 from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.dry_step import DryRun
 from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
 from prunekit.trainer.wiring import WiringCheck
 from prunekit.utils.buffers import buffer_snapshot
+from prunekit.utils.hooks import wrap_method
 
 
 class ModelTracker:
@@ -28,15 +33,26 @@ class ModelTracker:
 
     Args:
         state: The `state_dict` of the run that this one continues.
+        refitted: The keys of the tensors that the pruner has given new values; the caller keeps it up to date.
         is_resumed: Whether the weights come from a checkpoint, so that a budget counts its cuts too.
+
+    Attributes:
+        program: That of the last dry training step; None if it ran no layer.
+        has_reached_loss: Whether that step got as far as its result, or its first backward.
     """
 
     def __init__(
-        self, trainer: pl.Trainer, pruner: Pruner, example_input: Any, state: Mapping[str, Any], is_resumed: bool
+        self,
+        trainer: pl.Trainer,
+        pruner: Pruner,
+        example_input: Any,
+        state: Mapping[str, Any],
+        refitted: set[str],
+        is_resumed: bool,
     ) -> None:
         self.trainer, self.pruner, self.module, self.is_resumed = trainer, pruner, trainer.lightning_module, is_resumed
         self.wiring = WiringCheck(self.module, pruner, state.get("wiring"))
-        self.copies = CopyFollower(trainer, pruner, state.get("copies", []), self.wiring.forget_tensors)
+        self.copies = CopyFollower(trainer, pruner, state.get("copies", []), refitted, self.wiring.forget_tensors)
         self.is_tracing = not pruner.history and not pruner.done
         self.tracer: StepTracer | None = None
         if self.is_tracing:
@@ -46,24 +62,27 @@ class ModelTracker:
             check_not_quantized(self.module, self.tracer.tracer.excluded)
         self._restore_buffers: Callable[[], None] | None = None
         self._is_traced, self._traced_steps = False, 0
+        self.program: Program | None = None
+        self.has_reached_loss = False
+        self._dry_steps = 0
+        self._unchecked: set[int] = set()  # signatures of the dry steps that wait in `wiring.pending`
 
     @contextmanager
     def validation_batch(self, batch: Any, batch_idx: int) -> Iterator[None]:
         self.copies.before_step(is_training=False)
         is_traced = self.is_tracing and self.trainer.sanity_checking and batch_idx == 0
-        with self._following("validation_step", batch, is_traced=is_traced):
+        with self._following_step("validation_step", batch, is_traced=is_traced):
             yield
 
     @contextmanager
-    def training_batch(self, batch: Any) -> Iterator[StepTracer | None]:
-        """Yields the tracer, if it follows this step on this rank."""
+    def training_batch(self, batch: Any) -> Iterator[None]:
         pruner, step = self.pruner, self.trainer.global_step
         self.copies.before_step(is_training=True)
         self._is_traced = self.is_tracing and (not self._traced_steps or step >= pruner.start_step)
         if pruner.analysis is None:
             self._restore_buffers = buffer_snapshot(self.module)
-        with self._following("training_step", batch, is_traced=self._is_traced) as tracer:
-            yield tracer
+        with self._following_step("training_step", batch, is_traced=self._is_traced):
+            yield
         if (
             self._traced_steps
             and pruner.analysis
@@ -72,7 +91,66 @@ class ModelTracker:
             self.is_tracing = False
 
     @contextmanager
-    def _following(self, method: str, batch: Any, *, is_traced: bool) -> Iterator[StepTracer | None]:
+    def following(self, dry: DryRun) -> Iterator[None]:
+        """Record a dry run's training steps as `program`. Until the first cut, learn from them as from real ones."""
+        # Its own check, since a step that the cuts are wrong for must stop the real run, and only when that takes it.
+        is_learning = self.tracer is not None and not self.pruner.history
+        check = WiringCheck(dry.module, self.pruner, sorted(self.wiring.known))
+
+        def around(method: str, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+            is_training = method == "training_step"
+            is_traced = is_learning and is_training and self._wants_trace()
+            tracer = self.tracer if is_traced else StepTracer(self.module, pairs=self.copies.pairs)
+            assert tracer is not None
+            with ExitStack() as stack:
+                if is_training:
+                    stack.enter_context(tracer.watching(method, batch, dry.module))
+                    stack.callback(self._recorded, tracer)
+                if is_learning:
+                    stack.callback(self._take_wirings, check)
+                    keep = tracer.keep_step if is_traced else None
+                    stack.enter_context(check.checking(method, is_eager=True, on_traced=keep))
+                return step(batch, *args)
+
+        for method in ("training_step", "validation_step"):
+            wrap_method(dry.trainer.strategy, method, functools.partial(around, method))
+        self._dry_steps, self._unchecked = 0, set()
+        try:
+            yield
+        finally:
+            if self.tracer and self._dry_steps and is_learning and self.trainer.is_global_zero:
+                self.tracer.stepped = dry.module
+
+    def _recorded(self, tracer: StepTracer) -> None:
+        self.program, self.has_reached_loss = tracer.program, tracer.has_reached_loss
+        self._dry_steps += 1
+
+    def _take_wirings(self, check: WiringCheck) -> None:
+        """A step that was not traced is checked against the groups once there are any, and is logged only once."""
+        pending, check.pending = check.pending, []
+        self.wiring.pending += pending
+        self._unchecked.update(*(step.signatures() for step in pending))
+        self.wiring.learn(check.known - self._unchecked)
+        check.learn(self._unchecked)
+
+    def _wants_trace(self) -> bool:
+        """The first dry step is traced, and later ones while some layer has not run."""
+        return self.trainer.is_global_zero and (not self._dry_steps or self.awaits_layers())
+
+    def awaits_layers(self) -> bool:
+        """Whether one more dry step might show a layer that no trace has seen."""
+        if not (self.tracer and self.trainer.is_global_zero and 0 < self._dry_steps < MOST_TRACED_STEPS):
+            return False
+        unseen = [] if self.pruner.history else unseen_modules(self.tracer.tracer, self.module)
+        return any(p.requires_grad for path in unseen for p in self.module.get_submodule(path).parameters())
+
+    def analyse_dry_steps(self) -> bool:
+        """Call it on every rank. Returns whether the pruner has a new analysis."""
+        self._traced_steps += 1
+        return self._analyse()
+
+    @contextmanager
+    def _following_step(self, method: str, batch: Any, *, is_traced: bool) -> Iterator[None]:
         tracer = self.tracer if is_traced and self.trainer.is_global_zero else None
         is_eager = bool(tracer) or self.pruner.is_scoring(self.trainer.global_step)
         with ExitStack() as stack:
@@ -81,7 +159,7 @@ class ModelTracker:
             stack.enter_context(
                 self.wiring.checking(method, is_eager=is_eager, on_traced=tracer.keep_step if tracer else None)
             )
-            yield tracer
+            yield
 
     def before_backward(self) -> bool:
         """Call it on every rank. Returns whether the pruner has a new analysis."""
@@ -123,9 +201,9 @@ class ModelTracker:
     def _freeze(self, step: StepLog) -> None:
         analysis = self.pruner.analysis
         for conflict in self.wiring.conflicts(step):
-            for place in conflict.groups:
+            for index in conflict.groups:
                 text = f"{conflict.what}, on a path that was first taken after the trace"
-                analysis.groups[place].freeze_reason = FreezeReason(OP, text, line=conflict.line)
+                analysis.groups[index].freeze_reason = FreezeReason(OP, text, line=conflict.line)
         if not self.pruner.done:
             self.pruner.budget.check(analysis)
 
@@ -149,7 +227,7 @@ class ModelTracker:
             return False
         analysis, keys, self.copies.prefixes = found
         self.wiring.learn(keys)
-        self.pruner.adopt(own[0] if own else analysis)
+        self.pruner.driver.adopt(own[0] if own else analysis)
         self.wiring.forget_tensors()
         return True
 

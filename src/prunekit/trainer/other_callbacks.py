@@ -1,7 +1,8 @@
 """Keeping the Trainer's other parts right while the model shrinks."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -10,7 +11,9 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from prunekit.trainer.compat import around_early_stopping, average_of, is_lightning
+from prunekit.surgery.tensors import named_tensors
+from prunekit.trainer.compat import around_early_stopping, average_of, is_lightning, offer_checkpoint
+from prunekit.utils.files import is_file, join
 
 T = TypeVar("T")
 
@@ -30,19 +33,36 @@ def averaged_copies(trainer: pl.Trainer) -> list[nn.Module]:
     return [copy.module if isinstance(copy, averaged) else copy for copy in copies if copy is not None]
 
 
+def start_averages(trainer: pl.Trainer) -> None:
+    """An average that has had no update holds the weights of `setup`, which a later hook may have replaced."""
+    for average in map(average_of, _callbacks(trainer, "WeightAveraging")):
+        if average is not None and not average.n_averaged:
+            own = named_tensors(average.module)
+            for key, slot in named_tensors(trainer.lightning_module).items():
+                if key in own and own[key].tensor.shape == slot.tensor.shape:
+                    own[key].tensor.detach().copy_(slot.tensor)
+
+
+def _worst(mode: str) -> torch.Tensor:
+    return torch.tensor(math.inf if mode == "min" else -math.inf)
+
+
+def leave_earlier_checkpoints(trainer: pl.Trainer) -> None:
+    """ModelCheckpoint deletes the files that it has outdone, and those of another run hold the only dense model."""
+    for saver in _callbacks(trainer, "ModelCheckpoint"):
+        saver.best_k_models, saver.best_model_path, saver.kth_best_model_path = {}, "", ""
+        saver.kth_value, saver.best_model_score = _worst(saver.mode), None
+
+
 def forget_best_scores(trainer: pl.Trainer) -> None:
     """Scores of the larger model must not outrank those of the smaller one."""
-
-    def worst(mode: str) -> torch.Tensor:
-        return torch.tensor(math.inf if mode == "min" else -math.inf)
-
     for saver in _callbacks(trainer, "ModelCheckpoint"):
         if saver.monitor is not None:
-            # The entries stay, so that ModelCheckpoint replaces their files as it would any others.
-            saver.best_k_models = dict.fromkeys(saver.best_k_models, worst(saver.mode))
-            saver.kth_value, saver.best_model_score, saver.best_model_path = worst(saver.mode), None, ""
+            # The entries stay, so that ModelCheckpoint replaces this run's files as it would any others.
+            saver.best_k_models = dict.fromkeys(saver.best_k_models, _worst(saver.mode))
+            saver.kth_value, saver.best_model_score, saver.best_model_path = _worst(saver.mode), None, ""
     for stopper in _callbacks(trainer, "EarlyStopping"):
-        stopper.best_score, stopper.wait_count = worst(stopper.mode), 0
+        stopper.best_score, stopper.wait_count = _worst(stopper.mode), 0
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau):
             config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
@@ -62,3 +82,36 @@ def early_stopping_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iter
 
 def checkpoint_folder(trainer: pl.Trainer) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
+
+
+def unused_path(trainer: pl.Trainer, folder: str, stem: str, suffix: str = ".ckpt") -> str:
+    """A name that replaces no file, numbered as ModelCheckpoint numbers its own. Call it on every rank."""
+    names = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in itertools.count())
+    return trainer.strategy.broadcast(next(path for name in names if not is_file(path := join(folder, name))))
+
+
+def model_checkpoints(trainer: pl.Trainer) -> list[Any]:
+    """Those that save a best model."""
+    return (
+        []
+        if getattr(trainer, "fast_dev_run", False)
+        else [s for s in _callbacks(trainer, "ModelCheckpoint") if s.save_top_k]
+    )
+
+
+def compete_for_best(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
+    """Offer today's model to each ModelCheckpoint that monitors one of these metrics. Call it on every rank."""
+    device = trainer.lightning_module.device
+    for saver in model_checkpoints(trainer):
+        if saver.monitor in metrics:
+            offer_checkpoint(trainer, saver, {name: torch.tensor(x, device=device) for name, x in metrics.items()})
+
+
+def monitored(trainer: pl.Trainer) -> dict[str, str]:
+    """The mode of each metric that a pruner, the checkpoints or early stopping go by, in that order."""
+    own = [callback for callback in trainer.callbacks if hasattr(callback, "on_cut")]  # type: ignore[attr-defined]
+    modes: dict[str, str] = {}
+    for callback in (*own, *trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+        if name := getattr(callback, "monitor", None):
+            modes.setdefault(name, getattr(callback, "mode", "min"))
+    return modes

@@ -2,12 +2,14 @@
 
 import bisect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pytorch_lightning as pl
 
-from prunekit.pruning.run import Run
+from prunekit.pruning.driver import Run
 from prunekit.trainer.distributed import ranks_of
+from prunekit.utils.hooks import wrap_method
 
 
 def run_of(trainer: pl.Trainer) -> Run:
@@ -17,8 +19,23 @@ def run_of(trainer: pl.Trainer) -> Run:
         ranks=ranks_of(trainer),
         is_trial=bool(getattr(trainer, "fast_dev_run", False) or getattr(trainer, "overfit_batches", 0)),
         may_scale_loss=grad_scaler(trainer) is not None,
-        progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
+        progress=shows_progress(trainer),
     )
+
+
+def before_each_batch(trainer: pl.Trainer, call: Callable[[Any], None]) -> Callable[[], None]:
+    """Call `call(batch)` as each training batch comes from its loader, ahead of every hook. Returns the undoing."""
+
+    def around(convert: Callable[[Any], Any], batch: Any) -> Any:
+        if trainer.training and batch is not None:
+            call(batch)
+        return convert(batch)
+
+    return wrap_method(trainer.precision_plugin, "convert_input", around)
+
+
+def shows_progress(trainer: pl.Trainer) -> bool:
+    return trainer.is_global_zero and trainer.progress_bar_callback is not None
 
 
 def grad_scaler(trainer: pl.Trainer) -> Any:
@@ -33,8 +50,14 @@ def total_steps(trainer: pl.Trainer) -> int | None:
     return int(min(steps, trainer.max_steps) if trainer.max_steps > 0 else steps)
 
 
-def validations_left(trainer: pl.Trainer) -> int | None:
-    """How many validations lie ahead, one that follows today's step included. None if that is not known."""
+def batches_left(trainer: pl.Trainer) -> int | None:
+    """How many batches training will still take, if that is known."""
+    total = total_steps(trainer)
+    return None if total is None else (total - trainer.global_step) * trainer.accumulate_grad_batches
+
+
+def validations_after(trainer: pl.Trainer, step: int) -> int | None:
+    """How many validations follow later steps than this one. None if that is not known."""
     total, batches = total_steps(trainer), trainer.val_check_batch
     if total is None or batches is None or not math.isfinite(batches):
         return None
@@ -53,4 +76,4 @@ def validations_left(trainer: pl.Trainer) -> int | None:
         in_this_epoch = is_validated * bisect.bisect(ends, rest, key=steps)
         return epochs // trainer.check_val_every_n_epoch * len(ends) + in_this_epoch
 
-    return max(0, validations_by(total) - validations_by(max(0, trainer.global_step - 1)))
+    return max(0, validations_by(total) - validations_by(step))

@@ -1,4 +1,4 @@
-"""Learning how a LightningModule runs its network from its real steps. `training_step` is never called again."""
+"""Learning how a LightningModule runs its network, from its steps: the real ones, and those of dry runs."""
 
 import contextlib
 import gc
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunekit.analysis import Analysis, analyse
 from prunekit.analysis.earlier_groups import tie_as_before
@@ -17,28 +17,32 @@ from prunekit.graph.network import network_of
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program, Step
-from prunekit.trainer.dry_step import inert_copy
+from prunekit.trainer.dry_step import inert_copy, take_on_attributes
 from prunekit.trainer.entry_points import STEP_METHODS, trace_entry_points
-from prunekit.trainer.hidden_updates import HiddenUpdates
 from prunekit.trainer.module_pairs import Pair, find_pairs
 from prunekit.trainer.traced_copies import copy_prefixes, freeze_what_copies_hand_on, runs_only
 from prunekit.trainer.wrapper_order import TRACE_BACKWARD_ORDER, TRACE_ORDER
+from prunekit.utils.batches import copy_batch, samples_in
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.isolation import eager
 from prunekit.utils.model_copies import analysis_copy
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.ops import OpMode
 from prunekit.utils.options import excluded_paths
 
 MOST_TRACED_STEPS = 20  # while some layer has not run
 
 
 class StepTracer:
-    """Traces real steps of a LightningModule, and analyses what they show.
+    """Traces steps of a LightningModule, and analyses what they show.
 
     Attributes:
         paths: The traced steps that showed something new, ready to be repeated on a copy.
         needs_analysis: Whether there are such steps that `analyse` has not had.
+        program: That of the last traced step; None if it ran no layer.
+        has_reached_loss: Whether that step got as far as its result, or its first backward.
+        stepped: A dry run's copy, which holds whatever attributes only a step sets.
         pairs: The modules that look like copies of each other.
         resumed_graph: The groups that a checkpoint holds, which stand until a step conflicts with them.
     """
@@ -56,24 +60,34 @@ class StepTracer:
         self.paths: list[Route] = []
         self.pairs, self.needs_analysis = find_pairs(module, ()) if pairs is None else pairs, False
         self.resumed_graph: Graph | None = None
+        self.program: Program | None = None
+        self.has_reached_loss = False
+        self.stepped: nn.Module | None = None
         self._batch: Any = None
         self._keeps_step = False
         self._entry_routes: list[Route] | None = None
         self._finish: Callable[[Any], None] | None = None
 
     @contextlib.contextmanager
-    def watching(self, method: str, batch: Any) -> Iterator[None]:
-        """Follow the calls of `training_step` or `validation_step` that the Trainer makes inside the block."""
-        samples = next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim and not tensor.is_nested), 1)
+    def watching(self, method: str, batch: Any, copy: pl.LightningModule | None = None) -> Iterator[None]:
+        """Follow the calls of `training_step` or `validation_step` in the block: the module's, or a dry `copy`'s."""
+        module = self.module if copy is None else copy
         if self._batch is None and self._entry_routes is None:
-            self._batch = batch
+            self._batch = copy_batch(batch)
 
         def around(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             recorder, known = Recorder(), len(self.tracer.layers)
-            with self.tracer.watch(self.module, samples=samples, recorder=recorder) as watch:
+            self.program, self.has_reached_loss = None, False
+            with self.tracer.watch(module, samples=samples_in(batch), recorder=recorder) as watch:
                 self._finish = lambda result: self._keep(watch, recorder, result, method == "training_step", known)
-                with HiddenUpdates(watch, self.pairs):
-                    output = step(*args, **kwargs)
+                try:
+                    with _HiddenUpdates(watch, self.pairs):
+                        output = step(*args, **kwargs)
+                except Exception:
+                    if copy is not None and not self.has_reached_loss:  # a dry step may fail behind its last layer
+                        self.stop(None)
+                        self.has_reached_loss = False
+                    raise
                 self.stop(output)
             return output
 
@@ -82,8 +96,8 @@ class StepTracer:
             return backward(loss, *args, **kwargs)
 
         with eager(), contextlib.ExitStack() as stack:
-            stack.callback(wrap_method(self.module, method, around, order=TRACE_ORDER))
-            stack.callback(wrap_method(self.module, "manual_backward", at_loss, order=TRACE_BACKWARD_ORDER))
+            stack.callback(wrap_method(module, method, around, order=TRACE_ORDER))
+            stack.callback(wrap_method(module, "manual_backward", at_loss, order=TRACE_BACKWARD_ORDER))
             stack.callback(setattr, self, "_finish", None)
             yield
 
@@ -100,7 +114,8 @@ class StepTracer:
     def _keep(self, watch: Watch, recorder: Recorder, result: Any, training: bool, known_layers: int) -> None:
         watch.freeze_outputs(result)
         watch.paused = True
-        program = recorder.program()
+        program = self.program = recorder.program()
+        self.has_reached_loss = True
         is_first = not any(path.training == training for path in self.paths)
         keeps, self._keeps_step = self._keeps_step, False
         if program and (keeps or is_first or len(self.tracer.layers) > known_layers):
@@ -114,13 +129,13 @@ class StepTracer:
         steps = self._network()[0]
         first = steps[0] if steps and isinstance(steps[0].target, str) else None
         if self.example_input is not None:
-            programs = [Program.of(self.example_input)] * has_forward(self.module)
+            programs = [Program.of(self.example_input)] if has_forward(self.module) else []
             inputs = _like_the_batch(self.example_input, first) if first else []
             return programs + [Program((Step.calling(str(steps[0].target), given), *steps[1:])) for given in inputs]
         by_forward = (
             [Program((Step("", first.args[:1]),))] if has_forward(self.module) and first and first.target else []
         )
-        return by_forward + [Program(steps)] * bool(steps)
+        return [*by_forward, Program(steps)] if steps else []
 
     def _network(self) -> tuple[tuple[Step, ...], set[str]]:
         if not self.paths:
@@ -143,6 +158,9 @@ class StepTracer:
         copies = self.copy_prefixes()
         self.tracer.excluded |= {path for path, _ in self.module.named_modules() if f"{path}.".startswith(copies)}
         copy = analysis_copy(inert_copy(self.module))
+        if self.stepped is not None:
+            take_on_attributes(copy, self.stepped)
+            self.stepped = None
         if self._entry_routes is None:
             self._entry_routes = self._trace_entry_points(copy)
         freeze_what_copies_hand_on(self.tracer, self.pairs, copies)
@@ -176,3 +194,32 @@ def _like_the_batch(example_input: Any, call: Step) -> list[Any]:
     if not (isinstance(example_input, Tensor) and isinstance(batch, Tensor) and batch.ndim == example_input.ndim):
         return [example_input]
     return [example_input, example_input[:1].expand(len(batch), *example_input.shape[1:])]
+
+
+class _HiddenUpdates(OpMode):
+    """Pauses the tracer for an op on the weights of both a network and its copy, which it would take for a tie."""
+
+    def __init__(self, watch: Watch, pairs: Sequence[Pair]) -> None:
+        super().__init__()
+        self.watch = watch
+        self._prefixes = [[f"{path}." for path in pair.paths if path is not None] for pair in pairs]
+
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.watch.paused or not self._prefixes or not self._is_update(tensors_in((args, kwargs))):
+            return function(*args, **kwargs)
+        self.watch.paused = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.watch.paused = False
+
+    def _is_update(self, inputs: list[Tensor]) -> bool:
+        keys = [self.watch.sources.key(tensor) for tensor in inputs]
+        if len(keys) < 2 or not any(keys):
+            return False
+        known = [key for key in keys if key]
+        is_static = all(key or not tensor.ndim for key, tensor in zip(keys, inputs, strict=True))
+        return is_static and any(
+            len(prefixes) == 2 and all(any(key.startswith(prefix) for key in known) for prefix in prefixes)
+            for prefixes in self._prefixes
+        )

@@ -1,111 +1,100 @@
-"""Scoring a module before it trains, and telling what an evaluation logged from what training did."""
+"""The model's scores: from the fit's own validations, and from dry ones between two steps."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import Tensor, nn
 
-from prunekit.errors import PrunekitError, warn
-from prunekit.trainer.compat import (
-    around_loader_end,
-    around_sanity_check,
-    discard_logged_values,
-    is_lightning,
-    is_users_method,
-)
+from prunekit.surgery.tensors import named_tensors
+from prunekit.trainer.compat import run_validation, validation_loaders
+from prunekit.trainer.distributed import ranks_of
+from prunekit.trainer.dry_step import VALIDATION_HOOKS, DryRun
+from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.run import shows_progress
+from prunekit.utils.batches import detached, holds_iterator, samples_in
 from prunekit.utils.hooks import wrap_method
-
-_SCORING_HOOKS = (
-    *(f"on_validation_{span}_{edge}" for span in ("epoch", "batch") for edge in ("start", "end")),
-    "validation_step",
-)
+from prunekit.utils.progress import Progress
 
 
-class EvaluationMetrics:
-    """`callback_metrics` also holds the last training step's values, and a learning rate monitor's.
+@dataclass
+class Scores:
+    """One whole validation, the same on every rank.
 
-    Make this as an evaluation starts, and read it as that ends. Do both on every rank: reading metrics may reduce them.
+    Attributes:
+        weights: Those that were validated, on the CPU, if they were asked for. An average may have been swapped in.
     """
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    step: int
+    metrics: dict[str, float]
+    samples: int
+    weights: dict[str, Tensor] | None = None
+
+
+class Evaluation:
+    """Follows one evaluation loop. Make it as that starts, and call it on every rank."""
+
+    def __init__(self, trainer: pl.Trainer, *, keeps_weights: bool = False) -> None:
+        self.trainer, self.keeps_weights = trainer, keeps_weights
+        # `callback_metrics` also holds the last training step's values, and a learning rate monitor's.
         self._before = dict(trainer.callback_metrics)
+        self._samples = 0
+        self._weights: dict[str, Tensor] | None = None
 
-    def logged(self, trainer: pl.Trainer) -> dict[str, Any]:
-        return {name: value for name, value in trainer.callback_metrics.items() if self._before.get(name) is not value}
+    def before_batch(self, batch: Any) -> None:
+        self._samples += samples_in(batch)
+        if self.keeps_weights and self._weights is None:
+            tensors = named_tensors(self.trainer.lightning_module)
+            self._weights = {key: slot.tensor.detach().to("cpu", copy=True) for key, slot in tensors.items()}
+
+    def scores(self) -> Scores:
+        logged = {
+            name: float(value)
+            for name, value in self.trainer.callback_metrics.items()
+            if self._before.get(name) is not value and value.numel() == 1
+        }
+        # Without sync_dist each rank has scored its own share, and all must decide alike.
+        by_rank = ranks_of(self.trainer).gathered((logged, self._samples))
+        names = dict.fromkeys(name for own, _ in by_rank for name in own)
+        metrics = {name: statistics.fmean(own[name] for own, _ in by_rank if name in own) for name in names}
+        return Scores(self.trainer.global_step, metrics, sum(samples for _, samples in by_rank), self._weights)
 
 
-def validate_before_training(
-    trainer: pl.Trainer, is_wanted: Callable[[], bool], *, is_required: bool = False
-) -> Callable[[], None]:
-    """Make this fit's sanity check a whole validation, if `is_wanted()` by then. Returns the function that undoes it.
+def validate_dry(trainer: pl.Trainer, tracker: ModelTracker, *, keeps_weights: bool = False) -> Scores | None:
+    """Validate a copy of the run, whose code takes this for a real validation. Call it on every rank, between steps.
 
-    Lightning keeps a sanity check from the loggers, checkpoints and random number generators, so training is the same.
-    `is_whole_validation` tells it from an ordinary one. If the score `is_required`, the user's code is told that this
-    is a real validation, since it may log nothing, or a placeholder, in a sanity check.
+    Returns:
+        None if there is no validation, if its data can be read only once, or if it runs a copy of the network that has
+        not followed the cut, and so would score the dense model.
     """
+    if not trainer.enable_validation:
+        return None
+    dry = DryRun(trainer, VALIDATION_HOOKS)
+    loaders = validation_loaders(dry.trainer)
+    if not loaders or any(map(holds_iterator, loaders)):
+        return None
+    evaluation = Evaluation(dry.trainer, keeps_weights=keeps_weights)
+    stale_calls: list[nn.Module] = []
+    for module in itertools.chain.from_iterable(copy.modules() for copy in tracker.copies.stale()):
+        if id(module) in dry.copies:
+            dry.copies[id(module)].register_forward_pre_hook(lambda called, _: stale_calls.append(called))
 
-    def around(sanity_check: Callable[[], None]) -> None:
-        if trainer.fast_dev_run or not trainer.enable_validation or not is_wanted():  # type: ignore[attr-defined]
-            sanity_check()
-        else:
-            with _as_validation(trainer, for_users_code=is_required):
-                _run_in_full(trainer, sanity_check)
+    def counted(step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        evaluation.before_batch(batch)
+        progress.advance()
+        return step(batch, *args)
 
-    return around_sanity_check(trainer, around)
-
-
-def is_whole_validation(trainer: pl.Trainer) -> bool:
-    """False in a sanity check that sees only some of the batches."""
-    return not trainer.sanity_checking or trainer.num_sanity_val_batches == trainer.num_val_batches
-
-
-@contextmanager
-def _as_validation(trainer: Any, *, for_users_code: bool) -> Iterator[None]:
-    def validating(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        stage, trainer.validating = trainer.state.stage, True
-        try:
-            return call(*args, **kwargs)
-        finally:
-            trainer.state.stage = stage
-
-    acting_on_scores = ("Checkpoint", "EarlyStopping", "ProgressBar")
-    owners = [
-        trainer.lightning_module,
-        *(each for each in trainer.callbacks if not is_lightning(each, *acting_on_scores)),
-    ]
     with ExitStack() as stack:
-        stack.callback(around_loader_end(trainer, validating))
-        for owner, name in itertools.product(owners, _SCORING_HOOKS) if for_users_code else ():
-            if hasattr(owner, name) and is_users_method(owner, name) and not _is_own_callback(owner, name):
-                stack.callback(wrap_method(owner, name, validating))
-        yield
-
-
-def _is_own_callback(owner: object, name: str) -> bool:
-    return bool(getattr(owner, name).__module__.startswith("prunekit.callbacks."))
-
-
-def _run_in_full(trainer: pl.Trainer, sanity_check: Callable[[], None]) -> None:
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    steps, stage, is_resumed = trainer.num_sanity_val_steps, trainer.state.stage, loop.restarting
-    progress = loop.batch_progress.state_dict()
-    modes = {module: module.training for module in trainer.lightning_module.modules()}
-    # Lightning skips the check in a resumed run, only because it would lose the loop's progress.
-    trainer.num_sanity_val_steps, loop.restarting = float("inf"), False
-    loop.batch_progress.reset()
-    try:
-        sanity_check()
-    except Exception as error:
-        if isinstance(error, PrunekitError) or (steps and not is_resumed):
-            raise
-        # The user may have turned the check off because validation needs something that training makes.
-        warn(f"The model cannot be validated before it trains ({type(error).__name__}: {error}), so it is not scored.")
-        discard_logged_values(trainer)
-        trainer.state.stage = stage
-        for module, mode in modes.items():
-            module.training = mode
-    finally:
-        trainer.num_sanity_val_steps, loop.restarting = steps, is_resumed
-        loop.batch_progress.load_state_dict(progress)
+        progress = stack.enter_context(Progress(shows_progress(trainer)))
+        progress.stage("Validating", 1.0, sum(dry.trainer.num_val_batches))
+        stack.enter_context(tracker.following(dry))
+        stack.callback(wrap_method(dry.trainer.strategy, "validation_step", counted))
+        copies = list(map(detached, loaders))
+        with dry.running():
+            run_validation(dry.trainer, copies)
+    scores = evaluation.scores()
+    return None if any(ranks_of(trainer).gathered(bool(stale_calls))) else scores

@@ -86,3 +86,12 @@ def wrap_method(owner: object, name: str, around: Around, *, order: int = 0) -> 
                 attributes[name] = wrapped.shadowed
 
     return undo
+
+
+def unwrapped(owner: object) -> dict[str, Any]:
+    """An object's attributes, as they would be without `wrap_method`."""
+    return {
+        name: value.shadowed if isinstance(value, WrappedMethod) else value
+        for name, value in vars(owner).items()
+        if not (isinstance(value, WrappedMethod) and value.shadowed is None)
+    }

@@ -1,7 +1,12 @@
 """Copies of a model that can be run and cut without leaving a mark on it."""
 
 import copy
+import functools
+import logging
+import threading
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from prunekit.utils.closures import Rebinding
 from prunekit.utils.computed_weights import HALF, RUNS_IN_FLOAT32
 from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
-from prunekit.utils.hooks import Hook, WrappedMethod
+from prunekit.utils.hooks import Hook, unwrapped
 from prunekit.utils.torch_compat import (
     BOUND_TO_ORIGINAL,
     COMPILED_CHILD,
@@ -35,6 +40,7 @@ class SharedByCopies:
 
 
 _SHARED = (Dataset, DataLoader, torch.optim.Optimizer, SharedByCopies)
+_NOT_PLAIN_OBJECTS = (Enum, nn.Module, logging.Logger, threading.Thread, threading.Condition, threading.Event)
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -43,22 +49,32 @@ def scratch_copy(model: M, *, share_parameters: bool = False) -> M:
 
     Unlike `copy.deepcopy` it cannot fail on a lock, a file or a stored activation: what cannot be copied is shared.
     """
-    return _copy_model(model, {id(parameter): parameter for parameter in model.parameters() if share_parameters})
+    return copy_model(model, {id(parameter): parameter for parameter in model.parameters() if share_parameters})
 
 
-def _copy_model(model: M, memo: dict[int, Any]) -> M:
-    ordinary = [module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)]
+def copy_model(
+    model: M, memo: dict[int, Any], others: Sequence[object] = (), in_place_of: Callable[[Any], Any] | None = None
+) -> M:
+    """`scratch_copy`, by a `memo` that names the copies which exist already and gains the new ones.
+
+    Args:
+        others: Objects to copy along, such as callbacks. Their copies refer to the model's copy.
+        in_place_of: Gives what stands for a value that cannot be copied, or None to copy its parts.
+    """
+    copied = functools.partial(_copy, memo=memo, in_place_of=in_place_of)
+    ordinary: list[Any] = [*(module for module in model.modules() if not isinstance(module, _COPY_THEMSELVES)), *others]
     with torch.inference_mode(False):
-        for module in ordinary:
-            memo[id(module)] = object.__new__(_Uncompiled if is_compile_wrapper(module) else type(module))
-        attributes = [_attributes(module) for module in ordinary]
+        for owner in ordinary:
+            is_wrapper = isinstance(owner, nn.Module) and is_compile_wrapper(owner)
+            memo[id(owner)] = object.__new__(_Uncompiled if is_wrapper else type(owner))
+        attributes = [_attributes(owner) if isinstance(owner, nn.Module) else unwrapped(owner) for owner in ordinary]
         values = [value for own in attributes for value in own.values()]
         owned = [*model.modules(), *model.parameters(), *(value for value in values if isinstance(value, list | dict))]
         functions = Rebinding(set(map(id, owned)), memo)
         functions.prepare(values)
         for module, own in zip(ordinary, attributes, strict=True):
-            vars(memo[id(module)]).update({name: _copy(value, memo) for name, value in own.items()})
-        functions.finish(lambda value: _copy(value, memo))
+            vars(memo[id(module)]).update({name: copied(value) for name, value in own.items()})
+        functions.finish(copied)
         clone: M = copy.deepcopy(model, memo)
     for module in clone.modules():
         for hooks in forward_hooks(module):
@@ -81,41 +97,62 @@ class _Uncompiled(nn.Module):
 def _attributes(module: nn.Module) -> dict[str, Any]:
     if is_compile_wrapper(module):
         return bare_attributes(module)
-    attributes = {}
-    for name, value in vars(module).items():
-        if name in _COMPILED_METHODS and has_compiled_steps(module):
-            continue
-        if isinstance(value, WrappedMethod):
-            if value.shadowed is None:
-                continue
-            value = value.shadowed
-        attributes[name] = None if name in BOUND_TO_ORIGINAL and not isinstance(value, SharedByCopies) else value
-    return attributes
+    return {
+        name: None if name in BOUND_TO_ORIGINAL and not isinstance(value, SharedByCopies) else value
+        for name, value in unwrapped(module).items()
+        if not (name in _COMPILED_METHODS and has_compiled_steps(module))
+    }
 
 
-def _copy(value: Any, memo: dict[int, Any]) -> Any:
+def _copy(value: Any, memo: dict[int, Any], in_place_of: Callable[[Any], Any] | None) -> Any:
     if type(value) in _PLAIN:
         return value
+    if id(value) in memo:
+        return memo[id(value)]
     if type(value) in (OrderedDict, dict, set) and not value:  # every module has a dozen, and deepcopy is slow
         return memo.setdefault(id(value), type(value)())
     if isinstance(value, _SHARED):
         return value
     if isinstance(value, torch.Tensor) and not value.is_leaf:
         return value.detach().clone()
+    known = len(memo)
     try:
         return copy.deepcopy(value, memo)
     except Exception as error:
         raise_machine_failure(error)
         if isinstance(value, nn.Module | nn.Parameter):  # sharing one would let a scratch run change it
             raise
-        memo.pop(id(value), None)
-        if type(value) in (list, tuple):
-            return memo.setdefault(id(value), type(value)(_copy(item, memo) for item in value))
-        if isinstance(value, dict):
-            clone = memo[id(value)] = copy.copy(value)
-            clone.update({key: _copy(item, memo) for key, item in value.items()})
-            return clone
+    for key in list(memo)[known:]:  # copies that were left half made
+        del memo[key]
+    if type(value) in (list, tuple):
+        return memo.setdefault(id(value), type(value)(_copy(item, memo, in_place_of) for item in value))
+    if isinstance(value, dict):
+        clone = memo[id(value)] = copy.copy(value)
+        clone.update({key: _copy(item, memo, in_place_of) for key, item in value.items()})
+        return clone
+    if in_place_of is None:
         return value
+    if (stand_in := in_place_of(value)) is not None:
+        return stand_in
+    if (clone := blank(value)) is None:
+        return value
+    memo[id(value)] = clone
+    vars(clone).update({name: _copy(item, memo, in_place_of) for name, item in vars(value).items()})
+    return clone
+
+
+def blank(value: Any) -> Any:
+    """An object of the same class with no attributes yet. None unless its attributes are all there is to it."""
+    kind = type(value)
+    # The end of a copy with `__del__` would close the original's files.
+    if not hasattr(value, "__dict__") or hasattr(kind, "__del__") or isinstance(value, _NOT_PLAIN_OBJECTS):
+        return None
+    if any(vars(base).get("__slots__") for base in kind.__mro__):
+        return None
+    try:
+        return object.__new__(kind)
+    except TypeError:  # it has a native base
+        return None
 
 
 def working_copy(model: M) -> M:
@@ -134,7 +171,7 @@ def analysis_copy(model: M) -> M:
     Each parameter shares the original's memory until either is written to. Half precision is upcast op by op.
     """
     with torch.inference_mode(False):
-        clone = _copy_model(model, {id(old): new for old in model.parameters() if (new := _shared(old)) is not None})
+        clone = copy_model(model, {id(old): new for old in model.parameters() if (new := _shared(old)) is not None})
         if any(parameter.dtype in HALF for parameter in clone.parameters()):
             if any(isinstance(module, torch.jit.ScriptModule) for module in clone.modules()):
                 clone.float()  # its ops do not pass through Python

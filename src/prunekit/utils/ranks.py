@@ -1,7 +1,7 @@
 """Adding up statistics, and agreeing on results, across the processes of a distributed run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -27,8 +27,9 @@ class Ranks:
 
     def add_up(self, *tensors: Tensor) -> None:
         """In place."""
-        for tensor in tensors if self.size > 1 else ():
-            dist.all_reduce(tensor)
+        if self.size > 1:
+            for tensor in tensors:
+                dist.all_reduce(tensor)
 
     def summed(self, tensor: Tensor) -> Tensor:
         total = tensor.clone()
@@ -60,7 +61,7 @@ class Ranks:
                 raise error
             return cast(T, result)
         try:
-            with _alone() if self.size > 1 else nullcontext():
+            with alone():
                 value = work(*args, **kwargs)
         except Exception as failure:
             # Another library's error may not survive pickling, and then the others would only see a closed connection.
@@ -79,8 +80,11 @@ class Ranks:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def alone() -> Iterator[None]:
     """Hide the process group. The user's code then runs as in one process, or raises, and cannot wait for ever."""
+    if Ranks.everyone().size == 1:
+        yield
+        return
     world, dist.group.WORLD = dist.group.WORLD, None
     try:
         yield

@@ -143,6 +143,11 @@ def qualified_name(op: OpOverloadPacket) -> str:
     return op._qualified_op_name
 
 
+def forget_workers(loader: Any) -> None:
+    """Part a copy of a DataLoader from the original's persistent workers, which it would otherwise reset."""
+    vars(loader).update(_iterator=None, persistent_workers=False)  # past `__setattr__`, which refuses this
+
+
 # Devices and DDP.
 
 

@@ -48,7 +48,8 @@ def test_one_step_ends_pruned_and_the_step_runs_once():
 
 
 def test_samples_and_the_trainers_limit_bound_the_calibration():
-    assert_calibrated_on(IMAGES[:21], callback=lasso(samples=21))
+    given = [[images, torch.zeros(len(images)).long()] for images in IMAGES.split(8)]
+    assert_calibrated_on(IMAGES[:21], callback=lasso(samples=21), data=iter(given))
     assert_calibrated_on(IMAGES[:16], limit_train_batches=2)
 
 
@@ -141,9 +142,8 @@ def test_an_endless_stream_is_read_up_to_samples():
 
 
 @pytest.mark.parametrize("data", [lambda: iter(loader()), lambda: DataLoader(Drained(), batch_size=8)])
-def test_one_shot_data_needs_calibration_data(data):
-    with pytest.raises(UnsupportedError, match="calibration_data"):
-        fit(Classifier(), lasso(), data=data(), max_steps=1)
+def test_one_shot_data_serves_both_calibration_and_training(data):
+    assert assert_calibrated_on(IMAGES, data=data(), max_steps=-1, max_epochs=1).trainer.global_step == 4
     assert_calibrated_on(IMAGES, callback=lasso(calibration_data=iter(loader())), data=data())
 
 
@@ -178,8 +178,8 @@ def test_training_gets_the_batches_and_random_numbers_it_would_have(kind):
 def test_the_cut_follows_start_step_under_accumulation():
     callback = lasso(start_step=1)
     fit(Classifier(), callback, max_epochs=2, accumulate_grad_batches=3)
-    assert [step for step, _ in callback.history] == [2]
-    with pytest.raises(ConfigError, match="the cut needs 5"):
+    assert [step for step, _ in callback.history] == [1]
+    with pytest.raises(ConfigError, match="none would follow the cut"):
         fit(Classifier(), lasso(start_step=4), max_epochs=1)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from prunekit.pruning.auto import method
 from prunekit.pruning.calibration import Repair
-from prunekit.pruning.one_shot import OneShotPruner
+from prunekit.pruning.pruner import OneShotPruner
 from prunekit.utils.log import logger
 from prunekit.utils.options import check_whole, plain_number
 from prunekit.utils.progress import Progress

@@ -1,6 +1,7 @@
 """Pruning in stages, for as long as a validation metric stays near the dense model's."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -39,7 +40,7 @@ class StagedPruner(AutoPruner):
         dense_score: The metric before any cut.
         has_recovered: Whether the last validation since the last cut was within `max_drop`.
         best: The smallest model that was within `max_drop`, and the best of that size.
-        validations_left: How many the run still has; None if that is not known. What drives the pruner sets it.
+        validations_left: How many follow the next step; None if that is not known. What drives the pruner sets it.
     """
 
     def __init__(self, *, monitor: str, mode: str, max_drop: float, keep: float | None = None, **options: Any) -> None:
@@ -94,11 +95,7 @@ class StagedPruner(AutoPruner):
         if self.dense_score is None:
             if not math.isfinite(score):
                 raise ConfigError(f"The dense model's {self.monitor!r} is {score}. Monitor a metric that is finite.")
-            if self.share() < 1:
-                raise ConfigError(
-                    "This run resumes a model that was pruned without max_drop, so the dense model's score is not "
-                    "known. Start from the dense model, or use load_pruned to measure the drop from this one."
-                )
+            self._check_limit(score)
             self.dense_score = score
         # The allowance is for float32, in which 0.9 - 0.89 is over 0.01.
         self.has_recovered = self.drop(score) <= self.max_drop + 1e-6 * abs(self.dense_score)
@@ -109,6 +106,19 @@ class StagedPruner(AutoPruner):
             alive = torch.tensor(self.analysis.alive) if self.history else None
             self.best = ValidatedModel(step, self.share(), dict(metrics), alive, plan.to_dict(), weights)
 
+    def _check_limit(self, dense: float) -> None:
+        is_rate = self.mode == "min" and re.search(r"err|\b[wc]er\b", self.monitor.lower().replace("_", " "))
+        if (self.mode == "max" and 0 <= dense <= self.max_drop > 0) or (is_rate and dense <= 1 <= self.max_drop):
+            hint = (
+                f" For {self.max_drop:g} in a hundred, write {self.max_drop / 100:g}."
+                if dense <= 1 <= self.max_drop
+                else ""
+            )
+            raise ConfigError(
+                f"max_drop={self.max_drop:g} would allow any model, since the dense one's {self.monitor!r} is "
+                f"{dense:g}. It is in the metric's own units.{hint}"
+            )
+
     def after_restore(self, step: int) -> None:
         """Call it once the model is `best` again."""
         assert self.best is not None
@@ -116,7 +126,7 @@ class StagedPruner(AutoPruner):
             alive = self.best.alive
             self.analysis.alive = self.analysis.graph.all_alive() if alive is None else alive.numpy().copy()
             self.history.append((step, self.share()))
-            self._is_done = self.is_met()
+            self.driver.is_done = self.is_met()
         self.has_recovered = True
 
     def state_dict(self) -> dict[str, Any]:

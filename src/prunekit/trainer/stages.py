@@ -1,19 +1,17 @@
-"""Putting an earlier, wider model back into a Trainer at the end of its run."""
+"""Putting the best stage of a `max_drop` run back into the Trainer and its checkpoints, as the run ends."""
 
-import itertools
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
+from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.resizing import load_tensors
 from prunekit.pruning.auto.stages import ValidatedModel
 from prunekit.surgery.optimizers import replace_parameters
-from prunekit.trainer.compat import is_lightning
+from prunekit.trainer.compat import link_checkpoint
 from prunekit.trainer.distributed import outside_ddp
-from prunekit.trainer.other_callbacks import averaged_copies
-from prunekit.utils.files import join
+from prunekit.trainer.other_callbacks import averaged_copies, model_checkpoints, unused_path
 
 
 def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
@@ -22,7 +20,7 @@ def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
     before = dict(module.named_parameters())
     with outside_ddp(trainer):
         for model in (module, *averaged_copies(trainer)):
-            load_tensors(model, stage.weights, Plan.from_dict(stage.plan))
+            load_state(model, stage.weights, Plan.from_dict(stage.plan), source="An earlier stage")
     replaced: Any = {before[key]: new for key, new in module.named_parameters() if new is not before[key]}
     for optimizer in trainer.optimizers:
         for old in replaced:
@@ -33,9 +31,7 @@ def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
 
 def save_as_best(trainer: Any, stage: ValidatedModel) -> None:
     """Make today's module, which is that of `stage`, the best checkpoint of each ModelCheckpoint."""
-    for saver in trainer.checkpoint_callbacks:
-        if not is_lightning(saver, "ModelCheckpoint") or not saver.save_top_k:
-            continue
+    for saver in model_checkpoints(trainer):
         path, replaced = _final_path(trainer, saver), saver.best_model_path
         saver.best_model_path = path
         if saver.monitor in stage.metrics:
@@ -44,8 +40,9 @@ def save_as_best(trainer: Any, stage: ValidatedModel) -> None:
         trainer.save_checkpoint(path, weights_only=saver.save_weights_only)
         if trainer.should_stop:
             continue  # the run may be resumed from its own checkpoints, which must then stay as they are
-        if saver.last_model_path:
-            trainer.strategy.remove_checkpoint(saver.last_model_path)  # which may be a link
+        if saver.last_model_path and saver.save_last == "link":
+            link_checkpoint(trainer, saver, path, saver.last_model_path)
+        elif saver.last_model_path:
             trainer.save_checkpoint(saver.last_model_path, weights_only=saver.save_weights_only)
         if saver.save_top_k == 1 and replaced not in ("", path, trainer.ckpt_path):
             trainer.strategy.remove_checkpoint(replaced)
@@ -56,5 +53,4 @@ def _final_path(trainer: Any, saver: Any) -> str:
     has_fixed_name = saver.filename and "{" not in saver.filename and saver.save_top_k == 1
     if has_fixed_name and saver.best_model_path and not trainer.should_stop:
         return str(saver.best_model_path)
-    names = (f"within-max-drop{f'-v{version}' * bool(version)}{saver.FILE_EXTENSION}" for version in itertools.count())
-    return next(path for name in names if not saver.file_exists(path := join(saver.dirpath, name), trainer))
+    return unused_path(trainer, saver.dirpath, "within-max-drop", saver.FILE_EXTENSION)
