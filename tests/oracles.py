@@ -3,8 +3,9 @@
 import copy
 
 import torch
-from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 from torch import nn
+
+from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 
 __all__ = [
     "assert_equals_twin",

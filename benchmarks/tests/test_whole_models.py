@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import pytest
 import pytorch_lightning as pl
 import torch
-from oracles.twins import flat
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -11,6 +10,7 @@ import prunekit
 from benchmarks.speed import memory
 from benchmarks.zoo import models as zoo
 from benchmarks.zoo.check import fit
+from oracles.twins import flat
 from prunekit import AutoPruningCallback, DistillationCallback, GroupFisherPruningCallback, LassoPruningCallback
 
 pytestmark = pytest.mark.slow

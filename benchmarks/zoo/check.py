@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
-from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 import prunekit
 from benchmarks.zoo.models import DETECTORS, build, images, training_arguments
 from benchmarks.zoo.transformer_models import TRANSFORMERS
+from oracles.twins import attention_written_out, flat, kept_twin, torch_macs, zeroed_twin
 
 KEEP, TRANSFORMER_KEEP = 0.7, 0.25
 # By the word that the tables show. A model is compared with the next only if it differs from the one before.

@@ -134,7 +134,7 @@ def test_fewer_classes_in_one_of_several_heads_is_not_taken_for_pruning():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 3}, "Upgrade"), ({"format": "other"}, "not a prunekit plan"), ({"tensors": [1]}, "damaged")],
+    [({"version": 4}, "Upgrade"), ({"format": "other"}, "not a prunekit plan"), ({"tensors": [1]}, "damaged")],
 )
 def test_bad_plan_is_explained(change, message):
     Path("plan.json").write_text(json.dumps(json.loads((FIXTURES / "plan_v1.json").read_text()) | change))

@@ -18,7 +18,7 @@ def pruner(**options):
 def scores(**options):
     torch.manual_seed(0)
     fit(Classifier(Residual(norm=False), lr=0), callback := pruner(), StopAt(8), max_steps=30, devices=1, **options)
-    return callback.selection.scores.sums
+    return callback.pruner.selection.scores.sums
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])

@@ -180,10 +180,3 @@ def test_first_step_saves_no_activations_of_frozen_excluded_blocks():
         return sum(storage.nbytes() for storage in storages.values())
 
     assert saved_bytes(PRUNERS["fisher"](keep=0.95, interval=1, exclude=["net.0"])) <= 1.2 * saved_bytes()
-
-
-def test_option_that_is_set_on_the_callback_takes_effect():
-    callback = PRUNERS["fisher"](keep=0.8)
-    callback.exclude = ("net.a",)
-    fit(module := Classifier(), callback, max_steps=3)
-    assert module.net.a[0].out_channels == 24

@@ -40,7 +40,7 @@ def scores(module, steps=4, **options):
     callback = pruner(interval=50, end_step=50)
     with pytest.warns(prunekit.PrunekitWarning, match="before the budget"):
         fit(module, callback, StopAt(steps), max_steps=50, **options)
-    return callback.selection.scores.sums
+    return callback.pruner.selection.scores.sums
 
 
 def assert_plain_scores(actual, tolerance=1e-4):

@@ -47,7 +47,9 @@ def test_fit_equals_the_chosen_terms_written_by_hand(build):
 
 
 @pytest.mark.parametrize(
-    "make_pruner", [fisher, lambda: AutoPruningCallback(0.3, samples=8, round_to=1)], ids=["fisher", "auto"]
+    "make_pruner",
+    [fisher, lambda: AutoPruningCallback(0.3, samples=8, round_to=1, start_step=0)],
+    ids=["fisher", "auto"],
 )
 def test_order_and_resume_make_no_difference_beside_a_pruner(make_pruner):
     whole, unbroken = Plain(0, adamw), DistillationCallback()

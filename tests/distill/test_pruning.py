@@ -96,8 +96,10 @@ def test_fisher_scores_come_from_the_task_loss_and_the_update_from_the_total(acc
     alone, beside = fisher(), fisher()
     one_step(alone)
     assert_same(one_step(beside, terms()), one_step(terms()))
-    assert alone.selection.scores.sums.any()
-    torch.testing.assert_close(beside.selection.scores.sums, alone.selection.scores.sums, rtol=1e-4, atol=0)
+    assert alone.pruner.selection.scores.sums.any()
+    torch.testing.assert_close(
+        beside.pruner.selection.scores.sums, alone.pruner.selection.scores.sums, rtol=1e-4, atol=0
+    )
 
 
 @pytest.mark.parametrize("make_pruner", [fisher, lasso])

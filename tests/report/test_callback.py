@@ -224,7 +224,7 @@ def test_mistakes_are_named_by_the_first_step():
 
 
 def test_a_failed_write_does_not_lose_the_run():
-    Path("out/report.json").mkdir(parents=True)
+    Path("out/report.html").mkdir(parents=True)
     with pytest.warns(PrunekitWarning, match="could not be made"):
         assert fit(Classifier(), FLOPsReportCallback(dirpath="out"), max_steps=1).state.finished
 

@@ -113,7 +113,7 @@ def test_a_stage_that_is_put_back_is_the_one_described(order, step):
             report.on_restore(trainer, module, step)
 
     module, report = Classifier(), FLOPsReportCallback(dirpath="out")
-    fit(module, pruner(), *[GoesBack(), report][::order], val=loader(), max_epochs=2)
+    fit(module, GoesBack(), *[pruner(), report][::order], val=loader(), max_epochs=2)
     written = Report.from_dict(json.loads(Path("out/report.json").read_text()))
     assert_true_figures(written, module)
     assert written.kept() > 0.5

@@ -217,9 +217,9 @@ class AutoPruningCallback(PruningCallback):
             self._staged.validations_left = validations_after(trainer, trainer.global_step)
         return super()._is_due_ahead(trainer)
 
-    def _score_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def _score_cut(self, trainer: pl.Trainer) -> None:
         if not self._staged:  # a stage is judged once it has recovered
-            super()._score_cut(trainer, pl_module)
+            super()._score_cut(trainer)
 
     def _may_stop_early(self) -> bool:
         """EarlyStopping may end a stage that does not recover."""

@@ -1,8 +1,6 @@
 """What prunekit's callbacks share: both Lightning packages, refusals, and clean-up."""
 
 from contextlib import ExitStack
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
@@ -12,16 +10,9 @@ from prunekit.report.verdict import Verdict
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.compat import is_lightning
 from prunekit.trainer.validation import Scores
+from prunekit.utils.libraries import has_lightning_package
 
-
-def _has_lightning_package() -> bool:
-    """A project may have a lightning.py, or a folder lightning/, of its own."""
-    spec = find_spec("lightning")
-    folders = (spec and spec.submodule_search_locations) or ()
-    return any(Path(folder, "pytorch", "callbacks", "callback.py").is_file() for folder in folders)
-
-
-if TYPE_CHECKING or not _has_lightning_package():
+if TYPE_CHECKING or not has_lightning_package():
     _LightningCallback = pl.Callback
 else:
     import lightning.pytorch
@@ -48,7 +39,7 @@ class PrunekitCallback(_LightningCallback):
         """Called on every rank as a pruner is about to shrink the module."""
 
     def on_scored(self, trainer: pl.Trainer, pl_module: pl.LightningModule, scores: Scores) -> None:
-        """Called on every rank when a pruner has had today's model validated, outside the fit's own validations."""
+        """Called on every rank with the scores of a pruner's first model, and of its last."""
 
     def on_verdict(self, trainer: pl.Trainer, pl_module: pl.LightningModule, verdict: Verdict | None) -> None:
         """Called on every rank once a pruner's run has its final model. There is no verdict if no step was traced."""

@@ -87,5 +87,7 @@ class GroupFisherPruningCallback(PruningCallback):
     def _after_cut(self, trainer: pl.Trainer, share_before: float) -> None:
         for share in self.snapshots:
             if self.pruner.share() <= share + 1e-12 < share_before:
-                trainer.save_checkpoint(unused_path(trainer, checkpoint_folder(trainer), f"pruned-{share * 100:g}"))
+                trainer.save_checkpoint(
+                    unused_path(trainer, checkpoint_folder(trainer), f"pruned-{share * 100:g}.ckpt")
+                )
         trainer.should_stop |= self.done and self.stop_at_target

@@ -22,6 +22,7 @@ from prunekit.trainer.calibration import Calibrator
 from prunekit.trainer.distributed import outside_ddp
 from prunekit.trainer.gradients import GradientFeed
 from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.module_pairs import held_by_user, renewing_references
 from prunekit.trainer.other_callbacks import (
     averaged_copies,
     callbacks_of,
@@ -29,6 +30,7 @@ from prunekit.trainer.other_callbacks import (
     early_stopping_waits,
     forget_best_scores,
     leave_earlier_checkpoints,
+    sparsity_waits,
     start_averages,
     unused_path,
 )
@@ -125,6 +127,7 @@ class PruningCallback(RestorePrunedCallback):
         if not self.done and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
             raise UnsupportedError("LBFGS keeps a flat history that cannot be cut. Prune with SGD, Adam or AdamW.")
         self._cleanup.enter_context(early_stopping_waits(trainer, until=self._may_stop_early))
+        self._cleanup.enter_context(sparsity_waits(trainer, until=lambda: self.done))
         self._tracker = ModelTracker(
             trainer, self.pruner, self.example_input, self._tracked, self._refitted, self._is_resumed
         )
@@ -163,7 +166,7 @@ class PruningCallback(RestorePrunedCallback):
             self._before_first_cut(trainer, pl_module)
         if self._is_due_ahead(trainer):
             self._event(trainer, pl_module)
-        self._score_cut(trainer, pl_module)
+        self._score_cut(trainer)
 
     def _is_due_ahead(self, trainer: pl.Trainer) -> bool:
         is_ready = self._cuts_ahead and self.analysis is not None and self._scoreboard.has_dense
@@ -188,9 +191,9 @@ class PruningCallback(RestorePrunedCallback):
     def _on_dense_scores(self, trainer: pl.Trainer, scores: Scores | None) -> None:
         self._share_scores(trainer, scores)
 
-    def _score_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def _score_cut(self, trainer: pl.Trainer) -> None:
         if self._tracker and self.done and self.history and not self._scoreboard.has_cut:
-            self._share_scores(trainer, self._scoreboard.score_cut(trainer, self._tracker))
+            self._scoreboard.score_cut(trainer, self._tracker)
 
     def _share_scores(self, trainer: pl.Trainer, scores: Scores | None) -> None:
         if scores:
@@ -230,7 +233,7 @@ class PruningCallback(RestorePrunedCallback):
     def _on_validated(self, trainer: pl.Trainer, scores: Scores) -> None:
         """Called after each of the fit's own validations, ahead of its checkpoint."""
         if self.history and self.history[-1][0] == trainer.global_step:
-            self._score_cut(trainer, trainer.lightning_module)
+            self._score_cut(trainer)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._this_batch.close()
@@ -292,9 +295,10 @@ class PruningCallback(RestorePrunedCallback):
         if not self.history:
             self._scoreboard.before_first_cut()
         self._tracker.copies.before_cut()
+        optimizers = dict.fromkeys([*trainer.optimizers, *held_by_user(trainer, torch.optim.Optimizer)])
         with uninterrupted():
-            with outside_ddp(trainer):
-                cut = self.pruner.driver.apply(event, trainer.global_step, trainer.optimizers, averaged_copies(trainer))
+            with outside_ddp(trainer), renewing_references(trainer):
+                cut = self.pruner.driver.apply(event, trainer.global_step, optimizers, averaged_copies(trainer))
                 assert cut is not None
                 self._is_due = False
                 self._refitted.update(event.values)
@@ -354,7 +358,7 @@ class PruningCallback(RestorePrunedCallback):
         super().on_exception(trainer, pl_module, exception)
         # With several ranks, saving would wait for the others, which have not stopped.
         if isinstance(exception, WiringError) and trainer.checkpoint_callback and trainer.world_size == 1:
-            path = unused_path(trainer, checkpoint_folder(trainer), "before-new-wiring")
+            path = unused_path(trainer, checkpoint_folder(trainer), "before-new-wiring.ckpt")
             trainer.save_checkpoint(path)
             exception.args = (f"{exception} The last good state is in {path}.",)
 

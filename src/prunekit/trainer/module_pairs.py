@@ -1,8 +1,10 @@
-"""Finding the modules that are copies of each other."""
+"""Finding what the user's code holds of the network: copies of its modules, and references to its parameters."""
 
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from prunekit.trainer.compat import is_lightning
 from prunekit.utils.names import without_compile_wrapper
 
 OWN_PACKAGES = ("prunekit.", "lightning.", "lightning_fabric.", "lightning_utilities.", "pytorch_lightning.")
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @dataclass(eq=False)
@@ -78,24 +81,56 @@ def find_pairs(model: nn.Module, outside: Iterable[nn.Module]) -> list[Pair]:
 
 def held_by_user(trainer: Any, kind: Any) -> list[Any]:
     """The values of this kind among the attributes of the module, of the user's callbacks, and of their helpers."""
+    values = [value for owner in _users_objects(trainer) for value in _attributes(owner).values()]
+    values += [inner for value in values if isinstance(value, list) for inner in value[:8]]
+    return list({id(value): value for value in values if isinstance(value, kind)}.values())
 
-    def attributes(owner: Any) -> list[Any]:
-        built_in = vars(nn.Module()) if isinstance(owner, nn.Module) else {}
-        values = [value for name, value in getattr(owner, "__dict__", {}).items() if name not in built_in]
-        return [value for value in values if not is_ours(value)]
 
-    def is_ours(value: Any) -> bool:
-        return type(value).__module__.startswith(OWN_PACKAGES)
-
+def _users_objects(trainer: Any) -> list[Any]:
     # A subclass of Lightning's averaging, or of one of prunekit's callbacks, has its copies looked after.
     averaging = "WeightAveraging", "StochasticWeightAveraging"
     callbacks = [
-        c for c in trainer.callbacks if not is_ours(c) and not is_lightning(c, *averaging) and not hasattr(c, "on_cut")
+        callback
+        for callback in trainer.callbacks
+        if not (_is_ours(callback) or is_lightning(callback, *averaging) or hasattr(callback, "on_cut"))
     ]
-    module = trainer.lightning_module
-    values = [value for owner in (module, *module.children(), *callbacks) for value in attributes(owner)]
-    values += [inner for value in values for inner in (value[:8] if isinstance(value, list) else attributes(value))]
-    return list({id(value): value for value in values if isinstance(value, kind)}.values())
+    owners = [trainer.lightning_module, *trainer.lightning_module.children(), *callbacks]
+    return owners + [value for owner in owners for value in _attributes(owner).values()]
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    own = getattr(owner, "__dict__", {})
+    built_in = _MODULE_ATTRIBUTES if isinstance(owner, nn.Module) else ()
+    return {name: value for name, value in own.items() if name not in built_in and not _is_ours(value)}
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith(OWN_PACKAGES)
+
+
+@contextmanager
+def renewing_references(trainer: Any) -> Iterator[None]:
+    """The block replaces parameters. A list of them that the user keeps, to clip or to penalise, then has the new."""
+    before = named_tensors(trainer.lightning_module)
+    yield
+    after = named_tensors(trainer.lightning_module)
+    new = {id(slot.tensor): after[key].tensor for key, slot in before.items() if key in after}
+
+    def renewed(value: Any, depth: int = 3) -> Any:
+        if depth and type(value) is tuple and len(value) <= len(new):
+            items = tuple(renewed(item, depth - 1) for item in value)
+            return value if all(map(operator.is_, items, value)) else items
+        if depth and isinstance(value, list | dict) and len(value) <= len(new):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (renewal := renewed(item, depth - 1)) is not item:
+                    value[key] = renewal
+        return new.get(id(value), value)
+
+    for owner in _users_objects(trainer):
+        if not isinstance(owner, torch.optim.Optimizer):  # whose state the cut has sliced too
+            for name, value in _attributes(owner).items():
+                if (renewal := renewed(value)) is not value:
+                    vars(owner)[name] = renewal
 
 
 def _first(module: nn.Module) -> Tensor | None:

@@ -1,6 +1,6 @@
 """Keeping the Trainer's other parts right while the model shrinks."""
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.compat import around_early_stopping, average_of, is_lightning, offer_checkpoint
-from prunekit.utils.files import is_file, join
+from prunekit.utils.files import free_path, join
+from prunekit.utils.hooks import wrap_method
 
 T = TypeVar("T")
 
@@ -80,14 +81,33 @@ def early_stopping_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iter
         yield
 
 
+@contextmanager
+def sparsity_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iterator[None]:
+    """ModelPruning renames the weights that it masks, and rewinds them to a copy. It starts once the cuts are over."""
+    started = set()
+
+    def prune_if_ready(sparsifier: Any, hook: Callable[..., None], trainer: pl.Trainer, module: Any) -> None:
+        if not until() or trainer.sanity_checking:
+            return
+        if sparsifier not in started:
+            started.add(sparsifier)
+            sparsifier.setup(trainer, module, "fit")  # takes the copy again, at today's widths
+        hook(trainer, module)
+
+    with ExitStack() as stack:
+        for sparsifier in _callbacks(trainer, "ModelPruning"):
+            for name in ("on_train_epoch_end", "on_validation_epoch_end"):
+                stack.callback(wrap_method(sparsifier, name, functools.partial(prune_if_ready, sparsifier)))
+        yield
+
+
 def checkpoint_folder(trainer: pl.Trainer) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
 
 
-def unused_path(trainer: pl.Trainer, folder: str, stem: str, suffix: str = ".ckpt") -> str:
-    """A name that replaces no file, numbered as ModelCheckpoint numbers its own. Call it on every rank."""
-    names = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in itertools.count())
-    return trainer.strategy.broadcast(next(path for name in names if not is_file(path := join(folder, name))))
+def unused_path(trainer: pl.Trainer, folder: str, name: str) -> str:
+    """A path that replaces no file. Call it on every rank."""
+    return trainer.strategy.broadcast(str(free_path(join(folder, name))))
 
 
 def model_checkpoints(trainer: pl.Trainer) -> list[Any]:

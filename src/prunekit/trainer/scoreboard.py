@@ -93,7 +93,7 @@ class Scoreboard:
         analysis.count_earlier_cuts(self.pruner.model)
         self._first_share = given / (analysis.costs["flops"](analysis.full_counts()) or 1)
 
-    def score_cut(self, trainer: pl.Trainer, tracker: ModelTracker) -> Scores | None:
+    def score_cut(self, trainer: pl.Trainer, tracker: ModelTracker) -> None:
         """Fine-tuning may do harm, so the model as it was cut competes for the best checkpoint."""
         self.has_cut = True
         self.update()
@@ -102,7 +102,6 @@ class Scoreboard:
         self._note("after_cut", scores)
         if scores and not was_validated:
             compete_for_best(trainer, scores.metrics)
-        return scores
 
     def update(self) -> None:
         """Bring the verdict's costs up to date."""

@@ -11,6 +11,7 @@ from prunekit.pruning.auto.stages import ValidatedModel
 from prunekit.surgery.optimizers import replace_parameters
 from prunekit.trainer.compat import link_checkpoint
 from prunekit.trainer.distributed import outside_ddp
+from prunekit.trainer.module_pairs import renewing_references
 from prunekit.trainer.other_callbacks import averaged_copies, model_checkpoints, unused_path
 
 
@@ -18,7 +19,7 @@ def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
     """The optimizers get the new parameters, and start them without momentum. Call it on every rank."""
     module = trainer.lightning_module
     before = dict(module.named_parameters())
-    with outside_ddp(trainer):
+    with outside_ddp(trainer), renewing_references(trainer):
         for model in (module, *averaged_copies(trainer)):
             load_state(model, stage.weights, Plan.from_dict(stage.plan), source="An earlier stage")
     replaced: Any = {before[key]: new for key, new in module.named_parameters() if new is not before[key]}
@@ -53,4 +54,4 @@ def _final_path(trainer: Any, saver: Any) -> str:
     has_fixed_name = saver.filename and "{" not in saver.filename and saver.save_top_k == 1
     if has_fixed_name and saver.best_model_path and not trainer.should_stop:
         return str(saver.best_model_path)
-    return unused_path(trainer, saver.dirpath, "within-max-drop", saver.FILE_EXTENSION)
+    return unused_path(trainer, saver.dirpath, f"within-max-drop{saver.FILE_EXTENSION}")

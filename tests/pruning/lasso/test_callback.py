@@ -49,7 +49,7 @@ def test_one_step_ends_pruned_and_the_step_runs_once():
 
 def test_samples_and_the_trainers_limit_bound_the_calibration():
     given = [[images, torch.zeros(len(images)).long()] for images in IMAGES.split(8)]
-    assert_calibrated_on(IMAGES[:21], callback=lasso(samples=21), data=iter(given))
+    assert_calibrated_on(IMAGES[:24], callback=lasso(samples=24), data=iter(given))
     assert_calibrated_on(IMAGES[:16], limit_train_batches=2)
 
 
