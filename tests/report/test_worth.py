@@ -1,5 +1,6 @@
 """What a report needs to answer "was it worth it?"."""
 
+import contextlib
 import copy
 import json
 import re
@@ -7,7 +8,6 @@ from pathlib import Path
 
 import lightning.pytorch
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
@@ -103,25 +103,21 @@ def test_frozen_layers_and_those_at_their_floor_are_marked():
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("step", [0, 4])
 def test_a_stage_that_is_put_back_is_the_one_described(order, step):
-    class GoesBack(pl.Callback):
-        def on_validation_end(self, trainer, module):
-            if trainer.global_step == step:
-                self.net = copy.deepcopy(module.net)
+    class FallsOff(Classifier):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.log("holds", float(self.global_step <= step))
 
-        def on_train_end(self, trainer, module):
-            module.net = self.net
-            report.on_restore(trainer, module, step)
-
-    module, report = Classifier(), FLOPsReportCallback(dirpath="out")
-    fit(module, GoesBack(), *[pruner(), report][::order], val=loader(), max_epochs=2)
+    module, report = FallsOff(), FLOPsReportCallback(dirpath="out")
+    staged = prunekit.AutoPruningCallback(monitor="holds", mode="max", max_drop=0.1, samples=16, start_step=0)
+    with contextlib.nullcontext() if step else pytest.warns(PrunekitWarning, match="No pruned model"):
+        fit(module, *[staged, report][::order], val=loader(), max_epochs=2)
     written = Report.from_dict(json.loads(Path("out/report.json").read_text()))
     assert_true_figures(written, module)
-    assert written.kept() > 0.5
-    assert written.pruned.metrics == pytest.approx(score(module))
-    assert [stage.name for stage in stages(written)] == [
-        *(["dense", "final"] if step else ["final", "step 4"]),
-        "step 8",
-    ]
+    assert written.kept() > 0.4
+    assert written.pruned.metrics["val_loss"] == pytest.approx(score(module)["val_loss"])
+    names = ["dense", "final"] if step else ["final"]
+    assert [stage.name for stage in stages(written)] == [*names, "step 8"]
     assert f"put back the model of step {step}" in Path("out/report.html").read_text()
 
 

@@ -107,7 +107,7 @@ def checkpoint_folder(trainer: pl.Trainer) -> str:
 
 def unused_path(trainer: pl.Trainer, folder: str, name: str) -> str:
     """A path that replaces no file. Call it on every rank."""
-    return trainer.strategy.broadcast(str(free_path(join(folder, name))))
+    return trainer.strategy.broadcast(free_path(join(folder, name)))
 
 
 def model_checkpoints(trainer: pl.Trainer) -> list[Any]:

@@ -50,7 +50,7 @@ _CHANGERS = {
 # What these write is their own business: caches of kernels and downloads, and the pipes of loader workers.
 _EXEMPT = (
     *("importlib", "multiprocessing", "tempfile", "huggingface_hub", "cupy", "numba", "triton"),
-    *("torch._dynamo", "torch._inductor", "torch.hub", "torch.utils.cpp_extension", "torch.utils.data"),
+    *("torch._", "torch.hub", "torch.utils.cpp_extension", "torch.utils.data"),
 )
 
 

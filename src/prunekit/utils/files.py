@@ -154,11 +154,11 @@ def write_text(path: PathLike, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def free_path(path: PathLike, may_replace: Callable[[bytes], bool]) -> str:
+def free_path(path: PathLike, may_replace: Callable[[bytes], bool] | None = None) -> str:
     """For a file that the user did not name: `path`, or `name-v1.json` and so on where another file is in the way."""
     stem, suffix = os.path.splitext(candidate := os.fspath(path))
     version = 0
-    while is_folder(candidate) or (is_file(candidate) and not may_replace(read_bytes(candidate))):
+    while is_folder(candidate) or (is_file(candidate) and not (may_replace and may_replace(read_bytes(candidate)))):
         version += 1
         candidate = f"{stem}-v{version}{suffix}"
     return candidate
