@@ -73,13 +73,6 @@ class Program:
     def of(cls, example_input: Any) -> "Program":
         return cls((Step.calling("", example_input),))
 
-    @classmethod
-    def of_batch(cls, batch: Any, like: "Program | None") -> "Program":
-        """As `of`. Where `like` takes one tensor, a loader's `[inputs]`, as from a TensorDataset, is that tensor."""
-        first = like.steps[0] if like else None
-        takes_one = first and not first.kwargs and len(first.args) == 1 and isinstance(first.args[0], Tensor)
-        return cls.of(batch[0] if takes_one and isinstance(batch, list) and len(batch) == 1 else batch)
-
     def run(self, model: nn.Module) -> Any:
         """Run on copies of the stored inputs, on the model's device and in its dtype. Returns the last result.
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import prunekit
 from prunekit.losses import KLDivergence
-from prunekit.pruning.reconstruction import Repair
+from prunekit.pruning.calibration import Repair
 from tests.modules import Classifier, Residual, dataset, fit, loader
 from tests.oracles import torch_macs
 

@@ -33,7 +33,7 @@ class Spy(OneShotPruner):
 
     def choose(self, step):
         with self.calibrate(samples=self.samples) as calibration:
-            self.arguments = [batch.program.steps[0].args for batch in calibration]
+            self.arguments = [batch.program().steps[0].args for batch in calibration.whole()]
         return self.analysis.groups[0].first + np.arange(8)
 
     @property

@@ -10,8 +10,7 @@ from torch.optim import Optimizer
 
 from prunekit.analysis import Analysis
 from prunekit.errors import warn
-from prunekit.pruning.calibration import Calibration
-from prunekit.pruning.reconstruction import Repair
+from prunekit.pruning.calibration import Calibration, Repair
 from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
 from prunekit.utils.names import listing

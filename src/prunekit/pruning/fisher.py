@@ -16,10 +16,10 @@ from prunekit.errors import ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
 from prunekit.pruning.allocation import lowest_few, lowest_until
 from prunekit.pruning.budget import Budget
+from prunekit.pruning.calibration import Repair
 from prunekit.pruning.importance.fisher import FisherScores
 from prunekit.pruning.importance.gradient_taps import GradientTaps, gradient_taps, likely_layer_owners
 from prunekit.pruning.pruner import Pruner
-from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.repair import repair
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.schedule import Schedule

@@ -20,10 +20,9 @@ from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
 from prunekit.graph.groups import Units
 from prunekit.program import Program
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.calibration import Calibration
+from prunekit.pruning.calibration import Calibration, Repair
 from prunekit.pruning.driver import Driver, Run
 from prunekit.pruning.latency import as_resource
-from prunekit.pruning.reconstruction import Repair
 from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.surgery.cut import Cut

@@ -89,8 +89,9 @@ def validate_dry(trainer: pl.Trainer, tracker: ModelTracker, *, keeps_weights: b
         return step(batch, *args)
 
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(shows_progress(trainer)))
-        progress.stage("Validating", 1.0, sum(dry.trainer.num_val_batches))
+        progress = stack.enter_context(
+            Progress(shows_progress(trainer), "Validating", sum(dry.trainer.num_val_batches))
+        )
         stack.enter_context(tracker.following(dry))
         stack.callback(wrap_method(dry.trainer.strategy, "validation_step", counted))
         copies = list(map(detached, loaders))
