@@ -72,7 +72,7 @@ class DryRun:
         for callback in trainer.callbacks:
             skipped = [name for name in _ALL_HOOKS if callback not in acting or name not in hooks]
             vars(copies[id(callback)]).update(dict.fromkeys(skipped, Inert()))
-        vars(self.trainer).update(save_checkpoint=Inert())
+        self.trainer.save_checkpoint = Inert()
         vars(self.module).update(manual_backward=Inert(), on_validation_end=Inert(), print=Inert())
         self.sandbox = Sandbox(owners)
 
