@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from prunekit.pruning.pruner import Pruner as Pruner
     from prunekit.pruning.resources import Resource as Resource
     from prunekit.pruning.sweep import sweep as sweep
-    from prunekit.utils.gpus import least_busy_gpus as least_busy_gpus
+    from prunekit.utils.devices import least_busy_gpus as least_busy_gpus
 
 __version__ = "0.2.0"
 
@@ -59,7 +59,7 @@ _HOMES = {
     "Term": "distill",
     "count": "cost",
     "export": "exporting",
-    "least_busy_gpus": "utils.gpus",
+    "least_busy_gpus": "utils.devices",
     "load_pruned": "checkpoint",
     "prune": "pruning.magnitude",
     "sweep": "pruning.sweep",

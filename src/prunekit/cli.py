@@ -14,7 +14,7 @@ from typing import Any
 from prunekit import __version__
 from prunekit.commands import COMMANDS, run
 from prunekit.errors import ConfigError, PrunekitError, PrunekitWarning, is_misconfiguration, nearest
-from prunekit.utils.terminal import escape_lines, show
+from prunekit.utils.log import escape_lines, show
 
 _EXTRAS = {"timm": "timm", "onnx": "onnx", "onnxruntime": "onnx", "onnxscript": "onnx"}
 _BROKEN_PIPE = 141  # what a shell reports for SIGPIPE

@@ -14,12 +14,12 @@ from prunekit.errors import ConfigError, warn
 from prunekit.pruning.auto.pruner import AutoPruner
 from prunekit.pruning.auto.stages import StagedPruner
 from prunekit.pruning.resources import Resource
-from prunekit.trainer import untrained
 from prunekit.trainer.distributed import on_rank_zero
+from prunekit.trainer.measuring import untrained
+from prunekit.trainer.measuring.validation import Scores
 from prunekit.trainer.other_callbacks import callbacks_of
 from prunekit.trainer.run import validations_after
 from prunekit.trainer.stages import restore_stage, save_as_best
-from prunekit.trainer.validation import Scores
 from prunekit.utils.interrupts import uninterrupted
 from prunekit.utils.log import logger
 from prunekit.utils.names import listing

@@ -9,7 +9,7 @@ from prunekit.errors import UnsupportedError
 from prunekit.report.verdict import Verdict
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.compat import is_lightning
-from prunekit.trainer.validation import Scores
+from prunekit.trainer.measuring.validation import Scores
 from prunekit.utils.libraries import has_lightning_package
 
 if TYPE_CHECKING or not has_lightning_package():

@@ -20,9 +20,9 @@ from prunekit.distill.alignment import term_modules
 from prunekit.distill.terms import check_terms
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
-from prunekit.trainer.distillation_run import DistillationRun
+from prunekit.trainer.distillation import DistillationRun
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import TeacherStep
+from prunekit.trainer.dry_run import TeacherStep
 from prunekit.trainer.other_callbacks import callbacks_of
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import scratch_copy

@@ -18,11 +18,12 @@ from prunekit.errors import ConfigError, UnsupportedError, WiringError, warn
 from prunekit.pruning.driver import Run
 from prunekit.pruning.pruner import OneShotPruner, Pruner
 from prunekit.report.verdict import Verdict
-from prunekit.trainer.calibration import Calibrator
+from prunekit.trainer.copies.pairs import held_by_user, renewing_references
 from prunekit.trainer.distributed import outside_ddp
 from prunekit.trainer.gradients import GradientFeed
-from prunekit.trainer.model_tracking import ModelTracker
-from prunekit.trainer.module_pairs import held_by_user, renewing_references
+from prunekit.trainer.measuring.calibration import Calibrator
+from prunekit.trainer.measuring.scoreboard import Scoreboard
+from prunekit.trainer.measuring.validation import Scores
 from prunekit.trainer.other_callbacks import (
     averaged_copies,
     callbacks_of,
@@ -35,9 +36,8 @@ from prunekit.trainer.other_callbacks import (
     unused_path,
 )
 from prunekit.trainer.run import before_each_batch, run_of
-from prunekit.trainer.scoreboard import Scoreboard
-from prunekit.trainer.step_tracing import StepTracer
-from prunekit.trainer.validation import Scores
+from prunekit.trainer.tracking.steps import StepTracer
+from prunekit.trainer.tracking.tracker import ModelTracker
 from prunekit.utils.interrupts import run_all, uninterrupted
 from prunekit.utils.log import logger
 

@@ -16,13 +16,13 @@ from prunekit.report.groups import frozen_among, layer_limits
 from prunekit.report.history import History, scalar_metrics
 from prunekit.report.verdict import Verdict
 from prunekit.surgery.cut import Cut
-from prunekit.trainer.cost_meter import CostMeter
 from prunekit.trainer.distributed import on_rank_zero
+from prunekit.trainer.measuring.cost_meter import CostMeter
+from prunekit.trainer.measuring.validation import Evaluation, Scores
 from prunekit.trainer.other_callbacks import callbacks_of, monitored
-from prunekit.trainer.step_tracing import MOST_TRACED_STEPS
-from prunekit.trainer.validation import Evaluation, Scores
+from prunekit.trainer.tracking.steps import MOST_TRACED_STEPS
 from prunekit.utils.files import check_writable, join
-from prunekit.utils.terminal import show
+from prunekit.utils.log import show
 
 _STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step"}
 

@@ -14,10 +14,10 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import resize_to_match, resizing_on_load
 from prunekit.errors import CheckpointError
 from prunekit.surgery.tensors import named_tensors
-from prunekit.trainer.module_pairs import held_by_user
+from prunekit.trainer.copies.pairs import held_by_user
+from prunekit.trainer.copies.shadows import Shadows
+from prunekit.trainer.distributed import return_pruned_model_to_parent
 from prunekit.trainer.other_callbacks import averaged_copies
-from prunekit.trainer.shadow_tensors import Shadows
-from prunekit.trainer.spawn import return_pruned_model_to_parent
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, is_file
 from prunekit.utils.hooks import wrap_method

@@ -21,9 +21,9 @@ from prunekit.utils.files import file_name, file_size
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.isolation import forked_rng
+from prunekit.utils.log import show
 from prunekit.utils.nested import map_nested
 from prunekit.utils.options import check_whole
-from prunekit.utils.terminal import show
 
 _CALIBRATION_SAMPLES = 128
 

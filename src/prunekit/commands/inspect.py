@@ -31,8 +31,8 @@ from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned
 from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
+from prunekit.utils.log import show
 from prunekit.utils.names import without_compile_wrapper
-from prunekit.utils.terminal import show
 
 _RECIPES = (".yaml", ".yml")
 _CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")

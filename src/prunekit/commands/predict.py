@@ -18,7 +18,7 @@ from prunekit.data.images import load_image
 from prunekit.errors import ConfigError, warn
 from prunekit.tasks import ClassificationTask
 from prunekit.utils.files import atomic_path, is_folder, join, local_path, write_text
-from prunekit.utils.terminal import show
+from prunekit.utils.log import show
 
 Row = dict[str, Any]
 _COLOURS = ("#d62728", "#1f77b4", "#2a8c2a", "#9467bd", "#c75b00", "#8c564b", "#c2188b", "#0b8793")

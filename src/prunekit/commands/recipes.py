@@ -7,7 +7,7 @@ from pathlib import Path
 from prunekit.commands import Parser
 from prunekit.errors import ConfigError, nearest
 from prunekit.utils.files import file_name, is_file, is_folder, join, read_bytes, write_text
-from prunekit.utils.terminal import show
+from prunekit.utils.log import show
 
 
 def main(argv: Sequence[str]) -> None:

@@ -34,8 +34,8 @@ from prunekit.tasks.base import ReadyTask
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import file_name, is_folder
 from prunekit.utils.forwards import has_forward
+from prunekit.utils.log import show
 from prunekit.utils.model_copies import scratch_copy, working_copy
-from prunekit.utils.terminal import show
 
 
 def main(argv: Sequence[str]) -> None:

@@ -27,12 +27,11 @@ from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import choose_prunable_groups
 from prunekit.surgery.cut import Cut
 from prunekit.utils.batches import spread
-from prunekit.utils.ddp import rebuilding_ddp
 from prunekit.utils.interrupts import uninterrupted
 from prunekit.utils.isolation import forked_rng
 from prunekit.utils.nested import addressed, items_of
 from prunekit.utils.options import as_patterns, check_whole, plain_number
-from prunekit.utils.ranks import Ranks
+from prunekit.utils.ranks import Ranks, rebuilding_ddp
 
 P = TypeVar("P", bound="Pruner")
 

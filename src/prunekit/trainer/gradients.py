@@ -11,8 +11,7 @@ from torch import Tensor
 
 from prunekit.errors import UnsupportedError
 from prunekit.pruning.pruner import Pruner
-from prunekit.trainer.run import grad_scaler
-from prunekit.trainer.wrapper_order import LOSS_ORDER
+from prunekit.trainer.run import LOSS_ORDER, grad_scaler
 from prunekit.utils.forwards import autograd_nodes
 from prunekit.utils.hooks import wrap_method
 

@@ -1,4 +1,4 @@
-"""Describing a Trainer's run to a pruner."""
+"""A Trainer's run: what a pruner needs to know of it, and where prunekit wraps it."""
 
 import bisect
 import math
@@ -10,6 +10,16 @@ import pytorch_lightning as pl
 from prunekit.pruning.driver import Run
 from prunekit.trainer.distributed import ranks_of
 from prunekit.utils.hooks import wrap_method
+
+# How the wrappers of a LightningModule's methods nest (see `wrap_method`): the highest is outermost.
+# Around a step. The tracer and the wiring check see the user's step and no added loss.
+WIRING_ORDER = -1
+TRACE_ORDER = 0
+LOSS_ORDER = 10
+
+# Around `manual_backward`, where the loss travels inwards. Both end their pass before any loss is added.
+TRACE_BACKWARD_ORDER = LOSS_ORDER + 1
+WIRING_BACKWARD_ORDER = LOSS_ORDER + 2
 
 
 def run_of(trainer: pl.Trainer) -> Run:

@@ -10,8 +10,8 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.pruning.auto.stages import ValidatedModel
 from prunekit.surgery.optimizers import replace_parameters
 from prunekit.trainer.compat import link_checkpoint
+from prunekit.trainer.copies.pairs import renewing_references
 from prunekit.trainer.distributed import outside_ddp
-from prunekit.trainer.module_pairs import renewing_references
 from prunekit.trainer.other_callbacks import averaged_copies, model_checkpoints, unused_path
 
 

@@ -1,13 +1,14 @@
-"""Contexts for extra runs of a model, which leave the generators, the compiler and the precision as they were."""
+"""Contexts for extra runs of a model, which leave generators, buffers, the compiler and the precision as they were."""
 
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from prunekit.utils.devices import accelerator_in_use
 from prunekit.utils.torch_compat import is_compiler_loaded
@@ -84,3 +85,15 @@ def eager() -> Iterator[None]:
         return
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+def buffer_snapshot(model: nn.Module) -> Callable[[], None]:
+    """Copy the model's buffers, and return the function that puts those values back."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+
+    def restore() -> None:
+        with torch.inference_mode():  # which also allows for copies that were made during validation
+            for buffer, before in saved:
+                buffer.resize_as_(before).copy_(before)
+
+    return restore

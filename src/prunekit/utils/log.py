@@ -1,9 +1,12 @@
-"""prunekit's messages. `logging.getLogger("prunekit").setLevel(logging.WARNING)` silences them."""
+"""What prunekit prints. `logging.getLogger("prunekit").setLevel(logging.WARNING)` silences them."""
 
 import logging
 import sys
+from typing import TextIO
 
 from tqdm.auto import tqdm
+
+from prunekit.errors import escape_controls
 
 
 class _Terminal(logging.Handler):
@@ -24,3 +27,12 @@ logger = logging.getLogger("prunekit")
 logger.addHandler(_Terminal())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def escape_lines(text: str) -> str:
+    """`text` with every control character but the line feed escaped."""
+    return "\n".join(map(escape_controls, text.split("\n")))
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    print(escape_lines(text), file=file)

@@ -1,4 +1,4 @@
-"""Adding up statistics, and agreeing on results, across the processes of a distributed run."""
+"""Working across the processes of a distributed run: sums, agreement, and replacing parameters under DDP."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +8,11 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from prunekit.errors import PrunekitError, TrainingError
+from prunekit.errors import PrunekitError, TrainingError, UnsupportedError
+from prunekit.utils.devices import synchronize
+from prunekit.utils.torch_compat import rebuild_reducer, remove_reducer_hooks
 
 T = TypeVar("T")
 
@@ -90,3 +93,26 @@ def alone() -> Iterator[None]:
         yield
     finally:
         dist.group.WORLD = world
+
+
+@contextmanager
+def rebuilding_ddp(ddp: DistributedDataParallel, rebuild: Callable[[], None] | None = None) -> Iterator[None]:
+    """DDP averages only the parameters that it was built with, and would let new ones diverge in silence.
+
+    Args:
+        rebuild: Wraps the module anew. By default `ddp` is rebuilt in place.
+    """
+    if rebuild is None and ddp.process_group is not dist.group.WORLD:
+        raise UnsupportedError(
+            "The model's DistributedDataParallel has a process group of its own, and pruners work over the default "
+            "group. Leave out process_group while you prune. Nothing was cut."
+        )
+    device = next(ddp.parameters()).device
+    remove_reducer_hooks(ddp)
+    try:
+        yield
+    finally:
+        # Lightning builds DDP on a side stream, which must not race with the writes before it or the step after it.
+        synchronize(device)
+        rebuild() if rebuild else rebuild_reducer(ddp)
+        synchronize(device)

@@ -20,7 +20,7 @@ from prunekit.errors import ConfigError, DataError, PrunekitError, is_misconfigu
 from prunekit.program import Program
 from prunekit.tasks import DetectionTask
 from prunekit.tasks.base import ReadyTask
-from prunekit.trainer.step_tracing import StepTracer
+from prunekit.trainer.tracking.steps import StepTracer
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.files import PathLike
 from prunekit.utils.isolation import isolated

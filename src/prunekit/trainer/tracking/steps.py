@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 from torch import Tensor, nn
 
@@ -14,18 +15,19 @@ from prunekit.analysis.rehearsal import Route
 from prunekit.errors import BudgetError, ConfigError
 from prunekit.graph import Graph, Tracer
 from prunekit.graph.network import network_of
+from prunekit.graph.reasons import OP, OUTPUT, FreezeReason
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program, Step
-from prunekit.trainer.dry_step import inert_copy, take_on_attributes
-from prunekit.trainer.entry_points import STEP_METHODS, trace_entry_points
-from prunekit.trainer.module_pairs import Pair, find_pairs
-from prunekit.trainer.traced_copies import copy_prefixes, freeze_what_copies_hand_on, runs_only
-from prunekit.trainer.wrapper_order import TRACE_BACKWARD_ORDER, TRACE_ORDER
+from prunekit.trainer.copies.pairs import Pair, find_pairs
+from prunekit.trainer.dry_run import inert_copy, take_on_attributes
+from prunekit.trainer.run import TRACE_BACKWARD_ORDER, TRACE_ORDER
+from prunekit.trainer.tracking.entry_points import STEP_METHODS, trace_entry_points
 from prunekit.utils.batches import copy_batch, samples_in
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.hooks import wrap_method
-from prunekit.utils.isolation import eager
+from prunekit.utils.isolation import eager, isolated
 from prunekit.utils.model_copies import analysis_copy
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.ops import OpMode
@@ -163,10 +165,10 @@ class StepTracer:
             self.stepped = None
         if self._entry_routes is None:
             self._entry_routes = self._trace_entry_points(copy)
-        freeze_what_copies_hand_on(self.tracer, self.pairs, copies)
+        _freeze_what_copies_hand_on(self.tracer, self.pairs, copies)
         if self.resumed_graph:
             tie_as_before(self.tracer, self.resumed_graph)
-        programs = [program for program in programs if not runs_only(copies, program, copy)] or programs
+        programs = [program for program in programs if not _runs_only(copies, program, copy)] or programs
         analysis = analyse(copy, self.tracer, programs, [*self.paths, *self._entry_routes])
         for path in [path for path in analysis.graph.unseen if f"{path}.".startswith(copies)]:
             del analysis.graph.unseen[path]
@@ -176,7 +178,7 @@ class StepTracer:
 
     def copy_prefixes(self) -> tuple[str, ...]:
         traced = max(self.paths, key=lambda path: path.training).program.steps if self.paths else ()
-        return copy_prefixes(self.pairs, {key for step in traced for key in step.weights} - self._network()[1])
+        return _copy_prefixes(self.pairs, {key for step in traced for key in step.weights} - self._network()[1])
 
     def _trace_entry_points(self, copy: pl.LightningModule) -> list[Route]:
         batch, self._batch = self._batch, None
@@ -223,3 +225,54 @@ class _HiddenUpdates(OpMode):
             len(prefixes) == 2 and all(any(key.startswith(prefix) for key in known) for prefix in prefixes)
             for prefixes in self._prefixes
         )
+
+
+def _copy_prefixes(pairs: Sequence[Pair], network: Collection[str]) -> tuple[str, ...]:
+    """Of the modules that mirror a part of the network and are no part of it. `network` has its weights' keys."""
+
+    def is_used(path: str | None) -> bool:
+        return path is not None and any(key.startswith(f"{path}.") for key in network)
+
+    prefixes = []
+    for pair in pairs:
+        for side, path in enumerate(pair.paths):
+            learns = any(parameter.requires_grad for parameter in pair.modules[side].parameters())
+            if path and is_used(pair.paths[1 - side]) and (not is_used(path) or (pair.is_updated(side) and not learns)):
+                prefixes.append(f"{path}.")
+    return tuple(prefixes)
+
+
+def _freeze_what_copies_hand_on(tracer: Tracer, pairs: Sequence[Pair], prefixes: Collection[str]) -> None:
+    """A copy may shrink with its network. So the network keeps the channels that the copy returns or passes on."""
+    root = tracer.ledger.roots()
+    for pair in pairs:
+        for copy, original in (pair.paths, pair.paths[::-1]):
+            if f"{copy}." not in prefixes or not original:
+                continue
+            is_needed = np.zeros(len(root), bool)
+            for labels, reason in tracer.ledger.freezes:
+                is_needed[root[labels]] |= reason.kind == OUTPUT
+            for key, axes in tracer.tensors.items():
+                for axis in axes if not key.startswith(tuple(prefixes)) else ():
+                    is_needed[root[axis if axis is not None else []]] = True
+            reason = FreezeReason(OP, f"is needed at its full width from the copy '{copy}'")
+            for key, axes in list(tracer.tensors.items()):
+                counterpart = tracer.tensors.get(original + key.removeprefix(str(copy)), [])
+                for theirs, ours in zip(axes, counterpart, strict=False) if key.startswith(f"{copy}.") else ():
+                    if (
+                        theirs is not None
+                        and ours is not None
+                        and len(theirs) == len(ours)
+                        and is_needed[root[theirs]].any()
+                    ):
+                        tracer.ledger.freeze(ours[is_needed[root[theirs]]], reason)
+
+
+def _runs_only(prefixes: tuple[str, ...], program: Program, copy: nn.Module) -> bool:
+    """Whether the program runs only layers under these paths, as a `forward` that serves an average does."""
+    if not prefixes:
+        return False
+    tracer = Tracer()
+    with suppress_model_errors(), isolated(), tracer.watch(copy):
+        program.run(copy)
+    return all(layer.weight.startswith(prefixes) for layer in tracer.layers.values())

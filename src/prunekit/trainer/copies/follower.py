@@ -1,4 +1,4 @@
-"""Copies of the network that the user's code keeps, such as a moving average or a mean teacher.
+"""Shrinking the user's copies of the network along with it.
 
 A copy that is updated from the network must shrink with it, and a frozen teacher of the same architecture must not.
 """
@@ -13,10 +13,10 @@ from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
 from prunekit.pruning.pruner import Pruner
 from prunekit.surgery.tensors import named_tensors
-from prunekit.trainer.copy_updates import Undo, UpdateDetector
+from prunekit.trainer.copies.pairs import Pair, find_pairs, held_by_user
+from prunekit.trainer.copies.shadows import Shadows
+from prunekit.trainer.copies.updates import Undo, UpdateDetector
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.module_pairs import Pair, find_pairs, held_by_user
-from prunekit.trainer.shadow_tensors import Shadows
 from prunekit.utils.names import without_compile_wrapper
 
 

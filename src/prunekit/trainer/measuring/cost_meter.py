@@ -12,8 +12,8 @@ from prunekit.errors import ConfigError
 from prunekit.program import Program
 from prunekit.report import Report, compare
 from prunekit.report.measuring import one_sample
-from prunekit.trainer.dry_step import inert_copy
-from prunekit.trainer.step_tracing import StepTracer
+from prunekit.trainer.dry_run import inert_copy
+from prunekit.trainer.tracking.steps import StepTracer
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.model_copies import working_copy
 

@@ -17,13 +17,13 @@ from prunekit.graph.reasons import OP, FreezeReason
 from prunekit.graph.resolve import unseen_modules
 from prunekit.program import Program
 from prunekit.pruning.pruner import Pruner
-from prunekit.trainer.copies import CopyFollower
+from prunekit.trainer.copies.follower import CopyFollower
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import DryRun
-from prunekit.trainer.step_tracing import MOST_TRACED_STEPS, StepTracer
-from prunekit.trainer.wiring import WiringCheck
-from prunekit.utils.buffers import buffer_snapshot
+from prunekit.trainer.dry_run import DryRun
+from prunekit.trainer.tracking.steps import MOST_TRACED_STEPS, StepTracer
+from prunekit.trainer.tracking.wiring import WiringCheck
 from prunekit.utils.hooks import wrap_method
+from prunekit.utils.isolation import buffer_snapshot
 
 
 class ModelTracker:

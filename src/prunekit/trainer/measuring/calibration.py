@@ -18,10 +18,10 @@ from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
 from prunekit.trainer.compat import batches_ahead, combined_as_in_training, count_optimizer_step, training_loaders
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import TRAINING_HOOKS, DryRun, take_on_attributes
-from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.dry_run import TRAINING_HOOKS, DryRun, take_on_attributes
 from prunekit.trainer.run import batches_left
-from prunekit.trainer.step_tracing import MOST_TRACED_STEPS
+from prunekit.trainer.tracking.steps import MOST_TRACED_STEPS
+from prunekit.trainer.tracking.tracker import ModelTracker
 from prunekit.utils.batches import bytes_in, copy_batch, is_indexed, samples_in, spread
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import forked_rng

@@ -11,11 +11,11 @@ from prunekit.analysis.wiring import Conflict, OpLog, StepLog, find_conflicts
 from prunekit.errors import WiringError
 from prunekit.graph import Graph
 from prunekit.pruning.pruner import Pruner
-from prunekit.trainer.dry_step import dry_run
-from prunekit.trainer.wrapper_order import WIRING_BACKWARD_ORDER, WIRING_ORDER
-from prunekit.utils.buffers import buffer_snapshot
+from prunekit.trainer.dry_run import dry_run
+from prunekit.trainer.run import WIRING_BACKWARD_ORDER, WIRING_ORDER
 from prunekit.utils.failures import is_out_of_memory, raise_machine_failure
 from prunekit.utils.hooks import wrap_method
+from prunekit.utils.isolation import buffer_snapshot
 from prunekit.utils.names import listing
 from prunekit.utils.torch_compat import compiled_graphs, is_compiled
 

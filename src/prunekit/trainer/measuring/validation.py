@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.compat import run_validation, validation_loaders
 from prunekit.trainer.distributed import ranks_of
-from prunekit.trainer.dry_step import VALIDATION_HOOKS, DryRun
-from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.dry_run import VALIDATION_HOOKS, DryRun
 from prunekit.trainer.run import shows_progress
+from prunekit.trainer.tracking.tracker import ModelTracker
 from prunekit.utils.batches import detached, holds_iterator, samples_in
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.progress import Progress

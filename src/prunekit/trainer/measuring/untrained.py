@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.graph.network import network_of
-from prunekit.trainer.dry_step import TRAINING_HOOKS, DryRun
-from prunekit.trainer.step_tracing import StepTracer
+from prunekit.trainer.dry_run import TRAINING_HOOKS, DryRun
+from prunekit.trainer.tracking.steps import StepTracer
 from prunekit.utils.batches import samples_in
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.forwards import StopForward

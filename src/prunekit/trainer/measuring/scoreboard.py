@@ -12,9 +12,9 @@ from prunekit.errors import PrunekitError, warn
 from prunekit.pruning.pruner import Pruner
 from prunekit.report.history import scalar_metrics
 from prunekit.report.verdict import Verdict
-from prunekit.trainer.model_tracking import ModelTracker
+from prunekit.trainer.measuring.validation import Evaluation, Scores, validate_dry
 from prunekit.trainer.other_callbacks import compete_for_best, model_checkpoints, monitored
-from prunekit.trainer.validation import Evaluation, Scores, validate_dry
+from prunekit.trainer.tracking.tracker import ModelTracker
 from prunekit.utils.failures import raise_machine_failure
 
 

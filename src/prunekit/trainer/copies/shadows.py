@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from prunekit.surgery.origins import origin_of
 from prunekit.surgery.tensors import named_tensors, select
-from prunekit.trainer.module_pairs import are_similar
+from prunekit.trainer.copies.pairs import are_similar
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.torch_compat import DisableTorchFunction

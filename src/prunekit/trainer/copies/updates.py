@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from prunekit.trainer.module_pairs import OWN_PACKAGES, Pair
+from prunekit.trainer.copies.pairs import OWN_PACKAGES, Pair
 from prunekit.utils.hooks import WrappedMethod, wrap_method
 from prunekit.utils.torch_compat import (
     COMPILER_PACKAGE,

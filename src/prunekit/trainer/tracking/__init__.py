@@ -1,0 +1,1 @@
+"""Keeping the groups true to what the module's steps really run."""
