@@ -47,7 +47,8 @@ class DryRun:
 
     def __init__(self, trainer: Any, hooks: tuple[str, ...] = (), *, share_parameters: bool = False) -> None:
         real = trainer.lightning_module
-        self.trainer: Any = object.__new__(type(type(trainer).__name__, (type(trainer), SharedByCopies), {}))
+        kind: Any = type(type(trainer).__name__, (type(trainer), SharedByCopies), {})
+        self.trainer: Any = kind.__new__(kind)
         self.copies: dict[int, Any] = {id(trainer): self.trainer, id(trainer.profiler): PassThroughProfiler()}
         copies = self.copies
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
