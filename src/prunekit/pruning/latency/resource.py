@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from prunekit.analysis import Analysis
 from prunekit.cost.widths import RESOURCES
@@ -26,6 +25,7 @@ from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
 from prunekit.utils.options import check_choice, check_whole, plain_number
+from prunekit.utils.progress import Progress
 
 RUNTIMES = ("torch", "onnxruntime")
 _LOWEST = 0.94  # a model that takes less than this share of its budget is given channels back
@@ -77,11 +77,11 @@ class Latency(Resource):
         budget = budget or Budget()
         floors, counts = _floors(analysis, budget), analysis.counts()
         strides = np.array([group.stride(budget.round_to) for group in analysis.groups], int)
-        bar = tqdm(total=PROFILES + 1, desc="Measuring latency", unit="model", disable=not progress, leave=False)
+        bar = Progress(progress, "Measuring latency", PROFILES + 1)
         with bar, self._bench(model, analysis, None) as (bench, sample):
             smallest, seconds = bench.ratio(floors)  # first, so that a noisy machine is known before any caching
-            bar.update()
-            postprocessing, table = bench.postprocessing_share(), bench.table(floors, strides, bar.update)
+            bar.advance()
+            postprocessing, table = bench.postprocessing_share(), bench.table(floors, strides, bar.advance)
             # The ratios are to the model as it was built. The budget may be a share of one that was pruned before.
             base = 1.0
             if analysis.dense_counts is None and _was_pruned_before(model, analysis):
