@@ -82,7 +82,9 @@ def test_a_write_into_a_view_is_an_edge_and_picked_rows_are_routed():
             joined[:, :4].copy_(self.a(x))
             return self.c(x[self.b(joined).sum(1).argsort()])
 
-    edges = structure(Net(), torch.zeros(3, 4)).edges
+    found = structure(Net(), torch.zeros(3, 4))
+    edges = found.edges
+    assert [head.layers for head in found.heads] == [["b"], ["c"]]
     assert (edges["b"].sources, edges["b"].is_routed, edges["c"].is_routed) == (["a"], False, True)
 
 

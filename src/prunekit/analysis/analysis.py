@@ -66,16 +66,18 @@ class Analysis:
 
     def count_earlier_cuts(self, model: nn.Module) -> None:
         """Make shares relative to `model` as it was built, where it had been pruned before it was traced."""
-        places, counts = named_tensors(model), self._traced_counts.astype(float)
+        slots, counts = named_tensors(model), self._traced_counts.astype(float)
         # A layer that writes one group alone tells its dense width exactly, so those have the last word.
-        for layer in sorted(self.graph.layers.values(), key=lambda layer: -len(np.unique(self._places(layer.outputs)))):
-            slot, axis = places[layer.weight], weight_axes(layer.kind)[1] if layer.groups == 1 else 0
-            if slot.tensor.ndim > axis and len(written := self._places(layer.outputs)):
+        for layer in sorted(
+            self.graph.layers.values(), key=lambda layer: -len(np.unique(self._group_indices(layer.outputs)))
+        ):
+            slot, axis = slots[layer.weight], weight_axes(layer.kind)[1] if layer.groups == 1 else 0
+            if slot.tensor.ndim > axis and len(written := self._group_indices(layer.outputs)):
                 growth = origin_of(slot.module, slot.name)["dense"][axis] / slot.tensor.shape[axis]
                 counts[written] = self._traced_counts[written] * growth
         self.dense_counts = counts.round().astype(int)
 
-    def _places(self, units: Units) -> np.ndarray:
+    def _group_indices(self, units: Units) -> np.ndarray:
         return self.graph.group_of[units[units > 0]]
 
     def storable(self) -> "Analysis":

@@ -20,10 +20,10 @@ def tie_as_before(tracer: Tracer, earlier: Graph) -> None:
                 first_label[units] = np.where(first_label[units] > 0, first_label[units], labels)
                 tracer.ledger.tie(labels, first_label[units])
     for name in earlier.layers.keys() & tracer.layers.keys():
-        places = earlier.group_of[earlier.layers[name].outputs]
-        for place in np.unique(places[places < len(earlier.groups)]):
-            if (reason := earlier.groups[place].freeze_reason) and reason.kind != RISK:
-                tracer.ledger.freeze(tracer.layers[name].outputs[places == place], reason)
+        group_indices = earlier.group_of[earlier.layers[name].outputs]
+        for group_index in np.unique(group_indices[group_indices < len(earlier.groups)]):
+            if (reason := earlier.groups[group_index].freeze_reason) and reason.kind != RISK:
+                tracer.ledger.freeze(tracer.layers[name].outputs[group_indices == group_index], reason)
 
 
 def keep_rehearsed_limits(graph: Graph, earlier: Graph) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from prunekit.cost.counting import Cost
 from prunekit.graph import Graph
 from prunekit.graph.groups import Units
-from prunekit.graph.pass_state import Call
+from prunekit.graph.pass_state import CallCost
 
 RESOURCES = ("flops", "params", "activations")
 
@@ -35,15 +35,15 @@ class CostModel:
 
 
 def cost_models(
-    graph: Graph, model: nn.Module, calls: Sequence[Call], samples: int, dense: Cost
+    graph: Graph, model: nn.Module, calls: Sequence[CallCost], samples: int, dense: Cost
 ) -> dict[str, CostModel]:
     """One model for each resource, from the layer calls of a pass over `samples` samples and its counted cost."""
     flops, activations = [], []
     for call in calls:
         layer = graph.layers[call.layer]
         if call.channels:
-            places = graph.group_of[layer.outputs]
-            sides = [layer.outputs[np.isin(places, places[list(call.channels)])]]
+            group_indices = graph.group_of[layer.outputs]
+            sides = [layer.outputs[np.isin(group_indices, group_indices[list(call.channels)])]]
         else:  # a grouped convolution loses whole groups, so its cost follows one side only
             sides = [layer.outputs] if layer.groups > 1 else [layer.outputs, layer.inputs]
         flops.append((2 * call.macs / samples, sides))
@@ -64,8 +64,8 @@ def _expand(graph: Graph, products: Iterable[tuple[float, list[Units]]], total: 
     sizes = np.append(graph.counts(graph.all_alive()), 1)
 
     def share_per_unit(units: Units) -> dict[int, float]:
-        places, entries = np.unique(graph.group_of[units], return_counts=True)
-        return dict(zip(places.tolist(), entries / sizes[places] / len(units), strict=True))
+        group_indices, entries = np.unique(graph.group_of[units], return_counts=True)
+        return dict(zip(group_indices.tolist(), entries / sizes[group_indices] / len(units), strict=True))
 
     terms: dict[tuple[int, int], float] = defaultdict(float, {(one, one): total})
     for amount, axes in products:
@@ -74,5 +74,5 @@ def _expand(graph: Graph, products: Iterable[tuple[float, list[Units]]], total: 
         for left, left_share in first.items():
             for right, right_share in second.items():
                 terms[left, right] += amount * left_share * right_share
-    left_places, right_places = np.array(list(terms)).T
-    return CostModel(left_places.copy(), right_places.copy(), np.array(list(terms.values())))
+    lefts, rights = np.array(list(terms)).T
+    return CostModel(lefts.copy(), rights.copy(), np.array(list(terms.values())))

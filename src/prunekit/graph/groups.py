@@ -105,7 +105,7 @@ class Graph:
 
     @cached_property
     def group_of(self) -> np.ndarray:
-        """Each unit's place in `groups`; `len(groups)` for unit 0."""
+        """Each unit's index in `groups`; `len(groups)` for unit 0."""
         return np.repeat([len(self.groups), *range(len(self.groups))], [1, *(group.size for group in self.groups)])
 
     def all_alive(self) -> np.ndarray:
@@ -116,9 +116,9 @@ class Graph:
         return np.bincount(self.group_of[alive], minlength=len(self.groups) + 1)[:-1]
 
     def groups_in(self, units: Units) -> list[int]:
-        """The places in `groups` of the prunable groups among `units`."""
-        places = np.unique(self.group_of[units[units > 0]]).tolist()
-        return [place for place in places if self.groups[place].freeze_reason is None]
+        """The indices in `groups` of the prunable groups among `units`."""
+        indices = np.unique(self.group_of[units[units > 0]]).tolist()
+        return [index for index in indices if self.groups[index].freeze_reason is None]
 
     def cut(self, before: np.ndarray, after: np.ndarray) -> Cut:
         """The indices that take a model with the units `before` to one with the units `after`."""

@@ -53,7 +53,7 @@ def apply_layouts(findings: Findings) -> None:
         for labels in fixed:
             ledger.freeze(labels, product.reason)
     for table, factors, default, reason in findings.factorings:
-        chosen = next((place for place, labels in enumerate(factors) if is_wanted[root[labels]].any()), default)
+        chosen = next((position for position, labels in enumerate(factors) if is_wanted[root[labels]].any()), default)
         rows = np.moveaxis(table, chosen, 0).reshape(len(factors[chosen]), -1)
         if len(fixed_ids := ledger.tie_rows(np.column_stack([factors[chosen], rows]))):
             ledger.freeze(fixed_ids, reason)
@@ -68,8 +68,9 @@ def find_attention(findings: Findings) -> list[Attention]:
     root = findings.ledger.roots()
     writers: dict[int, list[Layer]] = {}
     for layer in findings.layers.values():
-        for written in np.unique(root[layer.outputs]).tolist() if layer.groups == 1 else ():
-            writers.setdefault(written, []).append(layer)
+        if layer.groups == 1:
+            for written in np.unique(root[layer.outputs]).tolist():
+                writers.setdefault(written, []).append(layer)
     found: dict[tuple[str, int], Attention] = {}
     for product in findings.products:
         layout = _layout(findings, product)
@@ -113,9 +114,9 @@ def tie_embeddings(findings: Findings, attentions: list[Attention], model: nn.Mo
 
 def _squared_weights(findings: Findings, model: nn.Module, root: np.ndarray) -> np.ndarray:
     """By root, the squares of the layers' weights that read or write it."""
-    totals, places = np.zeros(len(root)), named_tensors(model)
+    totals, slots = np.zeros(len(root)), named_tensors(model)
     for key in dict.fromkeys(layer.weight for layer in findings.layers.values()):
-        weight = places[key].tensor.detach()
+        weight = slots[key].tensor.detach()
         for axis, labels in enumerate(findings.tensors.get(key, [])[:2]):
             if labels is not None and len(labels) == weight.shape[axis]:
                 norms = torch.linalg.vector_norm(weight.movedim(axis, 0).reshape(len(labels), -1).float(), dim=1)

@@ -53,13 +53,13 @@ def written_out(
 
 
 def sees_into_attention(handler: Handler) -> Handler:
-    """Decorates a mode's `__torch_function__`, so that it gets the ops within multi-head attention one by one."""
+    """Decorates a mode's `run_op`, so that it gets the ops within multi-head attention one by one."""
 
     @functools.wraps(handler)
-    def handle(mode: Any, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if call := written_out(function, args, kwargs or {}):
+    def handle(mode: Any, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if call := written_out(function, args, kwargs):
             with mode:
                 return call()
-        return handler(mode, function, types, args, kwargs)
+        return handler(mode, function, name, args, kwargs)
 
     return cast(Handler, handle)

@@ -27,10 +27,10 @@ def network_of(program: Program) -> tuple[Program, set[str]]:
         signatures.append(_signature(step, signatures))
     distinct = {signatures[index]: index for index in reversed(last)}.values()
     kept = sorted(set().union(*(needs[index] for index in distinct)))
-    place = {old: new for new, old in enumerate(kept)}
+    new_index = {old: new for new, old in enumerate(kept)}
 
     def renumbered(step: Step) -> Step:
-        arguments = map_nested(lambda at: Result(place[at.step], at.address), (step.args, step.kwargs), Result)
+        arguments = map_nested(lambda at: Result(new_index[at.step], at.address), (step.args, step.kwargs), Result)
         return Step(step.target, *arguments)
 
     network = [steps[index] for index in kept]

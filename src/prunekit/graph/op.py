@@ -11,7 +11,7 @@ from torch import Tensor
 from prunekit.graph.groups import Layer
 from prunekit.graph.layers import LayerCall, layer_name
 from prunekit.graph.ledger import Axes, Birth, Labels
-from prunekit.graph.pass_state import Call, PassState
+from prunekit.graph.pass_state import CallCost, PassState
 from prunekit.graph.reasons import OP, FreezeReason
 from prunekit.program import Program
 from prunekit.utils.user_code import users_line
@@ -156,6 +156,6 @@ class Op:
             else:
                 self.freeze(before, now, because="meets a weight that is used in parts")
         watch.tracer.used.add(key)  # even on an input that is itself a weight, such as learned queries
-        watch.calls.append(Call(name, call.macs(self.output), self.output.numel()))
+        watch.calls.append(CallCost(name, call.macs(self.output), self.output.numel()))
         if watch.recorder:
             watch.recorder.saw_layer(key, torch.is_grad_enabled() and watch.sources.own[key].requires_grad)

@@ -14,7 +14,9 @@ from prunekit.surgery.parent_attributes import constant_buffers, key_of
 from prunekit.utils.forwards import CallStack
 
 
-class Call(NamedTuple):
+class CallCost(NamedTuple):
+    """What one call of a layer costs, or a product in attention that follows the layer's width."""
+
     layer: str
     macs: int
     activations: int
@@ -22,12 +24,14 @@ class Call(NamedTuple):
 
 
 class PassState:
+    """The labels of one pass's tensors, and its calls so far."""
+
     def __init__(self, tracer: Findings, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
         super().__init__()
         self.tracer, self.model, self.samples, self.recorder = tracer, model, samples, recorder
         self.sources = WeightSources(model)
         self.statistics = ChannelStatistics()
-        self.calls: list[Call] = []
+        self.calls: list[CallCost] = []
         self._labels = WeakIdKeyDictionary()
         self._stack = CallStack()
         for path, module in model.named_modules():
@@ -38,7 +42,7 @@ class PassState:
 
     @property
     def path(self) -> str:
-        """Of the innermost module that is running."""
+        """The path of the innermost module that is running."""
         return self._stack.innermost
 
     def axes(self, tensor: Tensor) -> Axes:

@@ -17,7 +17,7 @@ class FreezeReason:
     """Code looks at `kind`, never at the words. `str(reason)` completes a sentence that begins "The group ...".
 
     Attributes:
-        text: That sentence, without the place.
+        text: That sentence, without the module and the line.
         op: The torch function that froze the group, if one did.
         module: The path of the innermost module that was running.
         line: The user's line, as "model.py:41".
@@ -30,8 +30,8 @@ class FreezeReason:
     line: str = ""
 
     def __str__(self) -> str:
-        place = ", ".join(filter(None, [self.module and f"in '{self.module}'", self.line]))
-        return f"{self.text} ({place})" if place else self.text
+        where = ", ".join(filter(None, [self.module and f"in '{self.module}'", self.line]))
+        return f"{self.text} ({where})" if where else self.text
 
 
 EMBEDDING = "is the embedding width of an attention block"

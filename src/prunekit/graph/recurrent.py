@@ -116,13 +116,13 @@ def _layers(
     for layer in range(depth):
         x = F.dropout(x, dropout, training) if layer else x
         outputs = []
-        for place in range(layer * directions, (layer + 1) * directions):
-            w_ih, w_hh, *rest = weights[place * each : (place + 1) * each]
+        for position in range(layer * directions, (layer + 1) * directions):
+            w_ih, w_hh, *rest = weights[position * each : (position + 1) * each]
             b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
             gates = F.linear(x, w_ih, b_ih)
             steps = gates.unbind(1) if batch_sizes is None else gates.split(batch_sizes)
-            order = -1 if place % directions else 1
-            state = tuple(part[place] for part in _as_state(first))
+            order = -1 if position % directions else 1
+            state = tuple(part[position] for part in _as_state(first))
             hidden, state = _over_time(update, steps[::order], state, w_hh, b_hh, *projection)
             outputs.append(torch.stack(hidden[::order], 1) if batch_sizes is None else torch.cat(hidden[::order]))
             last.append(state)

@@ -64,15 +64,15 @@ def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
         {name: replace(x, inputs=units(x.inputs), outputs=units(x.outputs)) for name, x in tracer.layers.items()},
         {key: found for key, axes in tracer.tensors.items() if (found := by_axis(axes))},
         {
-            place: [{address: by_axis(axes) for address, axes in call.items()} for call in calls]
-            for place, calls in tracer.boundaries.items()
+            boundary: [{address: by_axis(axes) for address, axes in call.items()} for call in calls]
+            for boundary, calls in tracer.boundaries.items()
         },
         unseen_modules(tracer, model),
     )
     _find_narrowest(graph)
     for labels in tracer.cropped:
-        for place in graph.groups_in(unit_of[labels]):
-            groups[place].is_cropped = True
+        for group_index in graph.groups_in(unit_of[labels]):
+            groups[group_index].is_cropped = True
     for attention in attentions:
         _mark_attention(graph, attention, unit_of)
     normalised = set(graph.group_of[unit_of[np.concatenate([unit_of[:0], *tracer.normalised])]].tolist())
@@ -81,9 +81,9 @@ def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
     for key, axes in tracer.tensors.items():
         path = key.rpartition(".")[0] or key
         held = np.concatenate([unit_of[labels] for labels in axes if labels is not None] or [unit_of[:0]])
-        for place in np.unique(graph.group_of[held[held > 0]]):
-            if path not in groups[place].members[-4:]:
-                groups[place].members.append(path)
+        for group_index in np.unique(graph.group_of[held[held > 0]]):
+            if path not in groups[group_index].members[-4:]:
+                groups[group_index].members.append(path)
     parts = {path: [(made_by, units(x)) for made_by, x in found] for path, found in tracer.parts.items()}
     buffers = {key: units(labels) for key, labels in tracer.buffers.items() if prunable[unit_of[labels]].any()}
     return Resolution(graph, unit_of, attentions, dict(tracer.layouts), parts, buffers)
@@ -102,23 +102,23 @@ def _mark_attention(graph: Graph, attention: Attention, unit_of: np.ndarray) -> 
     narrows = attention.layout is Layout.HEAD_SIZE_WITH_EMBEDDING
     for layer in attention.projections:
         if layer.kind == "linear" or attention.layout is not Layout.HEADS:
-            for place in graph.groups_in(unit_of[layer.inputs]):
-                graph.groups[place].is_embedding = True
-                graph.groups[place].narrows_attention |= narrows
+            for group_index in graph.groups_in(unit_of[layer.inputs]):
+                graph.groups[group_index].is_embedding = True
+                graph.groups[group_index].narrows_attention |= narrows
     if attention.product.heads is None or narrows:
         return
     units = unit_of[np.unique(attention.product.heads)]
-    for place, heads in Counter(graph.group_of[units[units > 0]].tolist()).items():
-        group = graph.groups[place]
-        read = (int((graph.group_of[layer.inputs] == place).sum()) for layer in graph.layers.values())
+    for group_index, heads in Counter(graph.group_of[units[units > 0]].tolist()).items():
+        group = graph.groups[group_index]
+        read = (int((graph.group_of[layer.inputs] == group_index).sum()) for layer in graph.layers.values())
         if heads > group.heads:
             group.heads, group.head_size = heads, next((n for n in read if n > heads), group.width) // heads
 
 
 def unseen_modules(tracer: Tracer, model: nn.Module) -> dict[str, list[int]]:
     """The modules that never ran, and the parameters that no op touched in those that did."""
-    places = named_tensors(model)
-    used, touched = ({id(places[key].tensor) for key in keys} for keys in (tracer.used, tracer.tensors))
+    slots = named_tensors(model)
+    used, touched = ({id(slots[key].tensor) for key in keys} for keys in (tracer.used, tracer.tensors))
     unseen = {}
     for path, module in model.named_modules():
         own = {name: p for name, p in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(p)}
@@ -141,11 +141,11 @@ def _reasons(tracer: Tracer, model: nn.Module, root: np.ndarray) -> tuple[list[F
         reason_of[roots[reason_of[roots] < 0]] = len(reasons)
         reasons.append(reason)
 
-    places = named_tensors(model)
-    excluded = {id(slot.tensor) for key, slot in places.items() if key.rpartition(".")[0] in tracer.excluded}
+    slots = named_tensors(model)
+    excluded = {id(slot.tensor) for key, slot in slots.items() if key.rpartition(".")[0] in tracer.excluded}
     for key, axes in tracer.tensors.items():
         for labels in axes:
-            if labels is not None and id(places[key].tensor) in excluded:
+            if labels is not None and id(slots[key].tensor) in excluded:
                 freeze(labels, IS_EXCLUDED)
     for labels, reason in sorted(tracer.ledger.freezes, key=lambda freeze: freeze[1].kind not in (OUTPUT, EXCLUDED)):
         freeze(labels, reason)

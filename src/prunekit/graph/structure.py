@@ -99,7 +99,7 @@ class Structure:
 
     Attributes:
         edges: By layer, in the order of their first calls.
-        heads: The layers that no layer reads, and that do not just add to a stream.
+        heads: The last layers that do not just add to a stream.
         returned: The tensors in the model's result.
     """
 
@@ -111,8 +111,13 @@ class Structure:
 
     @cached_property
     def last_layers(self) -> list[str]:
-        """Those that no other layer reads."""
-        read = {source for name, edges in self.edges.items() for source in edges.sources if source != name}
+        """Those that no other layer reads, but to pick its rows: a proposal network's heads are among them."""
+        read = {
+            source
+            for name, edges in self.edges.items()
+            for source in edges.sources
+            if source != name and edges.is_routed == self.edges[source].is_routed
+        }
         return [name for name in self.edges if name not in read]
 
     @property
@@ -342,9 +347,10 @@ def _ways_to(add: Node) -> tuple[Value | None, list[list[Node]]]:
                 _descendants(value, [v.node for v in passed if v.node and side in sides[v]]) for side in (0, 1)
             ]
         passed.append(value)
-        for earlier in value.node.operands if value.node else []:
-            if not earlier.is_static:
-                reach(earlier, sides[value])
+        if value.node:
+            for earlier in value.node.operands:
+                if not earlier.is_static:
+                    reach(earlier, sides[value])
     return None, []
 
 

@@ -29,7 +29,10 @@ _RANDOM = frozenset(
     {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
     | {"bernoulli", "normal", "uniform", "exponential", "multinomial", "poisson", "gumbel_softmax"}
 )
-_GIVES_VALUES = frozenset({"bool", "item", "int", "float", "index", "tolist", "equal", "allclose", "contains"})
+_GIVES_VALUES = frozenset(
+    {"bool", "item", "int", "float", "index", "tolist", "equal", "allclose", "contains", "is_nonzero"}
+)
+_SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
 _GIVES_MEMORY = frozenset({"numpy", "array", "dlpack", "data_ptr"})
 _READS_ONLY_TYPE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
 
@@ -117,6 +120,13 @@ class Node:
         if self.op in _READS_ONLY_TYPE or self.op.startswith("new_"):
             return []
         return self.inputs[:1] if self.op in ("to", "type_as", "view_as", "expand_as", "reshape_as") else self.inputs
+
+    @property
+    def may_steer(self) -> bool:
+        """Whether Python may have gone by its values: by its answer, or by a size that depends on them."""
+        picks_by_mask = self.op == "getitem" and any(value.dtype == torch.bool for value in self.inputs[1:])
+        finds = self.op in _SIZED_BY_VALUES or (self.op == "where" and len(self.arguments[0]) == 1)
+        return bool(self.answer) or picks_by_mask or finds
 
     @property
     def earlier(self) -> list["Node"]:

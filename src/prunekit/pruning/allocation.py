@@ -71,7 +71,9 @@ class _Search:
         """The lowest loss for the cost saved that this group offers, and the blocks that it has then lost."""
         losses, best = self.options[key].losses, (np.inf, gone)
         last = len(losses) - 1
-        for blocks in [*(gone + _REACH[gone + _REACH < last]).tolist(), last] if gone < last else []:
+        if gone == last:
+            return best
+        for blocks in [*(gone + _REACH[gone + _REACH < last]).tolist(), last]:
             added = losses[blocks] - losses[gone]
             if added >= most_loss or added / (now - self.limit) >= best[0]:
                 break

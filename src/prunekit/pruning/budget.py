@@ -46,8 +46,8 @@ class Budget:
     def savings(self, analysis: Analysis, lowest: np.ndarray) -> np.ndarray:
         """What each group saves by going down to `lowest` alone. One unit may save nothing, as on a staircase."""
         cost, counts = analysis.costs[self.resource], analysis.counts()
-        today, places = cost(counts), np.arange(len(counts))
-        return np.array([today - cost(np.where(places == place, lowest, counts)) for place in places])
+        today, indices = cost(counts), np.arange(len(counts))
+        return np.array([today - cost(np.where(indices == index, lowest, counts)) for index in indices])
 
     def is_met(self, analysis: Analysis, counts: np.ndarray | None = None) -> bool:
         return analysis.share(self.resource, counts) <= self.keep + 1e-12
@@ -67,10 +67,10 @@ class Budget:
         lines = [f"keep={self.keep:g} cannot be reached: {'nothing is prunable, so ' * (smallest == 1)}{reach}."]
         counts = analysis.counts()
         held = self.savings(analysis, np.minimum(counts, 1))
-        frozen = [place for place, group in enumerate(analysis.groups) if group.freeze_reason]
+        frozen = [index for index, group in enumerate(analysis.groups) if group.freeze_reason]
         if frozen:
-            place = max(frozen, key=lambda place: (not analysis.groups[place].is_frozen_by(OUTPUT), held[place]))
-            group = analysis.groups[place]
+            index = max(frozen, key=lambda index: (not analysis.groups[index].is_frozen_by(OUTPUT), held[index]))
+            group = analysis.groups[index]
             lines.append(
                 f"{len(frozen)} of {len(counts)} groups are frozen; the largest is '{group.name}', "
                 f"which {group.frozen_because}."

@@ -139,6 +139,10 @@ def _pruned_copy(
         # A cut changes the shapes, and so loses the stored activations. It waits for as long as zeros do as well.
         if not work.zeros_stand_for_cut(groups, readers) or any(reader.is_computed for reader in reads):
             work.cut(alive)
+        if not all(graph.groups[group_index].is_exact for group_index in groups):  # the cut has moved a norm's outputs
+            for reader, own in work.gather(turn, against_dense=True, alive=alive).items():
+                work.refit(reader, own, alive, follows_noise=False)
+            work.cut(alive)
         progress.advance(sum(effort[reader] for reader in turn))
     work.cut(alive)
     return work

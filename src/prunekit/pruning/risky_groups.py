@@ -21,10 +21,10 @@ def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
     budget.check(analysis)
     _keep_embeddings(analysis, budget)
     at_risk = _beside_unseen_layers(analysis)
-    for place, path in at_risk.items():
-        _keep_whole(analysis.groups[place], f"is as wide as '{path}', which was never used and may need it")
+    for index, path in at_risk.items():
+        _keep_whole(analysis.groups[index], f"is as wide as '{path}', which was never used and may need it")
     if not budget.is_met(analysis, budget.floors(analysis)):
-        release_held_groups([analysis.groups[place] for place in at_risk])
+        release_held_groups([analysis.groups[index] for index in at_risk])
         warn(
             f"These layers or parameters were never used while the model was traced, and stay as they are: "
             f"{listing(analysis.graph.unseen)}. If they later meet pruned channels, that step will fail. "
@@ -49,8 +49,8 @@ def _keep_embeddings(analysis: Analysis, budget: Budget) -> None:
     is_embedding = np.array([group.is_embedding or group.narrows_attention for group in analysis.groups], bool)
     least = np.maximum(budget.floors(analysis), sizes // _STARVED)
     if budget.is_met(analysis, np.where(is_embedding, sizes, least)):
-        for place in np.flatnonzero(is_embedding & (analysis.counts() == sizes)):
-            _keep_whole(analysis.groups[place], HELD_EMBEDDING.text)
+        for index in np.flatnonzero(is_embedding & (analysis.counts() == sizes)):
+            _keep_whole(analysis.groups[index], HELD_EMBEDDING.text)
 
 
 def _beside_unseen_layers(analysis: Analysis) -> dict[int, str]:
@@ -61,9 +61,9 @@ def _beside_unseen_layers(analysis: Analysis) -> dict[int, str]:
         for width in widths:
             owners[width].append(path)
     for units in (units for layer in graph.layers.values() for units in (layer.inputs, layer.outputs)):
-        for place in graph.groups_in(units) if len(units) in owners else ():
-            if near := [path for path in owners[len(units)] if path.startswith(_reach(graph.groups[place]))]:
-                found[place] = near[0]
+        for index in graph.groups_in(units):
+            if near := [path for path in owners.get(len(units), ()) if path.startswith(_reach(graph.groups[index]))]:
+                found[index] = near[0]
     return found
 
 

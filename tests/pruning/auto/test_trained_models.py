@@ -100,12 +100,15 @@ def test_samples_are_held_out_from_across_batches_that_are_sorted_by_class():
     assert (rest.samples, len(classes), len(classes.unique())) == (446, 64, 10)
 
 
-@pytest.mark.parametrize("kind", ["samples", "pixels", "tokens"])
+@pytest.mark.parametrize("kind", ["samples", "pixels", "tokens", "pooled"])
 @torch.no_grad()
 def test_agreement_is_the_share_of_held_out_predictions_that_stay(kind):
-    layer = functools.partial(nn.Conv2d, kernel_size=1) if kind == "pixels" else nn.Linear
-    dense, axis = nn.Sequential(layer(8, 64), nn.ReLU(), layer(64, 5)), 1 if kind == "pixels" else -1
-    x = 3 * torch.randn({"samples": (512, 8), "pixels": (64, 8, 3, 4), "tokens": (64, 7, 8)}[kind])
+    shapes = {"samples": (512, 8), "pixels": (64, 8, 3, 4), "tokens": (64, 7, 8), "pooled": (256, 8, 1, 2)}
+    x = 3 * torch.randn(shapes[kind])
+    layer, axis = (functools.partial(nn.Conv2d, kernel_size=1), 1) if x.ndim == 4 else (nn.Linear, -1)
+    dense = nn.Sequential(layer(8, 64), nn.ReLU(), layer(64, 5))
+    if kind == "pooled":
+        dense += nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     pruner = AutoPruner(model := copy.deepcopy(dense), x[:1], keep=0.125)
     pruner.prune(x.split(32), progress=False)
     held_out = fitted_and_held_out(dense, x)[1]

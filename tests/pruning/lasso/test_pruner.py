@@ -81,6 +81,14 @@ def test_each_layer_is_fitted_from_pruned_inputs_to_dense_outputs():
         torch.testing.assert_close(model[: place + 1](x), best, atol=1e-4, rtol=0)
 
 
+def test_the_refit_makes_up_for_the_statistics_that_a_layer_norm_loses():
+    dense, x = nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.LayerNorm(12), nn.Linear(12, 3)), torch.randn(2000, 6)
+    model, _ = pruned(dense, x, batch_size=1000)
+    design = F.pad(model[:3](x), (0, 1), value=1).double()
+    best = design @ torch.linalg.lstsq(design, dense(x).double(), rcond=1e-5, driver="gelsd").solution
+    torch.testing.assert_close(model(x), best.float(), atol=1e-3, rtol=0)
+
+
 class Branches(nn.Module):
     """A grouped convolution, a concatenation, two heads on one map, and one of them on a second map too."""
 

@@ -40,7 +40,7 @@ def _indexed(op: Op, index: Any) -> tuple[Axes, list[int]]:
         return item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1
 
     rest = [slice(None)] * (op.input.ndim - sum(map(spanned, items)))
-    at = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
+    at = next((position for position, item in enumerate(items) if item is Ellipsis), len(items))
     items[at : at + 1] = rest
     source = list(zip(op.axes(op.input), op.input.shape, strict=True))
     result: list[tuple[Labels | None, int]] = []

@@ -9,7 +9,7 @@ from torch import Tensor
 from prunekit.graph.findings import Product
 from prunekit.graph.ledger import Axes, Birth, Labels
 from prunekit.graph.op import Op, rule
-from prunekit.graph.pass_state import Call
+from prunekit.graph.pass_state import CallCost
 from prunekit.graph.reasons import ATTENTION
 from prunekit.graph.rules.elementwise import broadcast_axes, unrelated
 
@@ -48,7 +48,7 @@ def _record(op: Op, heads: Labels | None, multiplied: Axes, macs: int, *, can_na
         origins = [op.ledger.origin(label) for label in np.unique(np.concatenate(axes))]
         for call in reversed(op.watch.calls):
             if len(found := np.flatnonzero(np.isin(op.watch.tracer.layers[call.layer].outputs, origins))):
-                op.watch.calls.append(Call(call.layer, macs, 0, tuple(found.tolist())))
+                op.watch.calls.append(CallCost(call.layer, macs, 0, tuple(found.tolist())))
                 break
     if not (can_narrow and (heads is not None or channels)):
         op.freeze(*features, because=FEEDS_ATTENTION, kind=ATTENTION)
@@ -76,14 +76,15 @@ def product(op: Op) -> None:
 
 @rule("scaled_dot_product_attention")
 def attention(op: Op) -> None:
-    query, key, value = (op.arg(place, name) for place, name in enumerate(("query", "key", "value")))
+    query, key, value = (op.arg(position, name) for position, name in enumerate(("query", "key", "value")))
     tensors = [query, key, value, *(mask for mask in [op.arg(3, "attn_mask")] if mask is not None)]
     operands = [(op.axes(x)[:-2], list(x.shape[:-2])) for x in tensors]
-    for axes, shape in operands[1:3] if op.kwargs.get("enable_gqa") else ():
-        if (shared := axes[-1]) is not None:
-            axes[-1], shape[-1] = np.repeat(shared, query.shape[-3] // shape[-1]), query.shape[-3]
-        elif shape[-1] > 1:
-            shape[-1] = query.shape[-3]
+    if op.kwargs.get("enable_gqa"):
+        for axes, shape in operands[1:3]:
+            if (shared := axes[-1]) is not None:
+                axes[-1], shape[-1] = np.repeat(shared, query.shape[-3] // shape[-1]), query.shape[-3]
+            elif shape[-1] > 1:
+                shape[-1] = query.shape[-3]
     batch, heads = _batch_axes(op, operands, op.output.shape[:-2])
     macs = op.output.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     _record(op, heads, [labels for x in tensors for labels in op.axes(x)[-2:]], macs)

@@ -78,22 +78,22 @@ def _merge(op: Op, factors: list[Labels]) -> np.ndarray:
 
 def _divide(op: Op, table: np.ndarray, targets: list[int]) -> dict[int, Labels]:
     """Labels for the new axes. One will follow the width; the others keep their size, so their channels go together."""
-    varying = [place for place in range(table.ndim) if (table != table.take([0], place)).any()] or [0]
-    inferred = [place for place in varying if targets[place] == _inferred_axis(op)]
-    likeliest = inferred[0] if inferred else max(reversed(varying), key=lambda place: table.shape[place])
+    varying = [factor for factor in range(table.ndim) if (table != table.take([0], factor)).any()] or [0]
+    inferred = [factor for factor in varying if targets[factor] == _inferred_axis(op)]
+    likeliest = inferred[0] if inferred else max(reversed(varying), key=lambda factor: table.shape[factor])
     rank = Birth(op.ledger.rank(table))
     if len(varying) == 1 or rank < Birth.FACTOR:
         rows = np.moveaxis(table, likeliest, 0).reshape(table.shape[likeliest], -1)
         return {targets[likeliest]: op.tie_rows(rows)}
-    table = table[tuple(slice(None) if place in varying else 0 for place in range(table.ndim))].copy()
+    table = table[tuple(slice(None) if factor in varying else 0 for factor in range(table.ndim))].copy()
     factors = []
-    for axis, place in enumerate(varying):
+    for axis, factor in enumerate(varying):
         leaders = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1).max(axis=1)
         parents, positions = np.unique(leaders, return_inverse=True)
-        factors.append(op.ledger.fresh(len(parents), rank if place == likeliest else Birth.FACTOR, parents)[positions])
+        factors.append(op.ledger.fresh(len(parents), rank if factor == likeliest else Birth.FACTOR, parents)[positions])
         op.watch.tracer.add_part(op.watch.path, "reshape", factors[-1])
     op.watch.tracer.factorings.append(Factoring(table, factors, varying.index(likeliest), op.reason(FIXED_SIZE)))
-    return {targets[place]: labels for place, labels in zip(varying, factors, strict=True)}
+    return {targets[factor]: labels for factor, labels in zip(varying, factors, strict=True)}
 
 
 def _inferred_axis(op: Op) -> int | None:

@@ -12,13 +12,22 @@ _OBJECT_FIELDS = ("boxes", "labels", "scores")
 _SURE, _SAME_PLACE = 0.3, 0.5  # the score of an object that counts, and the overlap at which it is found again
 
 
-def predicting_heads(structure: Structure, outputs: Sequence[Output]) -> dict[str, int]:
-    """The heads whose top channel is a prediction, each with its axis of classes."""
-    heads = [out for out in outputs if out.address is None and out.channel_axis and out.shape[out.channel_axis] > 1]
-    rows = [head for head in heads if head.kind == "logits"]
-    if not rows and len(structure.heads) <= 2:  # one for the classes, and perhaps one for boxes; more are a pyramid's
-        rows = sorted(heads, key=lambda head: head.shape[head.channel_axis or 0])[-1:]
-    return {head.layers[0]: head.channel_axis or 0 for head in rows}
+def class_axes(structure: Structure, outputs: Sequence[Output]) -> dict[str | Address, int]:
+    """The tensors whose top channel is a prediction, by address or by head, each with its axis of classes."""
+
+    def classes(output: Output) -> int:
+        return output.shape[output.channel_axis] if output.channel_axis else 0
+
+    heads = [output for output in outputs if output.address is None and classes(output) > 1]
+    names = {head.layers[0] for head in heads}
+    # What is returned comes first, since a head's map may yet be pooled, or averaged with another's.
+    for found in ([out for out in structure.returned if classes(out) > 1 and names >= {*out.layers}], heads):
+        if rows := [output for output in found if output.kind == "logits"]:
+            return {output.layers[0] if output.address is None else output.address: 1 for output in rows}
+    if not heads or len(structure.heads) > 2:  # one for the classes, and perhaps one for boxes; more are a pyramid's
+        return {}
+    widest = max(heads, key=classes)
+    return {widest.layers[0]: widest.channel_axis or 0}
 
 
 def returns_objects(structure: Structure) -> bool:
@@ -29,12 +38,12 @@ class Predictions:
     """Those of one pass.
 
     Attributes:
-        classes: By head and call.
+        classes: By head and call, or by address.
         objects: For each image, its boxes, labels and scores.
     """
 
     def __init__(self) -> None:
-        self.classes: dict[tuple[str, int], Tensor] = {}
+        self.classes: dict[tuple[str | Address, int], Tensor] = {}
         self.objects: dict[Address, list[Tensor]] = {}
 
     def take_objects(self, result: Mapping[Address, Tensor]) -> None:

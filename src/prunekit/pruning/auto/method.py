@@ -28,7 +28,8 @@ from prunekit.utils.isolation import isolated
 from prunekit.utils.progress import Progress
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 8, 256  # of the samples: cuts are tried on them, and no refit sees them
-PROBE_SAMPLES, GRADIENT_SAMPLES, NORM_SAMPLES = 24, 16, 32
+GRADIENT_SAMPLES, NORM_SAMPLES = 16, 32
+FEWEST_PROBED, MOST_PROBED = 16, 24  # samples for a probe; between these, all probes together take 3/4 of a pass
 ROWS_PER_COLUMN, LEAST_ROWS = 10, 8192  # of the patches that a layer's statistics aim at
 
 
@@ -65,7 +66,8 @@ def measure(
     reads = {reader: graph.groups_in(graph.layers[reader.name].inputs) for reader in found.readers}
     spare = analysis.counts() - floors
     readers = {index: [r for r in reads if index in reads[r]] for index in np.flatnonzero(spare).tolist()}
-    effort = Effort(analysis, gatherer, readers, min(PROBE_SAMPLES, calibration.samples - fitting.samples))
+    probed = int(np.clip(0.75 * calibration.samples / max(len(readers), 1), FEWEST_PROBED, MOST_PROBED))
+    effort = Effort(analysis, gatherer, readers, min(probed, calibration.samples - fitting.samples))
     refits = sum(effort.of_refit(found.readers, share) for share in shares)
     progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + refits)
     progress.describe("Measuring groups")
@@ -75,7 +77,7 @@ def measure(
         sensitivity = Sensitivity(work, None, {})
     else:
         measurement.held_out = OutputError(held_out, graph, found, with_predictions=True)
-        error = OutputError(held_out.some(PROBE_SAMPLES), graph, found)
+        error = OutputError(held_out.some(probed), graph, found)
         widths = {name: n for r in reads for name, n in zip(r.layers, widths_of(analysis, r), strict=True)}
         weights = error.output_weights(fitting.some(GRADIENT_SAMPLES, size=1), graph, widths)
         sensitivity = Sensitivity(work, error, weights)

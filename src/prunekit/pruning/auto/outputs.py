@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from prunekit.graph import Graph
 from prunekit.graph.structure import Output
 from prunekit.graph.tape import Node, Value, Visitor, record
-from prunekit.pruning.auto.agreement import Predictions, predicting_heads, returns_objects
+from prunekit.pruning.auto.agreement import Predictions, class_axes, returns_objects
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.readers import Survey
 from prunekit.pruning.calibration.replay import Replay
@@ -23,7 +23,8 @@ from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.nested import Address
 
-Key = tuple[str | Address, int]  # a head's name and the number of its call, or an address in the result and 0
+Name = str | Address  # of a head, or of a tensor in the model's result
+Key = tuple[Name, int]  # with the number of the head's call
 
 _SQUARED_SHARE = 0.1  # beside the divergence: the scores may not be those of one softmax
 _FEWEST_PREDICTIONS = 8  # of which a share is given
@@ -34,7 +35,7 @@ class _Outputs(Visitor):
     """Takes from one pass the outputs that are compared, each thinned to a size that can be kept."""
 
     def __init__(self, error: "OutputError", batch: Batch) -> None:
-        self.error, self.samples, self.wants_result = error, len(batch.seeds), bool(error.returned or error.has_objects)
+        self.error, self.samples, self.wants_result = error, len(batch.seeds), error.reads_result
         self.found: dict[Key, Tensor] = {}
         self.predictions = Predictions()
 
@@ -50,6 +51,8 @@ class _Outputs(Visitor):
 
     def see_result(self, tensors: Mapping[Address, Tensor]) -> None:
         self.found |= {(at, 0): self._thinned(tensor) for at, tensor in tensors.items() if at in self.error.returned}
+        for address in tensors.keys() & self.error.class_axes.keys():
+            self.predictions.classes[address, 0] = tensors[address].argmax(1)
         if self.error.has_objects:
             self.predictions.take_objects(tensors)
 
@@ -80,33 +83,33 @@ class OutputError:
     def __init__(
         self, calibration: Calibration, graph: Graph, survey: Survey, *, with_predictions: bool = False
     ) -> None:
-        self.calibration, self.rules = calibration, survey.rules
+        self.calibration = calibration
         outputs, edges = comparable_outputs(graph, survey), survey.structure.edges
         self.heads = {out.layers[0]: edges[out.layers[0]].calls for out in outputs if out.address is None}
         self.returned = {out.address for out in outputs if out.address is not None}
         self.has_objects = with_predictions and returns_objects(survey.structure)
         has_classes = with_predictions and not self.has_objects
-        self.class_axes = predicting_heads(survey.structure, outputs) if has_classes else {}
-        if self.returned or self.has_objects:
-            self.rules = self.rules._replace(last_calls={})
+        self.class_axes = class_axes(survey.structure, outputs) if has_classes else {}
+        self.reads_result = bool(self.returned or self.has_objects or self.class_axes.keys() - self.heads.keys())
+        self.rules = survey.rules._replace(last_calls={} if self.reads_result else self.heads)
         self._dense: dict[Batch, tuple[dict[Key, Stored], Predictions]] = {}
-        sums: dict[str | Address, Tensor] = {}
-        for batch, seen in self._round(self.replay(calibration.dense)) if outputs else ():
-            self._dense[batch] = {key: calibration.store.put(x) for key, x in seen.found.items()}, seen.predictions
+        self._spreads = self._keep_dense_outputs() if outputs else {}
+
+    def _keep_dense_outputs(self) -> dict[Name, float]:
+        """Returns each output's sum of squares about its mean, where it has any."""
+        sums: dict[Name, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        for batch, seen in self._round(self.replay(self.calibration.dense)):
+            self._dense[batch] = {key: self.calibration.store.put(x) for key, x in seen.found.items()}, seen.predictions
             for (name, _), tensor in seen.found.items():
                 values = (values := tensor.cpu())[values.isfinite()].double()
-                sums[name] = sums.get(name, 0) + torch.stack(
-                    [values.new_tensor(len(values)), values.sum(), values @ values]
-                )
-        totals: Counter[tuple[str | Address, int]] = Counter()
-        for own in calibration.ranks.gathered(sums):
-            totals.update({(name, at): value for name, found in own.items() for at, value in enumerate(found.tolist())})
-        self._spreads: dict[str | Address, float] = {}  # each output's sum of squares about its mean
-        for name in dict.fromkeys(name for name, _ in totals):
-            count, total, squares = (totals[name, at] for at in range(3))
+                sums[name] += len(values), float(values.sum()), float(values @ values)
+        by_rank, spreads = self.calibration.ranks.gathered(dict(sums)), {}
+        for name in dict.fromkeys(name for own in by_rank for name in own):
+            count, total, squares = np.sum([own[name] for own in by_rank if name in own], 0).tolist()
             if count and squares:
                 spread = squares - total**2 / count
-                self._spreads[name] = spread if spread > 1e-5 * squares else squares
+                spreads[name] = spread if spread > 1e-5 * squares else squares
+        return spreads
 
     def replay(self, model: nn.Module) -> Replay:
         """What runs a model on these samples."""
@@ -115,7 +118,7 @@ class OutputError:
     def _round(self, replay: Replay, changing: Collection[str] | None = None) -> Iterator[tuple[Batch, _Outputs]]:
         return replay.round(functools.partial(_Outputs, self), changing=changing)
 
-    def _pairs(self, batch: Batch, seen: _Outputs) -> Iterator[tuple[str | Address, Tensor, Tensor]]:
+    def _pairs(self, batch: Batch, seen: _Outputs) -> Iterator[tuple[Name, Tensor, Tensor]]:
         """Each output's name, its values and the dense model's, with zeros where those are not finite."""
         for key, stored in self._dense[batch][0].items():
             if (
@@ -153,13 +156,15 @@ class OutputError:
         Early layers' errors confuse the likely classes, and late layers' spread over all. A square counts both alike.
         """
 
-        def of(name: str | Address, output: Tensor, dense: Tensor) -> Tensor:
+        def of(name: Name, output: Tensor, dense: Tensor) -> Tensor:
             squared = (output - dense).square().sum() / self._spreads[name]
             if name not in self.heads or dense.ndim != 2 or dense.shape[1] < 3:
                 return squared
             return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
 
-        passes = self._round(replay, changing) if self._spreads else ()
+        if not self._spreads:
+            return 0.0
+        passes = self._round(replay, changing)
         return self._mean([of(*pair) for batch, seen in passes for pair in self._pairs(batch, seen)])
 
     def output_weights(self, samples: Calibration, graph: Graph, widths: dict[str, int]) -> dict[str, Tensor]:
@@ -167,9 +172,11 @@ class OutputError:
 
         Layers that no gradient reaches are left out.
         """
+        if not (self._spreads and widths):
+            return {}
         sums = {name: torch.zeros(width, device=samples.device) for name, width in widths.items()}
         choose_path(samples.dense, training=False)
-        for batch in samples if self._spreads else ():
+        for batch in samples:
             # A model that has no gradient in eval mode raises.
             with suppress_model_errors(RuntimeError), isolated(batch.seed), torch.enable_grad():
                 outputs, generator = _Gradients(self, batch, graph, sums), torch.Generator()
@@ -183,7 +190,8 @@ class OutputError:
                 if terms:
                     torch.autograd.grad(torch.stack(terms).sum(), outputs.anchor)
         samples.ranks.add_up(*sums.values())
-        return {name: own for name, own in sums.items() if own.any()}
+        is_reached = torch.stack([own.any() for own in sums.values()]).tolist()
+        return dict(itertools.compress(sums.items(), is_reached))
 
 
 def comparable_outputs(graph: Graph, survey: Survey) -> list[Output]:

@@ -43,7 +43,7 @@ def align_norms(work: Reconstruction, samples: Calibration) -> None:
         return
     before, after = (_input_statistics(model, paths, samples) for model in (samples.dense, work.model))
     for path in (path for path in before if path in after):
-        old_mean, old_variance = torch.stack(before[path][:2])[:, stays[path].to(samples.device)]
+        old_mean, old_variance = torch.stack(before[path][:2])[:, stays[path].nonzero()[:, 0].to(samples.device)]
         eps = cast(BatchNorm, work.model.get_submodule(path)).eps
         keys = [f"{path}.{name}" for name in ("running_mean", "running_var", "weight", "bias")]
         mean, variance, weight, bias = work.own_tensors(keys).values()
@@ -70,6 +70,8 @@ def _input_statistics(
     model: nn.Module, paths: Collection[str], batches: Calibration, *, as_in_training: bool = False
 ) -> dict[str, _Statistics]:
     """Of each channel that these norms read, for those that run. `as_in_training` normalises each batch by its own."""
+    if not paths:
+        return {}
     norms: dict[Any, str] = {model.get_submodule(path): path for path in paths}
     before = {norm: torch.stack([norm.running_mean, norm.running_var]) for norm in norms}
     # Sums of the means, of the squares, of the batches' variances, and of ones. Around the old mean, for precision.
@@ -106,7 +108,7 @@ def _input_statistics(
     for norm in norms:
         hooks.before(norm, add)
     try:
-        for batch in batches if norms else ():
+        for batch in batches:
             with suppress_model_errors() if training and expected is None else contextlib.nullcontext():
                 run(batch, training)
                 expected = expected or (calls.copy() if len(calls) == len(norms) else Counter())
@@ -118,7 +120,7 @@ def _input_statistics(
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(variance)
     batches.ranks.add_up(*sums.values())
-    counts = torch.stack([own[3, 0] for own in sums.values()]).tolist() if sums else []
+    counts = torch.stack([own[3, 0] for own in sums.values()]).tolist()
     found = {}
     for (norm, path), count in zip(norms.items(), counts, strict=True):
         if count > 1:

@@ -246,7 +246,7 @@ class _Plan:
             stop, kept = start, []  # stored apart, one would miss a write to the other
 
         needed = {value.node for values in (*visited.values(), returned) for value in values}
-        needed |= {node for node in tape.nodes[stop:end] if node.answer or (returned and node.writes)}
+        needed |= {node for node in tape.nodes[stop:end] if node.may_steer or (returned and node.writes)}
         needed |= {earlier for node in visited for earlier in node.follows}
         for node in reversed(tape.nodes[stop:end]):
             if node in needed:

@@ -176,15 +176,16 @@ class Calibration:
                 filling[kind] = []
                 slices.append(filling[kind])
             filling[kind].append((read, row))
-        return [self._batch(each, number) for number, each in enumerate(slices)]
-
-    def _batch(self, samples: list[_Sample], number: int) -> Batch:
-        rows: dict[_Read, list[int]] = {}
-        for read, row in samples:
-            rows.setdefault(read, []).append(row)
-        seeds = np.concatenate([read.seeds[own] if read.can_slice else read.seeds for read, own in rows.items()])
-        program = functools.partial(_joined, rows, self._last)
-        return Batch(program, torch.from_numpy(seeds).to(self.device), len(samples), number)
+        rows = [_rows_by_batch(each) for each in slices]
+        seeds = [
+            np.concatenate([read.seeds[own] if read.can_slice else read.seeds for read, own in each.items()])
+            for each in rows
+        ]
+        on_device = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *seeds])).to(self.device)  # in one transfer
+        return [
+            Batch(functools.partial(_joined, rows[number], self._last), own, len(slices[number]), number)
+            for number, own in enumerate(on_device.split(list(map(len, seeds))))
+        ]
 
     def __enter__(self) -> "Calibration":
         # Each trial width is a new shape, which cuDNN would tune for and never meet again.
@@ -212,6 +213,13 @@ def _float_copy(model: nn.Module) -> nn.Module:
     clone = scratch_copy(model, share_parameters=True)
     set_mode(clone, training=False)
     return clone
+
+
+def _rows_by_batch(samples: list[_Sample]) -> dict[_Read, list[int]]:
+    rows: dict[_Read, list[int]] = {}
+    for read, row in samples:
+        rows.setdefault(read, []).append(row)
+    return rows
 
 
 def _loaded(program: Program) -> Program:
