@@ -312,7 +312,7 @@ def test_bad_data_leaves_the_model_whole():
     for inputs, kind, message in (
         ([], DataError, "no batch"),
         (iter(lambda: x * math.nan, None), DataError, "NaN"),
-        ([(x, torch.zeros(4))], TraceError, "what the model is called with"),
+        ([x[:, :5]], TraceError, "what the model is called with"),
         ([x.sign() * 3e38], TrainingError, "NaN or infinite"),
     ):
         with pytest.raises(kind, match=message):
