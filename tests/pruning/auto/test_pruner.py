@@ -240,3 +240,11 @@ def test_copies_go_first_from_a_layer_with_very_many_outputs():
     model, pruner = pruned(dense, x := torch.randn(256, 12), keep=0.5)
     assert sorted(channel % 8 for channel in pruner.plan.kept["0.weight"][0]) == list(range(8))
     assert error(model, dense, x) < 1e-3
+
+
+def test_cudnn_does_not_tune_for_trial_shapes_and_tunes_again_afterwards(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with Calibration(Residual(), [Program.of(X[:4])]):
+        assert not torch.backends.cudnn.benchmark
+    fit(Classifier(), AutoPruningCallback(start_step=0, samples=8), max_steps=1, benchmark=True)
+    assert torch.backends.cudnn.benchmark

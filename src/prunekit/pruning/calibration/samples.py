@@ -81,6 +81,7 @@ class Calibration:
         self.device = next(self.dense.parameters()).device
         self.store = TensorStore(self.device)
         self._own: list[_Sample] = []
+        self._was_tuning: list[bool] = []  # a callback and its pruner both enter
         self._last: dict[_Read, Program] = {}
         for buffer in self.dense.buffers():  # each rank's BatchNorm has seen a last batch of its own
             if buffer.is_floating_point() and self.ranks.size > 1:
@@ -110,6 +111,7 @@ class Calibration:
                     can_slice[targets] = len(seeds) > 1 and _runs_in_slices(program, seeds, self.dense)
                 path, stacks = _signature(program, Tensor.dim), _stacking(program, len(seeds))
                 read = _Read(program.mapped(self.store.put), seeds, path, can_slice[targets], stacks)
+            del program, inputs  # the next one may come from a whole training step
             self._own += [(read, row) for row in range(len(seeds))]
             if wanted is not None and len(self._own) >= wanted:
                 del self._own[wanted:]
@@ -189,11 +191,12 @@ class Calibration:
 
     def __enter__(self) -> "Calibration":
         # Each trial width is a new shape, which cuDNN would tune for and never meet again.
-        self._was_tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        self._was_tuning.append(torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = False
         return self
 
     def __exit__(self, *_: object) -> None:
-        torch.backends.cudnn.benchmark = self._was_tuning
+        torch.backends.cudnn.benchmark = self._was_tuning.pop()
         self._own, self._batches = [], []
         self._last.clear()
         self.store.close()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prunekit.errors import TrainingError
 
-CPU_BYTES = 4 * 2**20  # beyond them the system's file cache does as well, and gives way when memory is short
+CPU_BYTES = 2**20  # beyond them the system's file cache does as well, and gives way when memory is short
 _UNKNOWN_DEVICE_BYTES = 3 * 2**30
 _MOST_OPTIONAL_FILE_BYTES = 8 * 2**30
 
