@@ -14,7 +14,7 @@ from prunekit.checkpoint.keys import PrefixMatch, common_prefixes
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import CheckpointError
 from prunekit.surgery import resize, shrink
-from prunekit.surgery.origins import ORIGINS, back_up_origins, origin_of, origins, set_origin
+from prunekit.surgery.origins import ORIGINS, back_up_origins, has_rebuilt_layers, origin_of, origins, set_origin
 from prunekit.surgery.parent_attributes import changed_numbers
 from prunekit.surgery.tensors import Slot, named_tensors
 from prunekit.utils.names import without_compile_wrapper
@@ -62,7 +62,7 @@ def resize_to_match(
             fits = shapes[key] == dense[key] or (indexed is None and _could_be_pruned(slot, dense[key], shapes[key]))
         if not fits:
             raise _mismatch(source, key, shapes[key], dense[key])
-    if indexed is None and (key := _changed_end(slots, dense, shapes)):
+    if indexed is None and not has_rebuilt_layers(model) and (key := _changed_end(slots, dense, shapes)):
         raise _mismatch(source, key, shapes[key], dense[key])
 
     resized = {key: shape for key, shape in shapes.items() if shape != list(slots[key].tensor.shape)}

@@ -13,7 +13,6 @@ from prunekit.exporting.agreement import verify
 from prunekit.exporting.prepared import PreparedModel, metadata
 from prunekit.exporting.result import Exported
 from prunekit.surgery import regrow
-from prunekit.surgery.origins import has_rebuilt_layers
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.names import listing, without_compile_wrapper
@@ -50,10 +49,9 @@ def write(model: nn.Module, example_input: Any, path: Path, classes: Sequence[st
 
 
 def _blank(model: nn.Module) -> nn.Module:
-    """The architecture with no weights; dense, as a new process would build it, where its dense sizes are known."""
+    """The dense architecture with no weights, as a new process would build it."""
     copy = scratch_copy(model)
-    if not has_rebuilt_layers(copy):
-        regrow(copy)
+    regrow(copy)
     with torch.inference_mode(False), torch.no_grad():
         for parameter in copy.parameters():
             parameter.zero_()
