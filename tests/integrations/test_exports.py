@@ -35,3 +35,9 @@ def test_a_dinov2_program_moves_to_another_device_as_the_docs_say():
     prunekit.export(model, torch.rand(1, 3, 56, 56), "dino.pt2")
     moved = move_to_device_pass(torch.export.load("dino.pt2"), "meta").module()
     assert moved(torch.rand(3, 3, 56, 56, device="meta"))["logits"].shape == (3, 2)
+
+
+def test_same_padding_which_torch_export_cannot_follow_is_traced():
+    model, x = pytest.importorskip("timm").create_model("test_efficientnet", pad_type="same"), torch.rand(2, 3, 97, 130)
+    prunekit.export(model, torch.rand(1, 3, 64, 64), "net.onnx", dynamic_size=True)
+    torch.testing.assert_close(in_onnxruntime("net.onnx", input=x)["output"], model.eval()(x), rtol=1e-3, atol=1e-5)

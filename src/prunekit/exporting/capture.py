@@ -3,8 +3,9 @@
 import io
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,10 @@ from prunekit.exporting.prepared import SIZE, Free, PreparedModel
 from prunekit.exporting.result import Exported
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import isolated
+from prunekit.utils.ops import OpMode
 from prunekit.utils.user_code import raised_at
+
+_MOST_SECONDS_FOR_AN_OP = 5
 
 
 @dataclass
@@ -45,8 +49,9 @@ def first_that_agrees(prepared: PreparedModel, attempts: Iterable[Attempt], kind
         kind += f" with a free {_free_sizes_in_words(prepared)}"
         attempts = [(write, free) for write, free in attempts if SIZE in free]
     failures: list[Exception] = []
+    too_slow = None
     for write, free in attempts:
-        if not all(prepared.axes({each}) for each in free):
+        if write is too_slow or not all(prepared.axes({each}) for each in free):
             continue
         try:
             with silenced():
@@ -63,6 +68,8 @@ def first_that_agrees(prepared: PreparedModel, attempts: Iterable[Attempt], kind
         except Exception as error:
             raise_machine_failure(error)
             failures.append(error)
+            if isinstance(error, TooSlow):
+                too_slow = write
             if _depends_on_values(error) and set(free) == ({SIZE} if dynamic_size else set()):
                 break  # a tracer would go on to write down the example's branch alone
     wrong = [failure for failure in failures if isinstance(failure, Disagreement) and not failure.is_refusal]
@@ -142,6 +149,21 @@ def traced_sizes(prepared: PreparedModel, free: Free) -> Sizes:
     return {axis: axis.others[0] for axis in prepared.axes(free)}
 
 
+class TooSlow(Exception):
+    pass
+
+
+class _TimeLimit(OpMode):
+    """Stops torch.export where its formulas for sizes grow with each layer, as they do with "same" padding."""
+
+    def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        start = time.thread_time()
+        result = function(*args, **kwargs)
+        if time.thread_time() - start > _MOST_SECONDS_FOR_AN_OP:
+            raise TooSlow(f"torch.export cannot work out the size of {name}'s result in reasonable time")
+        return result
+
+
 def exported_program(
     prepared: PreparedModel,
     module: nn.Module,
@@ -153,5 +175,5 @@ def exported_program(
     shapes = torch.export.ShapesCollection()
     for tensor, axes in zip(tensors, prepared.free_axes(free), strict=True):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    with substitutes.for_export():
+    with substitutes.for_export(), _TimeLimit() if SIZE in free else nullcontext():
         return torch.export.export(module, *arguments(tensors), dynamic_shapes=shapes, strict=False)
