@@ -6,7 +6,6 @@ from fractions import Fraction
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
 
 from prunekit.checkpoint.inferred_attributes import infer_attributes, refuse_narrower_twin
@@ -21,14 +20,6 @@ from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.torch_compat import ConvNd
 
 _MOST_IMAGE_CHANNELS = 4
-
-
-def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], plan: Plan) -> None:
-    """Give `model` the shapes and the values of all its tensors, as it or a copy of it had them under `plan`."""
-    resize_to_match(model, tensors, plan, source="An earlier state")
-    with torch.no_grad():
-        for key, slot in named_tensors(model).items():
-            slot.tensor.copy_(tensors[key])
 
 
 def resize_to_match(
