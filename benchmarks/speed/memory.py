@@ -54,7 +54,8 @@ def _peaks(setting: Setting, model: str, *callbacks: pl.Callback, apart: Contain
     events = [event for event in profiled.profiler.kineto_results.events() if event.name() in ("[memory]", _MARK)]
     for event in sorted(events, key=lambda event: event.start_ns()):
         if event.name() == _MARK:
-            peaks.append(held)
+            if len(peaks) == 1:  # the dry steps of a calibration repeat the mark
+                peaks.append(held)
         elif abs(event.nbytes()) not in apart:
             held += event.nbytes()
             peaks[-1] = max(peaks[-1], held)

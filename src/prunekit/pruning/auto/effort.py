@@ -17,13 +17,14 @@ class Effort:
 
     Args:
         readers: Those of each group that is measured.
-        probed: How many samples a probe runs.
+        held_out, probed: How many samples are held out, and how many of them a probe runs.
     """
 
     def __init__(
-        self, analysis: Analysis, gatherer: Gatherer, readers: Mapping[int, list[Reader]], probed: int
+        self, analysis: Analysis, gatherer: Gatherer, readers: Mapping[int, list[Reader]], held_out: int, probed: int
     ) -> None:
-        self.analysis, self.gatherer, self.readers, self.probed = analysis, gatherer, readers, probed
+        self.analysis, self.gatherer, self.readers = analysis, gatherer, readers
+        self.held_out, self.probed = held_out, min(probed, held_out)
         self._samples = gatherer.calibration.samples / gatherer.calibration.ranks.size
         self._slice = self._samples / max(len(gatherer.calibration), 1)
 
@@ -34,8 +35,9 @@ class Effort:
     def _rows(self, reader: Reader) -> float:
         return self.gatherer.rows(reader) / self.gatherer.calibration.ranks.size
 
-    def of_gradients(self, samples: int) -> float:
-        return 4 * self._forward(samples) * bool(self.probed)
+    def of_preparing(self, gradient_samples: int) -> float:
+        """The dense outputs of the held-out samples, and the gradients, which are taken one sample at a time."""
+        return self._forward(self.held_out + self.probed + 6 * gradient_samples) if self.held_out else 0.0
 
     def of_pass(self, readers: Sequence[Reader]) -> float:
         columns = {reader: columns_of(self.analysis, reader, to_order=True) for reader in readers}
@@ -51,7 +53,7 @@ class Effort:
 
     def of_measuring(self, gradient_samples: int) -> float:
         readers = list(dict.fromkeys(reader for own in self.readers.values() for reader in own))
-        return self.of_gradients(gradient_samples) + self.of_pass(readers) + sum(map(self.of_curve, self.readers))
+        return self.of_preparing(gradient_samples) + self.of_pass(readers) + sum(map(self.of_curve, self.readers))
 
     def of_refit(self, readers: Sequence[Reader], share: float) -> float:
         """Before the widths are known."""

@@ -67,7 +67,7 @@ def measure(
     spare = analysis.counts() - floors
     readers = {index: [r for r in reads if index in reads[r]] for index in np.flatnonzero(spare).tolist()}
     probed = int(np.clip(0.75 * calibration.samples / max(len(readers), 1), FEWEST_PROBED, MOST_PROBED))
-    effort = Effort(analysis, gatherer, readers, min(probed, calibration.samples - fitting.samples))
+    effort = Effort(analysis, gatherer, readers, calibration.samples - fitting.samples, probed)
     refits = sum(effort.of_refit(found.readers, share) for share in shares)
     progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + refits)
     progress.describe("Measuring groups")
@@ -81,7 +81,7 @@ def measure(
         widths = {name: n for r in reads for name, n in zip(r.layers, widths_of(analysis, r), strict=True)}
         weights = error.output_weights(fitting.some(GRADIENT_SAMPLES, size=1), graph, widths)
         sensitivity = Sensitivity(work, error, weights)
-        progress.advance(effort.of_gradients(GRADIENT_SAMPLES))
+        progress.advance(effort.of_preparing(GRADIENT_SAMPLES))
     for index, regressions in _regressions_by_group(work, readers, effort, progress):
         measurement.curves[index] = sensitivity.curve(index, int(spare[index]), regressions)
         measurement.by_channel |= {r: own for r, own in regressions.items() if isinstance(own, FoldedRegression)}
