@@ -89,6 +89,11 @@ def sweep(
     """
     keeps = _checked(keeps, data, options)
     pruner = AutoPruner(model, example_input, keep=min(keeps), calibration_data=data, **options)
+    return sweep_with(pruner, Program.of(example_input), keeps)
+
+
+def sweep_with(pruner: AutoPruner, program: Program, keeps: Sequence[float]) -> Sweep:
+    """`sweep`, for a pruner that has its analysis and the least of `keeps` as its budget. `program` is timed."""
     analysis, models, figures = pruner.analysis, [pruner.model], list[tuple[float | None, float | None]]([(None, None)])
     with pruner.calibrate(samples=pruner.samples) as calibration, Progress(pruner.run.progress) as progress:
         measured = method.measure(analysis, calibration, pruner.budget.floors(analysis), progress, keeps)
@@ -101,7 +106,7 @@ def sweep(
             repair.write(models[-1])
             figures.append((repair.moved, repair.agreement))
 
-    program, runs, costs = Program.of(example_input), {}, []
+    runs, costs = {}, []
     for position, each in enumerate(models):
         copy = scratch_copy(each, share_parameters=True)
         costs.append(measure(copy, [program])[0])  # which leaves it in the mode in which it runs
