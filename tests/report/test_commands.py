@@ -101,6 +101,16 @@ def test_inspect_forgets_a_pruner_that_a_later_recipe_replaces(own, capsys):
     assert inspected(capsys, own[0] / "recipe.yaml", "-c", "plain.yaml")["round_to"] == 8
 
 
+def test_report_shows_the_verdict_of_a_run_that_had_no_report_callback(own, capsys):
+    root, _, dense_loss, pruned_loss, history = own
+    assert main(["report", "-c", f"{root}/recipe.yaml", "--ckpt_path", f"{root}/pruned.ckpt", "--split", "none"]) == 0
+    verdict = json.loads(Path("report.json").read_text())["verdict"]
+    assert (verdict["dense"]["val_loss"], verdict["final"]["val_loss"]) == pytest.approx((dense_loss, pruned_loss))
+    cost = f"The model keeps {history[-1][1]:.1%} of its FLOPs"
+    assert cost in capsys.readouterr().out
+    assert cost in Path("report.html").read_text()
+
+
 def test_report_scores_both_models_and_draws_the_pruners_history(own):
     root, module, dense_loss, pruned_loss, history = own
     argv = ["-c", root / "recipe.yaml", "--ckpt_path", root / "pruned.ckpt", "--dense", root / "dense.pt"]

@@ -11,6 +11,7 @@ COMMANDS = {
     "data": "detect a data set's layout, and summarise it",
     "recipes": "list the bundled recipes, or copy one out",
     "inspect": "show a model's channel groups, and why some are frozen",
+    "sweep": "prune to several budgets, and compare their time and metrics",
     "fit": "train, prune or distil, as a recipe says",
     "validate": "score a checkpoint on the validation split",
     "test": "score a checkpoint on the test split",

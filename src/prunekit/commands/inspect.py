@@ -6,37 +6,37 @@ import json
 import math
 import pkgutil
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentParser
 from torch import nn
 
 from prunekit.analysis import Analysis, trace
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.shared.classes import search_working_folder
-from prunekit.commands.shared.loading import add_model_options, add_shape_option, load, noise_for, watch_first_step
+from prunekit.commands.shared.loading import (
+    add_model_options,
+    add_shape_option,
+    load,
+    noise_for,
+    parse_with_subject,
+    watch_first_step,
+)
+from prunekit.commands.shared.pruner_options import add_pruner_options, fill_pruner_options
 from prunekit.cost.widths import RESOURCES
 from prunekit.data.catalog import counted
 from prunekit.errors import ConfigError, escape_controls
 from prunekit.graph import Group
 from prunekit.graph.reasons import RISK
 from prunekit.pruning.budget import Budget
-from prunekit.pruning.latency import as_resource
-from prunekit.pruning.resources import Resource
 from prunekit.pruning.risky_groups import release_held_groups
 from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned
-from prunekit.utils.files import is_file
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.log import show
 from prunekit.utils.names import without_compile_wrapper
-
-_RECIPES = (".yaml", ".yml")
-_CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")
-_DEFAULTS = {"exclude": [], "ignore_outputs": [], "round_to": 8, "min_group_keep": 0.0, "resource": "flops"}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -45,20 +45,9 @@ def main(argv: Sequence[str]) -> None:
     add_model_options(parser)
     add_shape_option(parser)
     parser.add_argument("--args", help="keyword arguments for an import path, as YAML: '{num_classes: 10}'")
-    pruner = parser.add_argument_group("as for a pruner; by default as the recipe's pruner has them")
-    pruner.add_argument("--exclude", action="append", metavar="GLOB", help="modules that keep their widths")
-    pruner.add_argument("--ignore_outputs", action="append", metavar="GLOB", help="outputs that may change width")
-    pruner.add_argument("--round_to", type=int, help="widths are multiples of this (8)")
-    pruner.add_argument("--min_group_keep", type=float, help="the least share of its width that a group keeps (0)")
-    pruner.add_argument("--resource", help="a name (flops), or a class as YAML: '{class_path: ..., init_args: ...}'")
+    add_pruner_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    # By hand, since argparse would take the value of an override for it.
-    subject = argv[0] if argv and not argv[0].startswith("-") else None
-    options, overrides = parser.parse_known_args(argv[subject is not None :])
-    if subject and subject.lower().endswith(_RECIPES):
-        options.config, subject = [subject, *options.config], None
-    elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or is_file(subject)):
-        options.ckpt_path, subject = subject, None
+    options, overrides, subject = parse_with_subject(parser, argv)
     model, analysis = _from_import_path(subject, options, overrides) if subject else _from_recipe(options, overrides)
     if resource := options.resource:
         measurements = resource.measure(model, analysis, progress=not options.json, budget=options.budget)
@@ -70,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
 def _from_import_path(path: str, options: argparse.Namespace, overrides: Sequence[str]) -> tuple[nn.Module, Analysis]:
     if extra := [*overrides, *options.config]:
         raise ConfigError(f"{' '.join(extra)} needs a recipe, not an import path. Pass arguments with --args.")
-    _fill_defaults(options, {})
+    fill_pruner_options(options, {})
     model = _build(path, options.args)
     if options.ckpt_path:
         load_pruned(model, options.ckpt_path)
@@ -84,35 +73,12 @@ def _from_recipe(options: argparse.Namespace, overrides: Sequence[str]) -> tuple
     if options.args:
         raise ConfigError("--args is for an import path. Override a recipe as in --model.NAME VALUE.")
     loaded = load(options.config, options.ckpt_path, overrides)
-    _fill_defaults(options, loaded.pruner_options)
+    fill_pruner_options(options, loaded.pruner_options)
     if not has_forward(loaded.module):
         tracer = watch_first_step(loaded, options.exclude, options.input_shape, options.ignore_outputs)
         return loaded.module, tracer.analyse()
     example = noise_for(loaded.module, options.input_shape) if options.input_shape else loaded.example_input()
     return loaded.module, trace(loaded.module, example, exclude=options.exclude, ignore_outputs=options.ignore_outputs)
-
-
-def _fill_defaults(options: argparse.Namespace, pruner: Mapping[str, Any]) -> None:
-    """Also sets `budget`, which refuses bad values ahead of the trace, and `resource`: an object, or None."""
-    for name, default in _DEFAULTS.items():
-        if getattr(options, name) is None:
-            setattr(options, name, pruner.get(name, default))
-    given = _build_resource(options.resource)
-    options.resource = as_resource(given)
-    name = options.resource.name if options.resource else str(given)
-    options.budget = Budget(resource=name, round_to=options.round_to, min_group_keep=options.min_group_keep)
-
-
-def _build_resource(given: Any) -> str | Resource:
-    if isinstance(given, str) and given.isidentifier():
-        return given
-    search_working_folder()
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--resource", type=Resource)
-    try:
-        return parser.instantiate_classes(parser.parse_object({"resource": given})).resource
-    except (argparse.ArgumentError, ValueError) as error:
-        raise ConfigError(f"--resource is neither a name nor a Resource that can be built. {error}") from error
 
 
 def _build(path: str, arguments: str | None) -> nn.Module:

@@ -17,6 +17,7 @@ from prunekit.commands.shared.loading import (
     Loaded,
     add_model_options,
     add_shape_option,
+    check_page_name,
     load,
     noise_for,
     watch_first_step,
@@ -30,9 +31,10 @@ from prunekit.report.history import History, scalar_metrics
 from prunekit.report.measuring import one_sample
 from prunekit.report.record import Point, Stage
 from prunekit.report.table import totals
+from prunekit.report.verdict import Verdict
 from prunekit.tasks.base import ReadyTask
 from prunekit.utils.failures import raise_machine_failure
-from prunekit.utils.files import file_name, is_folder
+from prunekit.utils.files import file_name
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.log import show
 from prunekit.utils.model_copies import scratch_copy, working_copy
@@ -62,7 +64,8 @@ def main(argv: Sequence[str]) -> None:
     if report.pruned.metrics and not report.dense.metrics:
         warn("The dense model's metrics need its weights: give --dense FILE.")
     json_path = save(report, options.output)
-    show(f"{totals(report)}\n\nWrote {options.output} and {json_path}.")
+    parts = [totals(report), report.verdict, f"Wrote {options.output} and {json_path}."]
+    show("\n\n".join(str(part) for part in parts if part))
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -76,8 +79,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     options, overrides = parser.parse_known_args(argv)
     if not options.ckpt_path:
         raise ConfigError("There is nothing to report on. Give the pruned checkpoint as --ckpt_path FILE.")
-    if file_name(options.output).suffix.lower() not in (".html", ".htm") or is_folder(options.output):
-        raise ConfigError(f"--output {options.output} must name an .html file.")
+    check_page_name(options.output)
     if options.split == "none" and (options.dense or options.snapshots):
         option = "--dense" if options.dense else "--snapshots"
         raise ConfigError(f"{option} is only used for scoring, which --split none turns off. Drop one of them.")
@@ -133,18 +135,21 @@ def _is_scored_as_in_the_run(report: Report) -> bool:
 def _recorded(loaded: Loaded, path: str, flops_kept: float) -> tuple[History, Analysis | None]:
     """The course of the run and its groups, as far as its callbacks left them in the checkpoint."""
     checkpoint = read_checkpoint(path, weights_only=loaded.weights_only)
-    history, analysis = History(), None
+    history, analysis, verdict = History(), None, None
     try:
         states: Mapping[str, Any] = checkpoint.get("callbacks") or {}
         for state in states.values():
             if "analysis" in state and "history" in state:
-                analysis = from_state(state["analysis"])
+                analysis, verdict = from_state(state["analysis"]), state.get("scoreboard", {}).get("verdict")
                 if state["history"] and state.get("resource") == "flops":
                     start = flops_kept / state["history"][-1][1]  # below 1 if the run began with a pruned model
                     history = History([Point(step, start * share) for step, share in [(0, 1.0), *state["history"]]])
         if state := states.get("FLOPsReportCallback"):
             check_version(state.get("version"), VERSION, f"The report in {path}")
         history = History.from_dict(state or history.to_dict())  # which checks the values
+        if verdict and verdict["params"]:  # it has them from the first cut on
+            history.verdict = history.verdict or Verdict(**verdict)
+            str(history.verdict)  # which fails here, and not on the page, if a value is damaged
         if history.timeline and (last := int(checkpoint.get("global_step", 0))) > history.timeline[-1].step:
             history.timeline.append(Point(last, history.timeline[-1].flops_kept))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:

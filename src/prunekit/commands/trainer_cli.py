@@ -15,7 +15,14 @@ from prunekit.callbacks.restore import RestorePrunedCallback
 from prunekit.checkpoint import load_pruned, read_checkpoint
 from prunekit.commands import COMMANDS
 from prunekit.commands.shared.arguments import Arguments, Setting, check_not_an_input
-from prunekit.commands.shared.classes import is_subclass, options_parser, ready_classes, search_working_folder
+from prunekit.commands.shared.classes import (
+    find_class,
+    is_subclass,
+    is_users_callback,
+    options_parser,
+    ready_classes,
+    search_working_folder,
+)
 from prunekit.commands.shared.parser_errors import as_config_errors
 from prunekit.commands.shared.stored_options import SYMBOLIC_PATHS, Stored, is_safe_in_recipe, stored_sections
 from prunekit.data.classification import IDXDataModule, ImageFolderDataModule
@@ -40,6 +47,7 @@ class PrunekitCLI(LightningCLI):
     """Parses the arguments and builds `model`, `datamodule` and `trainer`; `run()` then does the command.
 
     For any other command than the Trainer's four, the Trainer has one device and none of the recipe's callbacks.
+    "sweep" keeps those that the user wrote, since they may change a batch on its way to the network.
     """
 
     def __init__(
@@ -163,8 +171,11 @@ class PrunekitCLI(LightningCLI):
         # One process sees every image once, and in order.
         devices = trainer.devices[:1] if isinstance(trainer.devices, list) else 1
         trainer.update(Namespace(devices=devices, num_nodes=1, strategy="auto", sync_batchnorm=False, logger=False))
-        if self.command != "predict":
-            trainer.update(Namespace(callbacks=None, enable_progress_bar=False, enable_checkpointing=False))
+        if self.command == "predict":
+            return
+        callbacks = _listed(trainer.callbacks) if self.command == "sweep" else []
+        own = [callback for callback in callbacks if is_users_callback(find_class(callback.class_path) or object)]
+        trainer.update(Namespace(callbacks=own or None, enable_progress_bar=False, enable_checkpointing=False))
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> pl.Trainer:
         given = config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]

@@ -32,6 +32,12 @@ def metric_against_cost(stages: Sequence[Stage], name: str) -> Chart:
     return _chart(title, "FLOPs, as a share of the dense model's", dots, dots, _SHARES, y_ticks)
 
 
+def metric_against_time(dots: Sequence[Dot], name: str) -> Chart:
+    """Each dot is a model's milliseconds, its metric and its label."""
+    x_ticks, y_ticks = _round_ticks([0, *(time for time, _, _ in dots)]), _round_ticks([value for _, value, _ in dots])
+    return _chart(f"{name} against time", "milliseconds for one sample", dots, dots, x_ticks, y_ticks)
+
+
 def over_the_run(timeline: Sequence[Point]) -> list[Chart]:
     """The cost, and then each metric, over the same steps. None if no step was made."""
     if not timeline or timeline[0].step == timeline[-1].step:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from importlib.resources import files
+from collections.abc import Callable
+from typing import Any
 
 from prunekit.report import charts
 from prunekit.report.numbers import score
@@ -19,10 +20,15 @@ def save(report: Report, path: PathLike) -> str:
 
     Returns the JSON's path. It has the page's name, unless a file of that name is anything but an earlier report.
     """
-    json_path = free_path(os.path.splitext(path)[0] + ".json", may_replace=_is_report)
+    return write_page(path, page(report), report.to_dict(), may_replace=_is_report)
+
+
+def write_page(path: PathLike, html: str, figures: dict[str, Any], may_replace: Callable[[bytes], bool] | None) -> str:
+    """Write a page, and its figures beside it. Returns their path, which is new unless `may_replace` allows."""
+    json_path = free_path(os.path.splitext(path)[0] + ".json", may_replace)
     with atomic_path(path) as draft:
-        draft.write_text(page(report), encoding="utf-8")
-        write_text(json_path, json.dumps(report.to_dict(), indent=1, allow_nan=False) + "\n")
+        draft.write_text(html, encoding="utf-8")
+        write_text(json_path, json.dumps(figures, indent=1, allow_nan=False) + "\n")
     return json_path
 
 
@@ -34,23 +40,29 @@ def _is_report(content: bytes) -> bool:
     return True
 
 
-def page(report: Report) -> str:
+def render(template: str, **values: Any) -> str:
     import jinja2
 
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    return environment.get_template(template).render(frame=charts, **values)
+
+
+def page(report: Report) -> str:
     widths = [row for row in report.layers if row.dense.width and row.pruned.width]
     scored = stages(report)
     metrics = _compared_metrics(report)
     timeline = list(report.timeline)
     if timeline and timeline[0].step == report.dense_step and not timeline[0].metrics:
         timeline[0] = Point(timeline[0].step, timeline[0].flops_kept, report.dense.metrics)
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(
+    return render(
+        "report.html",
         report=report,
         headlines=headlines(report, _ARROW),
         notes=run_notes(report),
@@ -62,7 +74,6 @@ def page(report: Report) -> str:
         widths=widths,
         widest=max((row.dense.width or 1 for row in widths), default=1),
         run_charts=charts.over_the_run(timeline),
-        frame=charts,
         layer_headings=LAYER_HEADINGS,
         layers=layer_rows(report, _ARROW),
     )

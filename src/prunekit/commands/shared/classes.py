@@ -40,6 +40,12 @@ def is_subclass(class_path: object, base: type) -> bool:
     return issubclass(find_class(class_path) or object, base)
 
 
+def is_users_callback(cls: type) -> bool:
+    """Whether a callback's class builds on none of Lightning's or prunekit's but `Callback` itself."""
+    bases = (base for base in cls.__mro__ if base.__name__ != "Callback")
+    return not any(base.__module__.partition(".")[0] in (*PACKAGES, "prunekit") for base in bases)
+
+
 def options_parser(cls: type) -> tuple[Any, list[str]]:
     """A parser for the options of `cls` that does not call the class, and the options' names."""
     parser = ArgumentParser(exit_on_error=False)

@@ -1,4 +1,4 @@
-"""A model, its data and an example input, from a recipe, a checkpoint or both: for inspect, export and report."""
+"""A model, its data and an example input, from a recipe, a checkpoint or both: for the commands that read one."""
 
 import argparse
 import contextlib
@@ -22,11 +22,13 @@ from prunekit.tasks import DetectionTask
 from prunekit.tasks.base import ReadyTask
 from prunekit.trainer.tracking.steps import StepTracer
 from prunekit.utils.failures import suppress_model_errors
-from prunekit.utils.files import PathLike
+from prunekit.utils.files import PathLike, file_name, is_file, is_folder
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, working_copy
 
 _MOST_ELEMENTS = 1 << 28
+_RECIPES = (".yaml", ".yml")
+_CHECKPOINTS = (".ckpt", ".pt", ".pth", ".safetensors", ".onnx", ".pt2")
 
 
 @dataclass
@@ -111,18 +113,40 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Other options override the recipe, as in `prunekit fit`: --data.root PATH, --model.model NAME."
 
 
+def parse_with_subject(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[argparse.Namespace, list[str], str | None]:
+    """The options, the overrides, and the first word unless that is a recipe or a checkpoint, which become options."""
+    # By hand, since argparse would take the value of an override for it.
+    subject = argv[0] if argv and not argv[0].startswith("-") else None
+    options, overrides = parser.parse_known_args(argv[subject is not None :])
+    if subject and subject.lower().endswith(_RECIPES):
+        options.config, subject = [subject, *options.config], None
+    elif subject and not options.ckpt_path and (subject.lower().endswith(_CHECKPOINTS) or is_file(subject)):
+        options.ckpt_path, subject = subject, None
+    return options, overrides, subject
+
+
+def check_page_name(output: str) -> None:
+    if file_name(output).suffix.lower() not in (".html", ".htm") or is_folder(output):
+        raise ConfigError(f"--output {output} must name an .html file.")
+
+
 def load(
     recipes: Sequence[PathLike] = (),
     checkpoint: PathLike | None = None,
     overrides: Sequence[str] = (),
+    *,
+    to_sweep: bool = False,
 ) -> Loaded:
     """Build what the recipes, the checkpoint and the overrides (`["--data.root", "bccd"]`) describe.
 
-    With a checkpoint, nothing is downloaded, and the module has the checkpoint's sizes and weights.
+    With a checkpoint, nothing is downloaded, and the module has the checkpoint's sizes and weights. `to_sweep` leaves
+    what a training step needs: the layers in the modes in which they were built, and the user's own callbacks.
     """
     argv = [word for recipe in recipes for word in ("-c", str(recipe))]
     argv += [*overrides, *(["--ckpt_path", str(checkpoint)] if checkpoint else [])]
-    cli = build_cli("load", argv)
+    cli = build_cli("sweep" if to_sweep else "load", argv)
     module, path, plan = cli.model, cli.config.ckpt_path, None
     module.configure_model()
     if path:
@@ -133,9 +157,9 @@ def load(
             if module.classes and isinstance(cli.datamodule, ReadyDataModule):
                 cli.datamodule.use_classes(module.classes)
         load_pruned(module, path, weights_only=cli.config.weights_only)
-    return Loaded(
-        module.eval(), cli.datamodule, cli.trainer, plan, cli.pruner_options, cli.inputs, cli.config.weights_only
-    )
+    if not to_sweep:
+        module.eval()
+    return Loaded(module, cli.datamodule, cli.trainer, plan, cli.pruner_options, cli.inputs, cli.config.weights_only)
 
 
 def add_shape_option(parser: argparse.ArgumentParser) -> None:
