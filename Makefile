@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The accuracy benchmark's data: see docs/accuracy.md.
+# The accuracy benchmark's data: see benchmarks/README.md.
 BENCH_OPTIONS ?=
 # For test-oldest; TESTS narrows it to some of pytest's arguments.
 OLDEST_PYTHON ?= python3.10
@@ -9,7 +9,7 @@ OLDEST_VENV ?= .venv-oldest
 TESTS ?=
 OLDEST_INSTALL := $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV)
 
-.PHONY: install demo test test-slow test-integrations test-gpu test-oldest lint zoo zoo-further bench bench-gpu
+.PHONY: install demo test test-slow test-integrations test-benchmarks test-gpu test-oldest lint zoo zoo-further bench bench-gpu
 
 install: $(VENV)/.dev
 
@@ -29,6 +29,9 @@ test-slow: $(VENV)/.dev
 
 test-integrations: $(VENV)/.integrations
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rs -m integrations
+
+test-benchmarks: $(VENV)/.bench
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m "slow or not slow" benchmarks/tests
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -rs -m gpu

@@ -1,4 +1,4 @@
-# Adds distillation from the model as it was before any pruning, by terms that it chooses and prints.
+# Adds distillation from the model as the pruner finds it, by terms that it chooses itself.
 #   prunekit fit -c recipe.yaml -c auto_pruning.yaml -c auto_distillation.yaml
 trainer:
   callbacks+:

@@ -1,4 +1,4 @@
-# Adds the recommended pruner: one cut to half the FLOPs, with a refit, at the start of the run.
+# Adds the recommended pruner: one cut to half the FLOPs, with a refit, before a trained model's first step.
 #   prunekit fit -c recipe.yaml -c auto_pruning.yaml -c auto_distillation.yaml
 trainer:
   callbacks+:

@@ -1,4 +1,4 @@
-# Adds LASSO pruning with reconstruction to half the FLOPs, at the start of the run.
+# Adds LASSO pruning with reconstruction to half the FLOPs, before the first step.
 #   prunekit fit -c recipe.yaml -c lasso.yaml
 trainer:
   callbacks+:

@@ -36,17 +36,20 @@ def trainer(**options: object) -> pl.Trainer:
     return pl.Trainer(accelerator="cpu", enable_progress_bar=sys.stdout.isatty(), **QUIET, **options)
 
 
-def train_and_prune(out: Path, data: VOCDataModule, dense_epochs: int, pruning_epochs: int) -> None:
+def train_and_prune(out: Path, data: VOCDataModule, dense_epochs: int, pruning_epochs: int) -> str:
+    """Returns the pruning fit's verdict."""
     print("Training the dense detector")
     dense = trainer(max_epochs=dense_epochs, limit_val_batches=0)
     dense.fit(build(lr=5e-3), data)
     dense.save_checkpoint(out / "dense.ckpt")
 
     print("Pruning it to half its FLOPs, and distilling the dense model into it")
-    callbacks = [prunekit.AutoPruningCallback(keep=0.5), prunekit.DistillationCallback()]
+    pruning = prunekit.AutoPruningCallback(keep=0.5)
+    callbacks = [pruning, prunekit.DistillationCallback()]
     pruned = trainer(max_epochs=pruning_epochs, check_val_every_n_epoch=pruning_epochs, callbacks=callbacks)
     pruned.fit(build(lr=3e-3, checkpoint=out / "dense.ckpt"), data)
     pruned.save_checkpoint(out / "pruned.ckpt")
+    return str(pruning.verdict)
 
 
 def compare(out: Path, data: VOCDataModule) -> None:
@@ -75,6 +78,7 @@ def main() -> None:
     options = parser.parse_args()
     for library in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)
+    logging.getLogger("prunekit").setLevel(logging.WARNING)  # The verdict is printed last instead.
     warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
     torch.set_num_threads(1)  # Layers this small gain nothing from more.
     pl.seed_everything(0, verbose=False)
@@ -86,12 +90,13 @@ def main() -> None:
     start = time.perf_counter()
     print(f"Drawing circles, squares and triangles into {options.out / 'shapes'}")
     write_shapes(options.out / "shapes", train=400, val=40, test=100, size=SIZE)
-    train_and_prune(options.out, data, *options.epochs)
+    verdict = train_and_prune(options.out, data, *options.epochs)
     print("Loading both checkpoints in a new process", flush=True)
     subprocess.run([sys.executable, __file__, "--compare", "--out", options.out], check=True)
     print(
         f"\nDone in {time.perf_counter() - start:.0f} s. Next: prunekit test --ckpt_path {options.out / 'pruned.ckpt'}"
     )
+    print(f"\n{verdict}")
 
 
 if __name__ == "__main__":

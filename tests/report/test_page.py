@@ -12,7 +12,7 @@ from prunekit.report import compare, table
 from prunekit.report.numbers import short
 from prunekit.report.page import page
 from prunekit.report.record import Frozen, Point
-from prunekit.surgery.widening import with_dense_shapes
+from prunekit.surgery import with_dense_shapes
 from prunekit.utils.model_copies import working_copy
 from tests.oracles import randomized, torch_macs
 

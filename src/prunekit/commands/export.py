@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--evaluate", nargs="?", const="val", choices=("val", "test"), help="score the model and the file on a split"
     )
-    parser.add_argument("--dynamic_size", action="store_true", help="leave the images' height and width free")
+    parser.add_argument("--dynamic_size", action="store_true", help="leave every size free that the model lets vary")
     parser.add_argument(
         "--int8",
         nargs="?",

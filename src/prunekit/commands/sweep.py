@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     check_not_an_input(output, loaded.inputs)
     check_writable(os.path.dirname(output) or ".")
     if options.save:
-        check_writable(options.save_dir)
+        check_writable(options.save_dir or ".")
     fill_pruner_options(options, loaded.pruner_options)
     sweeping = _Sweeping(
         options.keeps,
@@ -91,7 +91,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         check_fraction("--keeps", keep)
     if options.save == [] or (options.save is None and options.save_dir):
         options.save = options.keeps
-    options.save, options.save_dir = options.save or [], options.save_dir or "."
+    options.save, options.save_dir = options.save or [], options.save_dir or ""
     return options, overrides
 
 

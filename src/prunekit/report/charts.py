@@ -34,7 +34,7 @@ def metric_against_cost(stages: Sequence[Stage], name: str) -> Chart:
 
 def metric_against_time(dots: Sequence[Dot], name: str) -> Chart:
     """Each dot is a model's milliseconds, its metric and its label."""
-    x_ticks, y_ticks = _round_ticks([0, *(time for time, _, _ in dots)]), _round_ticks([value for _, value, _ in dots])
+    x_ticks, y_ticks = _round_ticks([time for time, _, _ in dots]), _round_ticks([value for _, value, _ in dots])
     return _chart(f"{name} against time", "milliseconds for one sample", dots, dots, x_ticks, y_ticks)
 
 

@@ -12,9 +12,9 @@ from prunekit.cost.timing import Spread, describe, time_in_turns
 from prunekit.errors import TraceError
 from prunekit.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
+from prunekit.surgery import with_dense_shapes
 from prunekit.surgery.origins import origins
 from prunekit.surgery.tensors import named_tensors
-from prunekit.surgery.widening import with_dense_shapes
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import working_copy
 from prunekit.utils.names import without_compile_wrapper
