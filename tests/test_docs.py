@@ -1,3 +1,4 @@
+import ast
 import doctest
 import importlib
 import re
@@ -12,7 +13,7 @@ import prunekit
 from prunekit.graph.op import RULES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))  # their examples need other libraries: see tests/integrations
 SOURCES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>> " in path.read_text(encoding="utf-8")]
 
@@ -39,11 +40,31 @@ def test_docstring_examples_hold(path):
     assert not results.failed
 
 
-@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    return {
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
+    }
+
+
+@pytest.mark.parametrize("page", [*PAGES, *GUIDES, ROOT / "benchmarks" / "README.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "src").rglob("*.py")]
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    cells = re.findall(r"(?m)^\| (`.*?) \|", prose(ROOT / "docs" / "troubleshooting.md"))
+    quotes = [quote for cell in cells if "from torch" not in cell for quote in re.findall("`(.*?)`", cell)]
+    assert quotes
+    assert [quote for quote in quotes if quote not in texts] == []
 
 
 def test_reference_names_everything_public():
