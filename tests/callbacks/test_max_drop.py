@@ -120,7 +120,7 @@ def test_validations_left_are_those_that_the_trainer_then_runs(options):
 
 
 def test_checkpoint_that_was_pruned_without_a_dense_score_is_refused():
-    run(Cliff(), prunekit.AutoPruningCallback(samples=16), max_epochs=1).save_checkpoint("half.ckpt")
+    run(Cliff(), prunekit.AutoPruningCallback(samples=16, cuts=["width"]), max_epochs=1).save_checkpoint("half.ckpt")
     with pytest.raises(ConfigError, match="pruned without max_drop"):
         run(Cliff(), pruner(), ckpt_path="half.ckpt")
 
@@ -141,7 +141,7 @@ def test_keep_is_the_furthest_that_it_goes():
 
 
 def test_furthest_that_the_model_allows_is_no_error():
-    run(module := Cliff(edge=0), pruner(round_to=8), max_epochs=3, num_sanity_val_steps=0)
+    run(module := Cliff(edge=0), pruner(round_to=8, cuts=["width"]), max_epochs=3, num_sanity_val_steps=0)
     assert [block[0].out_channels for block in (module.net.stem, module.net.a, module.net.top)] == [8, 8, 8]
 
 

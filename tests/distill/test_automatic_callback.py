@@ -54,7 +54,7 @@ def test_fit_equals_the_chosen_terms_written_by_hand(build):
 def test_order_and_resume_make_no_difference_beside_a_pruner(make_pruner):
     whole, unbroken = Plain(0, adamw), DistillationCallback()
     fit(whole, make_pruner(), unbroken, ModelCheckpoint(".", "{epoch}", save_top_k=-1), max_epochs=3)
-    assert whole.net.body.out_channels < 8
+    assert whole.net.body.weight.numel() < Plain().net.body.weight.numel()
     assert "DistillationCallback[automatic]" in torch.load("epoch=0.ckpt", weights_only=True)["callbacks"]
     for seed, file in ((0, None), (1, "epoch=0.ckpt")):
         module, callback = Plain(seed, adamw), DistillationCallback()

@@ -84,7 +84,7 @@ def test_inspect_names_the_users_line(capsys):
     printed = capsys.readouterr().out
     assert f"test_commands.py:{FixedView.forward.__code__.co_firstlineno + 1}" in printed
     assert "1 of 3 groups can be pruned" in printed
-    assert "The smallest budget is keep=0.276 of the FLOPs" in printed
+    assert "the smallest budget is keep=0.276 of the FLOPs" in printed
 
 
 def test_inspect_follows_the_recipes_pruner_and_a_real_step(own, capsys):

@@ -212,7 +212,7 @@ def test_paths_that_change_from_step_to_step_need_no_start_step(path, batch_size
     module, callback = Module(Blocks(), lr=1e-3), AutoPruningCallback(keep=0.3, start_step=0)
     fit(module, callback, data=batches(batch_size=batch_size), max_steps=12)
     assert [step for step, _ in callback.history] == [0]
-    assert module.net.stem.out_features < 32
+    assert callback.history[0][1] <= 0.3
     assert module.net(data()[0], head=path != "LayerDrop").shape == (320, 10)
 
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from prunekit.analysis.analysis import Analysis
+from prunekit.analysis.sites import Site, Sites
 from prunekit.cost.widths import CostModel
 from prunekit.graph import Graph, Group, Layer
 from prunekit.graph.reasons import OP, OUTPUT, RISK, FreezeReason, reaches_output
 from prunekit.graph.samples import Input
 from prunekit.graph.structure import Branch, Edges, Output, Structure
 
-_KINDS = (Analysis, CostModel, Graph, Group, Layer, FreezeReason, Structure, Edges, Branch, Input, Output)
+_KINDS = (Analysis, CostModel, Graph, Group, Layer, FreezeReason, Structure, Edges, Branch, Input, Output, Site, Sites)
 _TYPES = {kind.__name__: kind for kind in _KINDS}
 
 

@@ -79,7 +79,7 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
     )
     graph.structure = structure
     costs = cost_models(graph, copy, measured.calls, program.samples, dense)
-    return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program)
+    return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program, routes=paths)
 
 
 def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:

@@ -7,6 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.nn.parameter import is_lazy
 
+from prunekit.analysis.sites import DEFAULT_CUTS
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.callbacks.pruning import PruningCallback
 from prunekit.checkpoint.plan import Plan
@@ -38,6 +39,8 @@ class AutoPruningCallback(PruningCallback):
     Args:
         keep: The share of the cost that remains; by default half. With `max_drop`, the furthest that it may go: 0.1.
         resource: What `keep` counts: "flops", "params", "activations", "latency", or a `Resource`.
+        cuts: What may be cut: "width", "depth" (residual branches), "tokens" (by merging) and "resolution". The
+            measurements choose among them. With width alone, the state_dict keeps its keys.
         monitor: A metric that validation logs. Give it, `mode` and `max_drop` together.
         mode: "max" if higher is better, "min" if lower is.
         max_drop: How much worse than the dense model's the metric may be, in its own units.
@@ -57,6 +60,7 @@ class AutoPruningCallback(PruningCallback):
         keep: float | None = None,
         *,
         resource: str | Resource = "flops",
+        cuts: Sequence[str] = DEFAULT_CUTS,
         monitor: str | None = None,
         mode: str | None = None,
         max_drop: float | None = None,
@@ -80,6 +84,7 @@ class AutoPruningCallback(PruningCallback):
         pruner = kind(
             keep=keep,
             resource=resource,
+            cuts=cuts,
             samples=samples,
             calibration_data=calibration_data,
             start_step=0 if start_step is None else start_step,

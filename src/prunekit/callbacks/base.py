@@ -35,6 +35,10 @@ class PrunekitCallback(_LightningCallback):
             self._undo = ExitStack()
         return self._undo
 
+    def tapped_modules(self) -> list[str]:
+        """The paths of those that must go on running, on as many positions."""
+        return []
+
     def before_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Called on every rank as a pruner is about to shrink the module."""
 

@@ -17,7 +17,7 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill import Delivery, Distiller, Term
 from prunekit.distill.alignment import term_modules
-from prunekit.distill.terms import check_terms
+from prunekit.distill.terms import as_tap, check_terms
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery.cut import Cut
 from prunekit.trainer.distillation import DistillationRun
@@ -148,6 +148,10 @@ class DistillationCallback(PrunekitCallback):
         pruners = callbacks_of(trainer, PruningCallback)
         return is_default and not self._run and not all(pruning.has_started(trainer) for pruning in pruners)
 
+    def tapped_modules(self) -> list[str]:
+        taps = [term.student for term in self.terms] + [delivery.student for delivery in self.deliveries]
+        return [] if self._is_automatic else [as_tap(tap).path for tap in taps]
+
     def before_cut(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer, pl_module)
 
@@ -168,7 +172,7 @@ class DistillationCallback(PrunekitCallback):
         if self._has_own_teacher and teacher is None and not self._state.get("stopped"):
             raise ConfigError("This callback freed its teacher when distillation stopped. Make a new one for this fit.")
         self._teacher = teacher
-        if self._dense_modules and not self._state and not Plan.of(pl_module).kept:
+        if self._dense_modules and not self._state and Plan.of(pl_module).is_empty:
             self._undo_cuts_of_connectors()
         return Distiller(
             pl_module,

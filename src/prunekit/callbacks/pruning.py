@@ -3,6 +3,7 @@
 import functools
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -114,7 +115,7 @@ class PruningCallback(RestorePrunedCallback):
         self._is_resumed = True
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        goes_on = self._last_module and self._last_module() is pl_module and self.plan.kept == Plan.of(pl_module).kept
+        goes_on = self._last_module and self._last_module() is pl_module and self.plan.cuts_as(Plan.of(pl_module))
         if stage == "fit":
             if len(callbacks_of(trainer, PruningCallback)) > 1:
                 raise UnsupportedError("A fit takes one pruning callback. Prune with each in a fit of its own.")
@@ -138,7 +139,10 @@ class PruningCallback(RestorePrunedCallback):
         pruner = self.pruner
         if self.analysis is None:
             leave_earlier_checkpoints(trainer)
-        pruner.driver.attach(pl_module, run_of(trainer))
+        tapped = [path for callback in callbacks_of(trainer, PrunekitCallback) for path in callback.tapped_modules()]
+        pruner.driver.attach(
+            pl_module, replace(run_of(trainer), tapped=tapped, needs_keys=self._tracker.copies.needs_keys)
+        )
         if pruner.needs_data and not self.done:
             self._calibrator = Calibrator(trainer, self._tracker, pruner.calibration_data)
             pruner.run.calibrate = self._calibrator.collect
@@ -285,7 +289,7 @@ class PruningCallback(RestorePrunedCallback):
                 return  # the new groups have no scores yet
         self._is_due, share_before = True, self.pruner.share()
         event = self.pruner.driver.decide(trainer.global_step)
-        if not len(event.units):
+        if event.is_empty:
             self.pruner.driver.apply(event, trainer.global_step)
             self._is_due = False
             return

@@ -154,7 +154,7 @@ class FLOPsReportCallback(RestorePrunedCallback):
 
     def on_scored(self, trainer: pl.Trainer, pl_module: pl.LightningModule, scores: Scores) -> None:
         metrics, plan = scalar_metrics(scores.metrics, self._history.monitor), Plan.of(pl_module)
-        if plan.from_dense and not plan.kept:
+        if plan.from_dense and plan.is_empty:
             self._history.set_baseline(scores.step, metrics)
         elif self._meter and self._meter.running:
             self._history.mark(scores.step, self._meter.running.kept(), metrics)

@@ -11,8 +11,9 @@ from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint import read_checkpoint, store_plan, stored_plan
 from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.plan import Plan
-from prunekit.checkpoint.resizing import resize_to_match, resizing_on_load
+from prunekit.checkpoint.resizing import resize_to_match, resizing_on_load, stored_edits
 from prunekit.errors import CheckpointError
+from prunekit.surgery.edits import edits_in, trying_edits
 from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.copies.pairs import held_by_user
 from prunekit.trainer.copies.shadows import Shadows
@@ -53,9 +54,15 @@ class RestorePrunedCallback(PrunekitCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, users_hook: Callable[..., Any], checkpoint: Any
     ) -> None:
         source = str(trainer.ckpt_path or "The checkpoint")
-        if plan := stored_plan(checkpoint, source):
-            self._prepare_for_averages(trainer, pl_module, checkpoint["state_dict"], plan, source)
-        users_hook(checkpoint)
+        plan, weights = stored_plan(checkpoint, source), checkpoint.get("state_dict", {})
+        with trying_edits(pl_module, stored_edits(pl_module, plan.edits if plan else edits_in(weights)), source):
+            if plan:
+                self._prepare_for_averages(trainer, pl_module, weights, plan, source)
+            users_hook(checkpoint)
+            self._resize(trainer, pl_module, checkpoint, source)
+        self._on_weights_replaced()
+
+    def _resize(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any, source: str) -> None:
         plan, weights = stored_plan(checkpoint, source), checkpoint["state_dict"]
         if pl_module.strict_loading and (strangers := sorted(weights.keys() ^ pl_module.state_dict().keys())):
             # Lightning would say so too, but only once the module has been resized and half overwritten.
@@ -68,7 +75,6 @@ class RestorePrunedCallback(PrunekitCallback):
         for model in (pl_module, *averaged_copies(trainer)):
             resize_to_match(model, weights, plan, source=source)
         self.plan = Plan.of(pl_module, plan.input_shapes if plan else None)
-        self._on_weights_replaced()
 
     def _prepare_for_averages(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, weights: dict[str, Any], plan: Plan, source: str

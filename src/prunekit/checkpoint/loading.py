@@ -11,9 +11,10 @@ from prunekit.checkpoint.building import build_model, check_config, library_part
 from prunekit.checkpoint.keys import PrefixMatch, match_prefix
 from prunekit.checkpoint.plan import Plan, stored_plan
 from prunekit.checkpoint.reading import read_checkpoint, weights_in
-from prunekit.checkpoint.resizing import resize_to_match
+from prunekit.checkpoint.resizing import resize_to_match, stored_edits
 from prunekit.errors import CheckpointError, ConfigError
 from prunekit.surgery import resize
+from prunekit.surgery.edits import Edits, edits_in, trying_edits
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.files import PathLike, is_folder
 from prunekit.utils.names import listing, without_compile_wrapper
@@ -37,16 +38,18 @@ def load_pruned(model: M | type[M], path: PathLike, prefix: str | None = None, w
     source, checkpoint = str(path), read_checkpoint(path, weights_only=weights_only)
     plan = stored_plan(checkpoint, source)
     built = build_model(model, checkpoint, path) if isinstance(model, type) else model
-    state, match = _fit_keys(built, weights_in(checkpoint, source), prefix, source)
+    stored = weights_in(checkpoint, source)
     is_built_as_saved = isinstance(model, type) and (is_folder(path) or bool(checkpoint.get("hyper_parameters")))
     is_described = is_built_as_saved or check_config(built, path)
-    if plan and plan.kept and plan.kept.keys().isdisjoint(state):
-        raise CheckpointError(
-            f"The plan in {source} is not that of its weights, which have no {listing(plan.kept, 3)}. "
-            "Save `Plan.of(model)` of the very model whose weights are saved."
-        )
-    weights = {key: state[match.rename(key)] for key in built.state_dict() if match.rename(key) in state}
-    resize_to_match(built, weights, plan, source=source, match=match, is_same_architecture=is_described)
+    with trying_edits(built, _edits_for(built, stored, plan, prefix, source), source):
+        state, match = _fit_keys(built, stored, prefix, source)
+        if plan and plan.kept and plan.kept.keys().isdisjoint(state):
+            raise CheckpointError(
+                f"The plan in {source} is not that of its weights, which have no {listing(plan.kept, 3)}. "
+                "Save `Plan.of(model)` of the very model whose weights are saved."
+            )
+        weights = {key: state[match.rename(key)] for key in built.state_dict() if match.rename(key) in state}
+        resize_to_match(built, weights, plan, source=source, match=match, is_same_architecture=is_described)
     if isinstance(model, type) and is_folder(path):
         _take_dtypes(built, weights)
     whole = with_versions({**built.state_dict(), **weights}, built)
@@ -62,6 +65,11 @@ def load_state(model: nn.Module, state: Mapping[str, Any], plan: Plan | None = N
         plan: The model's plan at that time. Without one only the layers follow, not the numbers that parents keep.
         source: What to call the state in an error, such as "The checkpoint's teacher".
     """
+    with trying_edits(model, stored_edits(model, edits_in(state)), source):
+        _load_state(model, state, plan, source)
+
+
+def _load_state(model: nn.Module, state: Mapping[str, Any], plan: Plan | None, source: str) -> None:
     slots, own_keys = named_tensors(model), model.state_dict().keys()
     renamed = {without_compile_wrapper(key): key for key in (*slots, *own_keys)}
     state = {renamed.get(without_compile_wrapper(key), key): value for key, value in state.items()}
@@ -94,6 +102,18 @@ def _take_dtypes(model: nn.Module, weights: Mapping[str, Any]) -> None:
 def _is_strict(model: nn.Module) -> bool:
     """Whether every weight must be in the file. A LightningModule may leave some out, such as a frozen encoder's."""
     return getattr(model, "strict_loading", True) is not False
+
+
+def _edits_for(model: nn.Module, state: Mapping[str, Any], plan: Plan | None, prefix: str | None, source: str) -> Edits:
+    """What the file has cut from this model beyond widths. That changes the keys, so here they fit only roughly."""
+    ours, found = [without_compile_wrapper(key) for key in model.state_dict()], []
+    if not (edits_in(state) or (plan and plan.edits)):
+        return {}
+    for named in [state, *(convert(part, state) for part, convert in library_parts(model, "convert_weights"))]:
+        match = match_prefix(ours, list(map(without_compile_wrapper, named)), source, added=prefix, exact=True)
+        edits = plan.edits if plan and plan.edits else edits_in(named)
+        found.append((len(match.missing), stored_edits(model, edits, match)))
+    return min(found, key=lambda pair: pair[0])[1]
 
 
 def _fit_keys(

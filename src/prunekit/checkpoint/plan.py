@@ -12,6 +12,7 @@ from prunekit.checkpoint.keys import PrefixMatch, dotted, match_prefix
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError
 from prunekit.surgery import shrink
+from prunekit.surgery.edits import check_edits, edits_of, possible_edits, set_edits
 from prunekit.surgery.origins import Origin, has_rebuilt_layers, masked_origins, origins
 from prunekit.surgery.parent_attributes import changed_numbers, dense_numbers_of, key_of
 from prunekit.utils.files import PathLike, read_bytes, write_text
@@ -34,6 +35,7 @@ class Plan:
         attributes: The numbers that parents keep about their children and that changed, such as
             `{"blocks.0.attn.num_heads": 5}`.
         dense_attributes: Those numbers before pruning.
+        edits: The removed modules, merged tokens and lower resolution: the shape of the buffer that marks each, by key.
     """
 
     kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
@@ -42,6 +44,7 @@ class Plan:
     from_dense: bool = True
     attributes: dict[str, int] = field(default_factory=dict)
     dense_attributes: dict[str, int] = field(default_factory=dict)
+    edits: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module, input_shapes: list[list[int]] | None = None) -> "Plan":
@@ -57,20 +60,29 @@ class Plan:
         for own_key, (dense, today) in changed_numbers(model).items():
             key = without_compile_wrapper(own_key)
             plan.dense_attributes[key], plan.attributes[key] = dense, today
+        plan.edits = {without_compile_wrapper(key): numbers for key, numbers in edits_of(model).items()}
         return plan
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.kept or self.edits)
+
+    def cuts_as(self, other: "Plan") -> bool:
+        return (self.kept, self.edits) == (other.kept, other.edits)
 
     def pruned_shape(self, key: str) -> list[int]:
         return [len(self.kept[key].get(axis, range(size))) for axis, size in enumerate(self.shapes[key])]
 
     def apply(self, model: nn.Module, prefix: str | None = None) -> nn.Module:
         """Shrink `model` in place. `prefix="net."` takes a module's plan to its network; it is inferred if unique."""
-        keys = [key for key in self.kept if key.startswith(dotted(prefix or ""))]
+        keys = [key for key in (*self.kept, *self.edits) if key.startswith(dotted(prefix or ""))]
         if not keys:
-            if self.kept:
-                raise CheckpointError(f"No key of the plan starts with {prefix!r}; it has {listing(self.kept, 3)}.")
+            if not self.is_empty:
+                names = listing([*self.kept, *self.edits], 3)
+                raise CheckpointError(f"No key of the plan starts with {prefix!r}; it has {names}.")
             return model
         known = origins(model)
-        own_keys = {without_compile_wrapper(key): key for key in known}
+        own_keys = {without_compile_wrapper(key): key for key in (*known, *possible_edits(model, self.edits))}
         match = match_prefix(keys, own_keys, "The plan", removed=prefix, added=None if prefix is None else "")
         if match.missing:
             raise CheckpointError(
@@ -78,8 +90,11 @@ class Plan:
                 "Build the model that was pruned, or pass the right prefix."
             )
         targets = {key: own_keys[match.rename(key)] for key in keys}
+        edits = {targets.pop(key): self.edits[key] for key in keys if key in self.edits}
+        check_edits(model, edits, "The plan")
         cuts = {own: cut for key, own in targets.items() if (cut := self.cut_from(key, known[own]))}
         shrink(model, cuts, attributes=self.attributes_for(model, match))
+        set_edits(model, edits_of(model) | edits)
         return model
 
     def attributes_for(self, model: nn.Module, match: PrefixMatch) -> dict[str, int]:
@@ -128,7 +143,7 @@ class Plan:
         }
         header = {"format": FORMAT, "version": VERSION}
         attributes = {key: {"dense": self.dense_attributes[key], "value": now} for key, now in self.attributes.items()}
-        body = {"tensors": tensors, "attributes": attributes}
+        body = {"tensors": tensors, "attributes": attributes, "edits": self.edits}
         return {**header, "input_shapes": self.input_shapes, "from_dense": self.from_dense, **body}
 
     @classmethod
@@ -149,6 +164,7 @@ class Plan:
                 dense, value = plan.dense_attributes[key], plan.attributes[key] = number["dense"], number["value"]
                 if not (type(dense) is int and type(value) is int and 0 < value <= dense):
                     raise ValueError(f"'{key}' must be a whole number from 1 to its dense value")
+            plan.edits = {str(key): list(map(operator.index, each)) for key, each in data.get("edits", {}).items()}
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{source} is damaged ({type(error).__name__}: {error}). Save it again.") from error
         return plan
@@ -191,7 +207,7 @@ def store_plan(
     """
     if input_shapes or ENTRY not in checkpoint:
         plan = Plan.of(model, input_shapes)
-        if plan.input_shapes or plan.kept:
+        if plan.input_shapes or not plan.is_empty:
             checkpoint[ENTRY] = plan_entry(plan)
 
 

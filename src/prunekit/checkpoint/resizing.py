@@ -13,6 +13,7 @@ from prunekit.checkpoint.keys import PrefixMatch, common_prefixes
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import CheckpointError
 from prunekit.surgery import resize, shrink
+from prunekit.surgery.edits import Edits, check_edits, edits_in, possible_edits, set_edits, trying_edits
 from prunekit.surgery.origins import ORIGINS, back_up_origins, has_rebuilt_layers, origin_of, origins, set_origin
 from prunekit.surgery.parent_attributes import changed_numbers
 from prunekit.surgery.tensors import Slot, named_tensors
@@ -38,7 +39,35 @@ def resize_to_match(
         match: From the model's keys to the plan's, if they differ.
         is_same_architecture: The weights are known to come from a model that was built like this one.
     """
-    known, match = origins(model), match or PrefixMatch()
+    match = match or PrefixMatch()
+    with trying_edits(model, stored_edits(model, edits_in(weights)) | _planned_edits(model, plan, match), source):
+        _resize(model, weights, plan, source, match, is_same_architecture)
+
+
+def stored_edits(model: nn.Module, edits: Edits, match: PrefixMatch | None = None) -> Edits:
+    """Those of a file's `edits` that lie in the part of it that `match` gives the model, by the model's keys."""
+    back = (match or PrefixMatch()).reversed()
+    own = {without_compile_wrapper(key): key for key in possible_edits(model, edits)}
+    inside = {
+        back.rename(key): each for key, each in edits.items() if without_compile_wrapper(key).startswith(back.removed)
+    }
+    return {own.get(key, key): numbers for key, numbers in inside.items()}
+
+
+def _planned_edits(model: nn.Module, plan: Plan | None, match: PrefixMatch) -> Edits:
+    """A module may leave the buffers that mark them out of its checkpoints."""
+    return stored_edits(model, plan.edits, match) if plan else {}
+
+
+def _resize(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    plan: Plan | None,
+    source: str,
+    match: PrefixMatch,
+    is_same_architecture: bool,
+) -> None:
+    known = origins(model)
     slots = {
         key: slot for key, slot in named_tensors(model).items() if key in known and isinstance(weights.get(key), Tensor)
     }
@@ -96,7 +125,11 @@ def resizing_on_load(plan: Plan | None) -> Iterator[None]:
 
 
 def _resize_copy(copy: nn.Module, weights: Mapping[str, Any], plan: Plan) -> None:
-    known, slots, source = origins(copy), named_tensors(copy), "The stored copy"
+    source = "The stored copy"
+    if edits := stored_edits(copy, edits_in(weights)):
+        check_edits(copy, edits, source)
+        set_edits(copy, edits)
+    known, slots = origins(copy), named_tensors(copy)
     shapes = {key: list(weights[key].shape) for key in known if isinstance(weights.get(key), Tensor)}
     if all(shape == list(slots[key].tensor.shape) for key, shape in shapes.items()):
         return

@@ -13,6 +13,8 @@ import yaml
 from torch import nn
 
 from prunekit.analysis import Analysis, trace
+from prunekit.analysis.rehearsal.sites import find_sites
+from prunekit.analysis.sites import KINDS, WIDTH, Sites
 from prunekit.checkpoint import load_pruned
 from prunekit.commands import Parser
 from prunekit.commands.shared.classes import search_working_folder
@@ -36,7 +38,8 @@ from prunekit.report.numbers import shapes, short
 from prunekit.report.table import aligned
 from prunekit.utils.forwards import has_forward
 from prunekit.utils.log import show
-from prunekit.utils.names import without_compile_wrapper
+from prunekit.utils.names import listing, without_compile_wrapper
+from prunekit.utils.options import excluded_paths
 
 
 def main(argv: Sequence[str]) -> None:
@@ -52,7 +55,9 @@ def main(argv: Sequence[str]) -> None:
     if resource := options.resource:
         measurements = resource.measure(model, analysis, progress=not options.json, budget=options.budget)
         analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
-    summary = _summarise(analysis, options.budget)
+    excluded = excluded_paths(model, options.exclude)
+    sites = find_sites(model, analysis.graph, analysis.routes or (), KINDS, excluded)
+    summary = _summarise(analysis, options.budget) | {"cuts": _other_cuts(sites)}
     show(json.dumps(summary, indent=2) if options.json else _as_text(summary, options.budget))
 
 
@@ -135,6 +140,18 @@ def _summarise(analysis: Analysis, budget: Budget) -> dict[str, Any]:
     }
 
 
+def _other_cuts(sites: Sites) -> dict[str, Any]:
+    """For each kind beyond width, where it applies, or why it does not."""
+    return {
+        kind: {
+            "at": [without_compile_wrapper(site.name) for site in sites.sites if site.kind == kind],
+            "passed_over_because": sites.passed_over.get(kind),
+        }
+        for kind in KINDS
+        if kind != WIDTH
+    }
+
+
 def _described(group: Group, share: float) -> dict[str, Any]:
     row = {
         "name": group.name,
@@ -171,10 +188,17 @@ def _as_text(summary: dict[str, Any], budget: Budget) -> str:
     ]
     if unseen := escape_controls(", ".join(summary["never_ran"])):
         lines.append(f"These layers never ran, and stay as they are: {unseen}.")
+    for kind, found in summary["cuts"].items():
+        where = (
+            f"can be cut at {listing(found['at'], 6)}"
+            if found["at"]
+            else f"cannot be cut: {found['passed_over_because']}"
+        )
+        lines.append(escape_controls(f"{kind.capitalize()} {where}."))
     smallest = min(1, math.ceil(summary["smallest_keep"] * 1000) / 1000)
     limits = f"round_to={budget.round_to}"
     limits += f" and min_group_keep={budget.min_group_keep:g}" if budget.min_group_keep else ""
-    lines.append(f"The smallest budget is keep={smallest:g} of the {budget.noun}, with {limits}.")
+    lines.append(f"By width alone, the smallest budget is keep={smallest:g} of the {budget.noun}, with {limits}.")
     return "\n".join(lines)
 
 

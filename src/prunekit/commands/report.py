@@ -97,7 +97,7 @@ def _program(loaded: Loaded, input_shape: list[str] | None) -> Program:
 def _dense(loaded: Loaded, path: str) -> Loaded:
     dense = _with_weights(loaded, path)
     plan = Plan.of(dense.module)
-    if plan.kept or not plan.from_dense:
+    if not plan.is_empty or not plan.from_dense:
         raise CheckpointError(f"--dense {path} is itself pruned. Give the checkpoint from before any pruning.")
     return dense
 

@@ -10,6 +10,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from prunekit.analysis.sites import DEFAULT_CUTS, KINDS
 from prunekit.callbacks.auto import AutoPruningCallback
 from prunekit.checkpoint import load_state
 from prunekit.commands import Parser
@@ -36,7 +37,7 @@ from prunekit.utils.files import check_writable, file_name, free_path, join
 from prunekit.utils.log import show
 from prunekit.utils.options import check_fraction
 
-_PRUNER_OPTIONS = ("samples", "exclude", "ignore_outputs", "round_to", "min_group_keep")
+_PRUNER_OPTIONS = ("samples", "cuts", "exclude", "ignore_outputs", "round_to", "min_group_keep")
 _ONE_EPOCH = ("max_epochs=1", "max_steps=-1", "min_epochs=null", "num_sanity_val_steps=0", "fast_dev_run=false")
 
 
@@ -50,6 +51,7 @@ def main(argv: Sequence[str]) -> None:
     if options.save:
         check_writable(options.save_dir or ".")
     fill_pruner_options(options, loaded.pruner_options)
+    options.cuts = options.cuts or loaded.pruner_options.get("cuts", DEFAULT_CUTS)
     sweeping = _Sweeping(
         options.keeps,
         options.save,
@@ -79,6 +81,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--save_dir", metavar="FOLDER", help="for those checkpoints; default: the working folder")
     parser.add_argument("-o", "--output", help="default: sweep.html, or sweep-v1.html if that is taken")
     parser.add_argument("--samples", type=int, default=512, help="training samples to calibrate on (512)")
+    parser.add_argument("--cuts", nargs="+", choices=KINDS, help="what may be cut; default: as the recipe's pruner")
     add_shape_option(parser)
     add_pruner_options(parser)
     options, overrides, subject = parse_with_subject(parser, argv)
@@ -125,7 +128,7 @@ class _Sweeping(AutoPruningCallback):
         if self._is_untrained(trainer, pl_module):
             warn("The model has yet to learn its task, so these figures say little. Give a trained one: --ckpt_path.")
         self._tracker.apply_new_wirings()
-        analysis, verdict, is_dense = self.pruner.analysis, self.verdict, not self.plan.kept
+        analysis, verdict, is_dense = self.pruner.analysis, self.verdict, self.plan.is_empty
         assert analysis.program is not None
         self.pruner.run.progress = sys.stderr.isatty()
         found = sweep_with(self.pruner, analysis.program, self.keeps)
@@ -149,7 +152,9 @@ class _Sweeping(AutoPruningCallback):
         module = trainer.lightning_module
         tensors = {key: slot.tensor for key, slot in named_tensors(candidate.model).items()}
         today = named_tensors(module)
-        self._refitted |= {key for key, tensor in tensors.items() if not torch.equal(tensor, today[key].tensor)}
+        self._refitted |= {
+            key for key, x in tensors.items() if key not in today or not torch.equal(x, today[key].tensor)
+        }
         with renewing_references(trainer):
             load_state(module, tensors, candidate.plan, source="A model of the sweep")
         scores = Scoreboard(self.pruner).scores(trainer, self._tracker) if self.verdict.dense else None

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -17,15 +18,27 @@ RESOURCES = ("flops", "params", "activations")
 
 @dataclass
 class CostModel:
-    """The sum of `factor * counts[left] * counts[right]`. The index one past the last group stands for 1."""
+    """The sum of `factor * counts[left] * counts[right]`. The index one past the last group stands for 1.
+
+    Attributes:
+        owner: The position in the graph's layers of each term's layer, or -1. Formats 1 and 2 have none.
+        power: How each term grows with that layer's positions: not at all, linearly, or as attention does.
+    """
 
     left: np.ndarray
     right: np.ndarray
     factor: np.ndarray
+    owner: np.ndarray | None = None
+    power: np.ndarray | None = None
 
-    def __call__(self, counts: np.ndarray) -> float:
+    def __call__(self, counts: np.ndarray, scales: np.ndarray | None = None) -> float:
+        """`scales` is the share of its positions that each layer still runs on: 0 if it has been removed."""
         sizes = np.append(counts, 1)
-        return float(self.factor @ (sizes[self.left] * sizes[self.right]))
+        terms = sizes[self.left] * sizes[self.right]
+        if scales is not None:
+            own = np.append(scales, 1)[self.owner]
+            terms = terms * (own > 0) * own**self.power
+        return float(self.factor @ terms)
 
     def savings(self, counts: np.ndarray) -> np.ndarray:
         """What each group saves by losing one unit."""
@@ -34,11 +47,20 @@ class CostModel:
         return (by_left + np.bincount(self.right, self.factor * sizes[self.left], len(sizes)))[:-1]
 
 
+class _Product(NamedTuple):
+    """An amount that scales with the lengths of up to two axes, and with the positions of the layer that owns it."""
+
+    amount: float
+    axes: list[Units]
+    owner: int
+    power: int
+
+
 def cost_models(
     graph: Graph, model: nn.Module, calls: Sequence[CallCost], samples: int, dense: Cost
 ) -> dict[str, CostModel]:
     """One model for each resource, from the layer calls of a pass over `samples` samples and its counted cost."""
-    flops, activations = [], []
+    flops, activations, positions = [], [], {name: position for position, name in enumerate(graph.layers)}
     for call in calls:
         layer = graph.layers[call.layer]
         if call.channels:
@@ -46,10 +68,23 @@ def cost_models(
             sides = [layer.outputs[np.isin(group_indices, group_indices[list(call.channels)])]]
         else:  # a grouped convolution loses whole groups, so its cost follows one side only
             sides = [layer.outputs] if layer.groups > 1 else [layer.outputs, layer.inputs]
-        flops.append((2 * call.macs / samples, sides))
-        activations.append((call.activations / samples, [layer.outputs]))
+        flops.append(_Product(2 * call.macs / samples, sides, positions[call.layer], 2 if call.channels else 1))
+        activations.append(_Product(call.activations / samples, [layer.outputs], positions[call.layer], 1))
+    branches = graph.structure.branches if graph.structure else []
+    # A parameter goes with the innermost residual branch that it lies in.
+    owners = {
+        path: positions.get(branch.layers[0], -1)
+        for branch in sorted(branches, key=lambda branch: -len(branch.layers))
+        for path in branch.modules
+    }
+
+    def owner_of(key: str) -> int:
+        path = key.rpartition(".")[0]
+        return owners[path] if path in owners else owner_of(path) if path else -1
+
     params = [
-        (p.numel(), list(graph.tensors[key].values())) for key, p in model.named_parameters() if key in graph.tensors
+        _Product(parameter.numel(), list(graph.tensors.get(key, {}).values()), owner_of(key), 0)
+        for key, parameter in model.named_parameters()
     ]
     return {
         "flops": _expand(graph, flops, dense.flops),
@@ -58,8 +93,8 @@ def cost_models(
     }
 
 
-def _expand(graph: Graph, products: Iterable[tuple[float, list[Units]]], total: int) -> CostModel:
-    """Each product is an amount that scales with the lengths of up to two axes. The rest of `total` is constant."""
+def _expand(graph: Graph, products: Iterable[_Product], total: int) -> CostModel:
+    """The rest of `total` is constant."""
     one = len(graph.groups)
     sizes = np.append(graph.counts(graph.all_alive()), 1)
 
@@ -67,12 +102,12 @@ def _expand(graph: Graph, products: Iterable[tuple[float, list[Units]]], total: 
         group_indices, entries = np.unique(graph.group_of[units], return_counts=True)
         return dict(zip(group_indices.tolist(), entries / sizes[group_indices] / len(units), strict=True))
 
-    terms: dict[tuple[int, int], float] = defaultdict(float, {(one, one): total})
-    for amount, axes in products:
+    terms: dict[tuple[int, ...], float] = defaultdict(float, {(one, one, -1, 0): total})
+    for amount, axes, owner, power in products:
         first, second, *_ = [*map(share_per_unit, axes), {one: 1.0}, {one: 1.0}]
-        terms[one, one] -= amount
+        terms[one, one, -1, 0] -= amount
         for left, left_share in first.items():
             for right, right_share in second.items():
-                terms[left, right] += amount * left_share * right_share
-    lefts, rights = np.array(list(terms)).T
-    return CostModel(lefts.copy(), rights.copy(), np.array(list(terms.values())))
+                terms[left, right, owner, power] += amount * left_share * right_share
+    lefts, rights, owners, powers = np.array(list(terms)).T.copy()
+    return CostModel(lefts, rights, np.array(list(terms.values())), owners, powers)

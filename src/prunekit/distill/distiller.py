@@ -12,6 +12,7 @@ from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.distill.automatic import TermChoice, TermSearch
+from prunekit.distill.automatic.choice import FEATURE_KINDS
 from prunekit.distill.step_recording import StepRecording
 from prunekit.distill.teacher.making import device_and_dtype, make_teacher
 from prunekit.distill.term_losses import TermLosses
@@ -69,7 +70,7 @@ class Distiller:
         self.teacher: nn.Module | None = None
         if not (state and state["stopped"]):
             self.teacher = make_teacher(student if unpruned is None else unpruned, teacher, teacher_checkpoint)
-            if self.saves_teacher and not state and Plan.of(self.teacher).kept:
+            if self.saves_teacher and not state and not Plan.of(self.teacher).is_empty:
                 warn(
                     "The student is already pruned, and so is its copy, the default teacher. "
                     "To distil from the dense model, give its file as teacher_checkpoint."
@@ -91,8 +92,8 @@ class Distiller:
             if isinstance(self._recording, TermSearch) and "search" in state:
                 self._recording.load_state_dict(state["search"])
 
-    def _use(self, terms: list[Term], deliveries: Sequence[Delivery]) -> None:
-        self._losses = TermLosses(self.student, terms, deliveries)
+    def _use(self, terms: list[Term], deliveries: Sequence[Delivery], optional: Sequence[int] = ()) -> None:
+        self._losses = TermLosses(self.student, terms, deliveries, optional)
         self.terms, self.deliveries, self.names = terms, list(deliveries), self._losses.names
         self.modules = self._losses.modules
         """The connectors and the losses."""
@@ -116,7 +117,8 @@ class Distiller:
         self._choice = choice
         if choice.repeats_step:
             self._teacher_forward = self._teacher_forward or self._teacher_step
-        self._use(choice.make_terms(), choice.deliveries)
+        features = [index for index, term in enumerate(choice.terms) if term.kind in FEATURE_KINDS]
+        self._use(choice.make_terms(), choice.deliveries, optional=features)
         self._losses.alignment.know_shapes([term.shapes for term in choice.terms])
 
     def parameters(self) -> list[nn.Parameter]:

@@ -17,15 +17,22 @@ from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap, term_names
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.surgery.cut import Cut
+from prunekit.surgery.edits import edits_of
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.names import listing
 
 
 class TermLosses:
-    """Computes each term from a recorded step, at the channels that the student has kept."""
+    """Computes each term from a recorded step, at the channels that the student has kept.
 
-    def __init__(self, student: nn.Module, terms: Sequence[Term], deliveries: Sequence[Delivery]) -> None:
-        self.terms, self.deliveries = terms, deliveries
+    Args:
+        optional: The indices of the terms that end once a cut has removed their tensor, or some of its positions.
+    """
+
+    def __init__(
+        self, student: nn.Module, terms: Sequence[Term], deliveries: Sequence[Delivery], optional: Sequence[int] = ()
+    ) -> None:
+        self.terms, self.deliveries, self._student, self._optional = terms, deliveries, student, optional
         self.names = term_names(terms)
         self.modules = term_modules(terms)
         self._taps = Taps(student, "student")  # never attached: they only locate the tensors in a pruner's cuts
@@ -43,6 +50,9 @@ class TermLosses:
         term, name = self.terms[index], self.names[index]
         ours = recording.student.features(as_tap(term.student))
         theirs = recording.teacher.features(as_tap(term.teacher))
+        if index in self._optional and _positions(ours) != _positions(theirs) and edits_of(self._student):
+            self.unused = [other for other in self.unused if other != name]
+            ours = []
         if not ours or not theirs:
             return torch.zeros((), device=device)
         try:
@@ -99,6 +109,11 @@ class TermLosses:
         load_state(self.modules, state["modules"], source="The checkpoint's set of connectors")
         self.alignment.load_state_dict(state["narrowing"])
         self.unused = list(state["unused"])
+
+
+def _positions(features: list[Feature]) -> list[tuple[int, ...]]:
+    """The sizes of maps, or the number of tokens."""
+    return [tuple(x.shape[2:] if x.ndim > 3 else x.shape[1:2]) for x in (feature.tensor for feature in features)]
 
 
 def paired(term: Term, student: list[Feature], teacher: list[Feature]) -> list[tuple[Feature, Feature]]:

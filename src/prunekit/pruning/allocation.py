@@ -23,16 +23,21 @@ class Options(NamedTuple):
 
 
 def allocate(
-    options: Mapping[int, Options], counts: np.ndarray, cost: Callable[[np.ndarray], float], limit: float
+    options: Mapping[int, Options],
+    counts: np.ndarray,
+    cost: Callable[[np.ndarray], float],
+    limit: float,
+    *,
+    is_rough: bool = False,
 ) -> np.ndarray:
     """`counts`, with the groups in `options` narrowed until `cost` is within `limit`, or as far as they go.
 
     Blocks go in the order of the loss that they add for the cost that they save. A move may take several blocks, since
-    on a staircase one alone saves nothing. Then groups trade blocks while the summed loss falls.
+    on a staircase one alone saves nothing. Then groups trade blocks while the summed loss falls, unless `is_rough`.
     """
     search = _Search(options, counts, cost, limit + 1e-12)
     best = search.given_back(search.narrowed(dict.fromkeys(options, 0)))
-    for _ in range(_ROUNDS):
+    for _ in range(0 if is_rough else _ROUNDS):
         before = best
         for key in options:
             for blocks in (-1, -2, -4, 1, 2):

@@ -1,11 +1,13 @@
 """How small the model must become, and whether it can."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from prunekit.analysis import Analysis
+from prunekit.analysis.sites import WIDTH
 from prunekit.errors import BudgetError
 from prunekit.graph import Group
 from prunekit.graph.reasons import OUTPUT
@@ -22,6 +24,7 @@ class Budget:
     resource: str = "flops"
     round_to: int = 8
     min_group_keep: float = 0.0
+    cuts: tuple[str, ...] = (WIDTH,)
 
     def __post_init__(self) -> None:
         check_fraction("keep", self.keep)
@@ -39,13 +42,20 @@ class Budget:
 
         def floor(group: Group, dense: int) -> int:
             step, fewest = group.stride(self.round_to), max(group.fewest, self.min_group_keep * dense - 1e-9)
-            return group.size if group.freeze_reason else math.ceil(fewest / step) * step
+            return group.size if group.freeze_reason or WIDTH not in self.cuts else math.ceil(fewest / step) * step
 
         return np.minimum(np.array(list(map(floor, analysis.groups, analysis.full_counts())), int), analysis.counts())
 
+    def furthest(self, analysis: Analysis) -> np.ndarray:
+        """The floors, and then the highest level that each site may go to."""
+        sites, levels = analysis.sites, analysis.levels
+        return np.append(
+            self.floors(analysis), np.where(sites.are_of(self.cuts), sites.highest(), levels) if sites else levels
+        )
+
     def savings(self, analysis: Analysis, lowest: np.ndarray) -> np.ndarray:
         """What each group saves by going down to `lowest` alone. One unit may save nothing, as on a staircase."""
-        cost, counts = analysis.costs[self.resource], analysis.counts()
+        cost, counts = functools.partial(analysis.cost, self.resource), analysis.counts()
         today, indices = cost(counts), np.arange(len(counts))
         return np.array([today - cost(np.where(indices == index, lowest, counts)) for index in indices])
 
@@ -54,18 +64,24 @@ class Budget:
 
     def smallest(self, analysis: Analysis) -> float:
         """The smallest `keep` that can be reached."""
-        return analysis.share(self.resource, self.floors(analysis))
+        return analysis.share(self.resource, self.furthest(analysis))
 
     def check(self, analysis: Analysis) -> None:
         """Raise unless the budget can be met."""
-        if not self.is_met(analysis, self.floors(analysis)):
+        if not self.is_met(analysis, self.furthest(analysis)):
             raise BudgetError(self._explain(analysis))
 
     def _explain(self, analysis: Analysis) -> str:
         noun, smallest = self.noun, self.smallest(analysis)
         reach = f"the smallest model has {math.ceil(smallest * 1000) / 10:g}% of the {noun}"
-        lines = [f"keep={self.keep:g} cannot be reached: {'nothing is prunable, so ' * (smallest == 1)}{reach}."]
-        counts = analysis.counts()
+        counts, cause = analysis.counts(), "nothing is prunable, so " * (smallest == 1)
+        if self.resource == "latency" and smallest > 0.95 and (self.floors(analysis) < counts).any():
+            cause = "the time goes to launching the layers, not to their arithmetic, so "
+        lines = [f"keep={self.keep:g} cannot be reached: {cause}{reach}."]
+        passed_over = analysis.sites.passed_over if analysis.sites else {}
+        lines += [f"{kind!r} does not apply: {reason}." for kind, reason in passed_over.items() if kind in self.cuts]
+        if WIDTH not in self.cuts:
+            return "\n".join([*lines, 'Raise keep, or add "width" to cuts.'])
         held = self.savings(analysis, np.minimum(counts, 1))
         frozen = [index for index, group in enumerate(analysis.groups) if group.freeze_reason]
         if frozen:

@@ -1,6 +1,6 @@
 """Driving a pruner: attaching it to a model and a run, pricing its cost, and carrying out what it chooses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ class Run:
         may_scale_loss: Whether a GradScaler may be at work, whose first steps overflow.
         progress: Whether this process shows progress bars.
         calibrate: Reads calibration samples from the loop's own data, given `samples=` or `batches=`.
+        tapped: The paths of the modules whose tensors a distillation term compares with a teacher's.
+        needs_keys: Why the model must keep the keys of its state_dict just now, if it must.
     """
 
     first_step: int = 0
@@ -41,6 +43,8 @@ class Run:
     may_scale_loss: bool = True
     progress: bool = False
     calibrate: Callable[..., Calibration] | None = None
+    tapped: Collection[str] = ()
+    needs_keys: Callable[[], str | None] | None = None
 
 
 class Driver:
@@ -94,7 +98,8 @@ class Driver:
         resource, analysis = self.pruner.resource, self.pruner.analysis
         assert resource is not None
         self.measurements = measurements
-        analysis.costs[resource.name] = resource.cost_function(analysis, measurements)
+        cost = resource.cost_function(analysis, measurements)
+        analysis.costs[resource.name] = cost if resource.prices_sites else lambda counts, *_: cost(counts)
 
     def confirmed(self, allocate: Callable[[], np.ndarray]) -> np.ndarray:
         pruner, counts = self.pruner, allocate()
@@ -119,8 +124,8 @@ class Driver:
     ) -> Cut | None:
         """The quick half: cut and refit the model, and the `averages` of its weights. Call it `uninterrupted`."""
         pruner, cut = self.pruner, None
-        if len(event.units):
-            cut = pruner.analysis.remove(pruner.model, event.units, optimizers)
+        if not event.is_empty:
+            cut = pruner.analysis.remove(pruner.model, event.units, optimizers, event.levels)
             for average in averages:
                 apply_cut(average, cut)
             event.write(pruner.model, averages)

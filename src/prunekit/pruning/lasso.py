@@ -181,6 +181,7 @@ class LassoPruner(OneShotPruner):
         self.options = LassoOptions(prune_ratio, keep, name, round_to, samples, positions, refine, min_group_keep)
         self.samples = self.options.samples
         budget = {**asdict(self.options.budget()), "resource": resource}
+        del budget["cuts"]  # it cuts width alone, as every pruner does by default
         super().__init__(model, example_input, **budget, exclude=exclude, distributed=distributed, **options)
 
     def prepare(self) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import nn
 
+from prunekit.analysis.sites import DEFAULT_CUTS, WIDTH
 from prunekit.checkpoint.plan import Plan
 from prunekit.errors import ConfigError
 from prunekit.graph.groups import Units
 from prunekit.pruning.allocation import evenly
-from prunekit.pruning.auto.pruner import AutoPruner
+from prunekit.pruning.auto.pruner import AutoPruner, checked_cuts
 from prunekit.pruning.importance import Importance, checked_scores, magnitudes
 from prunekit.pruning.pruner import OneShotPruner
 from prunekit.pruning.resources import Resource
@@ -40,6 +41,7 @@ def prune(
     exclude: Iterable[str] = (),
     data: Iterable[Any] | None = None,
     samples: int = 512,
+    cuts: Iterable[str] = DEFAULT_CUTS,
     importance: Importance | None = None,
     min_group_keep: float = 0.0,
     ignore_outputs: Iterable[str] = (),
@@ -58,6 +60,7 @@ def prune(
     Args:
         data: Batches, each in the form of `example_input` or a pair of that and labels, which are not used.
         samples: How many to calibrate on, from all over `data`.
+        cuts: What may be cut, as for `AutoPruningCallback`. Without data, it is width alone.
         importance: `importance(model, analysis)` gives one score a unit. By default, the size of its weights.
     """
     options: dict[str, Any] = {
@@ -71,7 +74,9 @@ def prune(
     if data is not None and importance is not None:
         raise ConfigError("With data, prunekit measures the channels itself. Give data or importance, not both.")
     if data is not None:
-        return AutoPruner(model, example_input, samples=samples, **options).prune(data)
+        return AutoPruner(model, example_input, samples=samples, cuts=cuts, **options).prune(data)
+    if WIDTH not in checked_cuts(cuts):
+        raise ConfigError(f'Without data only widths can be cut. Give data, or add "width" to cuts={cuts!r}.')
     return UniformPruner(
         model, example_input, importance=magnitudes if importance is None else importance, **options
     ).prune(())

@@ -217,7 +217,7 @@ class Pruner(StepHooks):
     def _cut_now(self, optimizers: Sequence[Optimizer]) -> Cut | None:
         event = self.driver.decide(self.steps)
         with uninterrupted(), ExitStack() as stack:
-            if self._ddp and len(event.units):
+            if self._ddp and not event.is_empty:
                 stack.enter_context(rebuilding_ddp(self._ddp))
             cut = self.driver.apply(event, self.steps, optimizers)
         self.driver.warn_of_narrow_groups()
@@ -235,7 +235,8 @@ class Pruner(StepHooks):
         """In a plain loop, build the pruner on the model as `load_pruned` returns it, then call this."""
         check_version(state.get("version"), VERSION, f"The state of {type(self).__name__}")
         traced, self.analysis = self.analysis, from_state(state["analysis"])
-        self.analysis.program = traced.program if traced else None
+        if traced:
+            self.analysis.program = traced.program
         self.history, self.steps = [tuple(event) for event in state["history"]], state.get("steps", 0)
         self.driver.measurements = None
         measurements = state.get("measurements") if state.get("resource") == self.budget.resource else None

@@ -9,7 +9,7 @@ from torch import nn
 from prunekit.analysis import Analysis
 from prunekit.pruning.budget import Budget
 
-CostFunction = Callable[[np.ndarray], float]
+CostFunction = Callable[..., float]
 
 
 class Resource:
@@ -25,6 +25,7 @@ class Resource:
     """
 
     name = "cost"
+    prices_sites = False  # whether the function also takes `CostModel`'s `scales`, so that more than width can be cut
 
     def cost_function(self, analysis: Analysis, measurements: Any) -> CostFunction:
         """The cost, from how many units each of `analysis.groups` keeps."""

@@ -23,7 +23,7 @@ def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
     at_risk = _beside_unseen_layers(analysis)
     for index, path in at_risk.items():
         _keep_whole(analysis.groups[index], f"is as wide as '{path}', which was never used and may need it")
-    if not budget.is_met(analysis, budget.floors(analysis)):
+    if not budget.is_met(analysis, budget.furthest(analysis)):
         release_held_groups([analysis.groups[index] for index in at_risk])
         warn(
             f"These layers or parameters were never used while the model was traced, and stay as they are: "

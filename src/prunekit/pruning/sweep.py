@@ -96,13 +96,13 @@ def sweep_with(pruner: AutoPruner, program: Program, keeps: Sequence[float]) -> 
     """`sweep`, for a pruner that has its analysis and the least of `keeps` as its budget. `program` is timed."""
     analysis, models, figures = pruner.analysis, [pruner.model], list[tuple[float | None, float | None]]([(None, None)])
     with pruner.calibrate(samples=pruner.samples) as calibration, Progress(pruner.run.progress) as progress:
-        measured = method.measure(analysis, calibration, pruner.budget.floors(analysis), progress, keeps)
+        measured = method.measure(analysis, calibration, pruner.allowed_budget().furthest(analysis), progress, keeps)
         for keep in keeps:
             pruner.budget = replace(pruner.budget, keep=keep)
             pruner.prepare()  # a milder budget holds more groups back
-            repair = method.apply(measured, pruner.allocate(measured, keep), progress)
+            repair = pruner.best_cut(measured, pruner.allowed_budget(), progress)
             models.append(scratch_copy(pruner.model))
-            replace(analysis).remove(models[-1], repair.units)
+            replace(analysis).remove(models[-1], repair.units, levels=repair.levels)
             repair.write(models[-1])
             figures.append((repair.moved, repair.agreement))
 

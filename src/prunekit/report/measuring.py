@@ -13,10 +13,11 @@ from prunekit.errors import TraceError
 from prunekit.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
 from prunekit.surgery import with_dense_shapes
+from prunekit.surgery.edits import edits_of, set_edits
 from prunekit.surgery.origins import origins
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.isolation import isolated
-from prunekit.utils.model_copies import working_copy
+from prunekit.utils.model_copies import scratch_copy, working_copy
 from prunekit.utils.names import without_compile_wrapper
 from prunekit.utils.nested import map_nested
 
@@ -40,7 +41,7 @@ def compare(model: nn.Module, program: Program, *, latency: bool = False) -> Rep
             LayerRow(
                 path,
                 LayerFigures(*_figures(dense.layers.get(path)), dense_widths[path]),
-                LayerFigures(*_figures(pruned.layers.get(path)), pruned_widths[path]),
+                LayerFigures(*_figures(pruned.layers.get(path)), pruned_widths.get(path, dense_widths[path] and 0)),
             )
             for path in dense_widths
             if path in dense.layers or path in pruned.layers
@@ -97,4 +98,8 @@ def _weight_bytes(model: nn.Module) -> tuple[int, int]:
     """Dense and today's, with tied tensors counted once."""
     places = named_tensors(model)
     tensors = {places[key].tensor: torch.Size(origin["dense"]).numel() for key, origin in origins(model).items()}
-    return sum(dense * t.element_size() for t, dense in tensors.items()), sum(t.nbytes for t in tensors)
+    dense, today = sum(dense * t.element_size() for t, dense in tensors.items()), sum(t.nbytes for t in tensors)
+    if edits_of(model):
+        set_edits(whole := scratch_copy(model, share_parameters=True), {})
+        dense = _weight_bytes(whole)[0]
+    return dense, today

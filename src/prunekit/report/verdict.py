@@ -21,6 +21,7 @@ class Verdict:
         kept: The share of that which is left of the model that the run began with.
         params: That model's parameters, and today's.
         first_flops_kept: The share of the first dense model's FLOPs, if the run began with a pruned model.
+        cuts: What was cut, in a phrase for each kind, if that is more than width.
         dense, after_cut, final: What validation logged; empty where it did not run.
         samples: The size of the validation set.
         agreement, moved: As for `AutoPruner`.
@@ -40,6 +41,7 @@ class Verdict:
     moved: float | None = None
     modes: dict[str, str] = field(default_factory=dict)
     best: str | None = None
+    cuts: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         rows = self.rows()
@@ -51,7 +53,7 @@ class Verdict:
             text += f", and {short(self.params[1])} of its {short(self.params[0])} parameters"
         if self.first_flops_kept is not None:
             text += f". It had been pruned before, and has {self.first_flops_kept:.1%} of the first dense model's FLOPs"
-        return text + "."
+        return text + (f". What was cut: {'; '.join(self.cuts)}." if self.cuts else ".")
 
     def rows(self) -> list[list[str]]:
         """A heading and a row for each metric; nothing if there was no validation."""

@@ -26,6 +26,9 @@ class Cut:
     attributes: dict[str, int] = field(default_factory=dict)
     """The new values of the numbers that parents keep about their children, such as "blocks.0.attn.num_heads"."""
 
+    edits: dict[str, list[int]] = field(default_factory=dict)
+    """The modules that it removes, the tokens that it merges and the resolution that it sets: see edits.py."""
+
     def under(self, path: str) -> "Cut":
         """The part of this cut that lies in the submodule at `path`, as a cut of that submodule or of a copy of it."""
         prefix = f"{path}." if path else ""
@@ -33,4 +36,5 @@ class Cut:
             {key.removeprefix(prefix): axes for key, axes in self.kept.items() if key.startswith(prefix)},
             lambda inner, is_input: self.kept_at(prefix + inner if inner else path, is_input),
             {key.removeprefix(prefix): value for key, value in self.attributes.items() if key.startswith(prefix)},
+            {key.removeprefix(prefix): value for key, value in self.edits.items() if key.startswith(prefix)},
         )

@@ -1,6 +1,6 @@
 """Carrying an optimizer over to shrunk parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -47,3 +47,13 @@ def replace_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor], state
     for old, values in state.items():
         del optimizer.state[old]
         optimizer.state[new[old]] = values
+
+
+def drop_parameters(optimizer: Optimizer, gone: Collection[Tensor]) -> None:
+    """A group may be left empty, so that schedulers carry on."""
+    for group in optimizer.param_groups:
+        staying = [position for position, parameter in enumerate(group["params"]) if parameter not in gone]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][position] for position in staying]
+    for parameter in gone:
+        optimizer.state.pop(parameter, None)

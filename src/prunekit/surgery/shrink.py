@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from prunekit.surgery.attributes import resized_attributes, update_derived
 from prunekit.surgery.cut import Cut
+from prunekit.surgery.edits import edits_of, set_edits
 from prunekit.surgery.mirrored_widths import mirrored_names, update_mirrored_widths
 from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
@@ -32,7 +33,10 @@ Kept = Mapping[str, AxisIndices]
 
 def apply_cut(model: nn.Module, cut: Cut, optimizers: Iterable[Optimizer] = ()) -> None:
     """Make a whole cut on the model that it was worked out for, or on a copy of that model."""
+    optimizers = list(optimizers)
     shrink(model, cut.kept, optimizers, cut.attributes)
+    if cut.edits:
+        set_edits(model, edits_of(model) | cut.edits, optimizers)
 
 
 def shrink(
@@ -114,6 +118,7 @@ def _install(
 
 def regrow(model: nn.Module) -> list[str]:
     """`resize` a pruned model to its dense shapes, attributes and classes. Returns the keys of the grown tensors."""
+    set_edits(model, {})
     slots = named_tensors(model)
     grown = {key: was["dense"] for key, was in origins(model).items() if was["dense"] != list(slots[key].tensor.shape)}
     resize(model, grown, {key: dense for key, (dense, _) in changed_numbers(model).items()})
@@ -123,8 +128,10 @@ def regrow(model: nn.Module) -> list[str]:
 def with_dense_shapes(copy: nn.Module) -> nn.Module:
     """Give a pruned copy its dense shapes back, with the lost channels dead.
 
-    It computes what the pruned model does, so work that depends on the data (proposals, NMS) is the same in both.
+    But for merged tokens and the resolution, it computes what the pruned model does, so work that depends on the data
+    (proposals, NMS) is the same in both.
     """
+    set_edits(copy, {})
     before = named_tensors(copy)
     origin_by_key = origins(copy)
     grown = regrow(copy)

@@ -71,7 +71,8 @@ def _download(repository: str) -> str:
                 "is private."
             ) from error
         except Exception as error:  # The hub's errors share no base with those of its HTTP client.
-            raise_machine_failure(error)
+            if not isinstance(error, OSError):  # a full disk is named below, with the download that did not fit
+                raise_machine_failure(error)
             # The hub reports a lost connection as a missing entry too. The cache may still hold the next file.
             if not isinstance(error, errors.EntryNotFoundError) or isinstance(error, errors.LocalEntryNotFoundError):
                 failures.append(error)

@@ -1,9 +1,12 @@
 """Putting the best stage of a `max_drop` run back into the Trainer and its checkpoints, as the run ends."""
 
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from prunekit.checkpoint import load_state
 from prunekit.checkpoint.plan import Plan
@@ -22,12 +25,31 @@ def restore_stage(trainer: pl.Trainer, stage: ValidatedModel) -> None:
     with outside_ddp(trainer), renewing_references(trainer):
         for model in (module, *averaged_copies(trainer)):
             load_state(model, stage.weights, Plan.from_dict(stage.plan), source="An earlier stage")
-    replaced: Any = {before[key]: new for key, new in module.named_parameters() if new is not before[key]}
+    after = dict(module.named_parameters())
+    replaced: Any = {before[key]: new for key, new in after.items() if new is not before.get(key, new)}
     for optimizer in trainer.optimizers:
         for old in replaced:
             optimizer.state.pop(old, None)
         replace_parameters(optimizer, replaced, {})
+    _adopt(trainer.optimizers, after, before.keys())
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in stage.metrics.items()})
+
+
+def _adopt(optimizers: Sequence[Optimizer], parameters: Mapping[str, Tensor], known: Collection[str]) -> None:
+    """Each parameter of a module that has come back goes in behind the last of its kind, matrix or vector."""
+    groups = {
+        id(each): group for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]
+    }
+    of_kind: dict[bool, Any] = {}
+    last: dict[int, int] = {}  # by group, since a resumed run finds each parameter's state by its position
+    for key, parameter in parameters.items():
+        is_matrix, group = parameter.ndim > 1, groups.get(id(parameter))
+        if group is None and key not in known and parameter.requires_grad and of_kind:
+            group = of_kind.get(is_matrix) or of_kind[not is_matrix]
+            group["params"].insert(last[id(group)] + 1, parameter)
+            group.get("param_names", []).insert(last[id(group)] + 1, key)
+        if group is not None:
+            of_kind[is_matrix], last[id(group)] = group, list(map(id, group["params"])).index(id(parameter))
 
 
 def save_as_best(trainer: Any, stage: ValidatedModel) -> None:

@@ -83,7 +83,7 @@ class Branches(nn.Module):
 
 def test_a_group_that_the_outputs_hardly_feel_gives_up_more():
     for scales in ((1.0, 0.03), (0.03, 1.0)):
-        model, _ = pruned(Branches(scales), 3 * torch.randn(64, 6, 20))
+        model, _ = pruned(Branches(scales), 3 * torch.randn(64, 6, 20), cuts=["width"])
         weak, strong = (model.blocks[scales.index(scale)][0].out_features for scale in (0.03, 1.0))
         assert weak + 12 <= strong
 

@@ -37,7 +37,7 @@ def test_each_model_is_what_a_cut_of_its_own_gives_and_the_data_is_read_once():
 
 def test_a_mild_budget_keeps_the_embedding_that_a_hard_one_cuts():
     dense, x = attention_models.Transformer(attention_models.Fused).eval(), torch.randn(32, 3, 12, 20)
-    hard, mild = prunekit.sweep(dense, x[:1], [x], keeps=(0.15, 0.8))
+    hard, mild = prunekit.sweep(dense, x[:1], [x], keeps=(0.15, 0.8), cuts=["width"])
     widths = [each.model.blocks[0].mlp[1].in_features for each in (hard, mild)]
     assert widths[0] < widths[1] == attention_models.WIDTH
 

@@ -16,6 +16,7 @@ from prunekit.utils.names import listing
 
 # A checkpoint is data: it can name these classes and no others.
 _LOSSES = {loss.__name__: loss for loss in (KLDivergence, RelativeMSE, SigmoidKLDivergence)}
+FEATURE_KINDS = "maps", "tokens"  # of the terms on hidden layers, as opposed to those on what the loss reads
 
 
 @dataclass

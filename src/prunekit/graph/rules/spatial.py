@@ -34,6 +34,11 @@ def resample(op: Op) -> None:
     op.label(op.carry(1, because=f"is resampled by `{op.name}`"))
 
 
+@rule("merge_tokens")
+def merge_tokens(op: Op) -> None:
+    op.label(op.carry(0, 2, because="is the tokens that are merged"))
+
+
 @rule(DEFORMABLE)
 def deformable_convolution(op: Op) -> None:
     """A convolution whose input channels come in equal sets, each with offsets of its own."""

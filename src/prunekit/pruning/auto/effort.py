@@ -29,7 +29,7 @@ class Effort:
         self._slice = self._samples / max(len(gatherer.calibration), 1)
 
     def _forward(self, samples: float, analysis: Analysis | None = None) -> float:
-        flops = self.analysis.costs["flops"]((analysis or self.analysis).counts())
+        flops = (analysis or self.analysis).cost("flops")
         return samples * (flops + _PER_CALL * len(self.analysis.graph.layers) / max(self._slice, 1))
 
     def _rows(self, reader: Reader) -> float:
@@ -50,6 +50,9 @@ class Effort:
             columns, outputs = columns_of(self.analysis, reader, to_order=True), sum(widths_of(self.analysis, reader))
             total += columns**2 * (6 * columns + 24 * outputs * reader.taps**0.5) + _PER_UNIT * group.size
         return total + self._forward(self.probed) * (1 if group.is_exact else 2)
+
+    def of_probes(self, sites: int) -> float:
+        return sites * self._forward(self.probed)
 
     def of_measuring(self, gradient_samples: int) -> float:
         readers = list(dict.fromkeys(reader for own in self.readers.values() for reader in own))

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from torch import nn
 
 from prunekit.analysis import Analysis
+from prunekit.analysis.sites import DEPTH, WIDTH
 from prunekit.pruning import allocation
 from prunekit.pruning.auto.effort import Effort
 from prunekit.pruning.auto.outputs import OutputError
 from prunekit.pruning.auto.sensitivity import Curve, Sensitivity
+from prunekit.pruning.auto.site_losses import SiteLosses, cut_positions
 from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Calibration, Repair
 from prunekit.pruning.calibration.batch_norm import align_norms
@@ -24,6 +27,7 @@ from prunekit.pruning.calibration.reconstruction import Reconstruction
 from prunekit.pruning.calibration.regressions import Gatherer, check_memory, fit_one_pass, folding, units_of, widths_of
 from prunekit.pruning.calibration.ridge_fit import RidgeFit
 from prunekit.pruning.calibration.statistics import FoldedRegression, Regression
+from prunekit.surgery.edits import MERGED, edits_of
 from prunekit.utils.isolation import isolated
 from prunekit.utils.progress import Progress
 
@@ -41,6 +45,7 @@ class Measurement:
         curves: For each group that can lose units, by its index.
         gatherer: Holds the dense model's outputs, at which the refits aim.
         by_channel: The folded regressions of wide convolutions, from which their refits start.
+        sites: What the cuts beyond width lose.
         held_out: Compares a model with the dense one, on samples that no refit sees.
     """
 
@@ -51,16 +56,20 @@ class Measurement:
     curves: dict[int, Curve] = field(default_factory=dict)
     by_channel: dict[Reader, Regression] = field(default_factory=dict)
     held_out: OutputError | None = None
+    sites: SiteLosses | None = None
 
 
 @isolated()  # the caller may be under autocast or inference mode
 def measure(
-    analysis: Analysis, calibration: Calibration, floors: np.ndarray, progress: Progress, shares: Sequence[float] = ()
+    analysis: Analysis, calibration: Calibration, furthest: np.ndarray, progress: Progress, shares: Sequence[float] = ()
 ) -> Measurement:
-    """The curve of each group that is wider than its floor. `progress` leaves room for a cut to each of `shares`."""
-    graph = analysis.graph
+    """The losses up to `furthest`: the groups' floors, and then the sites' highest levels.
+
+    `progress` leaves room for a cut to each of `shares`.
+    """
+    graph, (floors, highest) = analysis.graph, analysis.split(furthest)
     fitting, held_out = calibration.split(min(int(HELD_OUT_SHARE * calibration.samples), MOST_HELD_OUT))
-    found = _refittable(survey(fitting, graph.layers, with_tails=True), analysis)
+    found = _refittable(survey(fitting, graph.layers, with_tails=True), analysis, calibration.dense)
     check_memory(analysis, found.readers, calibration.device)
     gatherer = Gatherer(fitting, analysis, lambda n: math.ceil(max(LEAST_ROWS, ROWS_PER_COLUMN * n) / fitting.samples))
     reads = {reader: graph.groups_in(graph.layers[reader.name].inputs) for reader in found.readers}
@@ -69,7 +78,8 @@ def measure(
     probed = int(np.clip(0.75 * calibration.samples / max(len(readers), 1), FEWEST_PROBED, MOST_PROBED))
     effort = Effort(analysis, gatherer, readers, calibration.samples - fitting.samples, probed)
     refits = sum(effort.of_refit(found.readers, share) for share in shares)
-    progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + refits)
+    probes = effort.of_probes(int((highest > analysis.levels).sum()))
+    progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + probes + refits)
     progress.describe("Measuring groups")
 
     work, measurement = Reconstruction(gatherer, analysis, found), Measurement(analysis, found, gatherer, effort)
@@ -86,6 +96,9 @@ def measure(
         measurement.curves[index] = sensitivity.curve(index, int(spare[index]), regressions)
         measurement.by_channel |= {r: own for r, own in regressions.items() if isinstance(own, FoldedRegression)}
         progress.advance(effort.of_curve(index))
+    if (highest > analysis.levels).any():
+        measurement.sites = SiteLosses(work, sensitivity.error, highest)
+        progress.advance(probes)
     return measurement
 
 
@@ -94,7 +107,7 @@ def _regressions_by_group(
 ) -> Iterator[tuple[int, dict[Reader, Regression]]]:
     """Those of each group's readers. The first pass also keeps the dense outputs."""
     remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
-    for groups in _in_passes(work.analysis, work.readers, readers):
+    for groups in _in_passes(work.analysis, work.readers, readers) if readers else [[]]:
         wanted = _readers_of(groups, readers)
         after_batch = functools.partial(progress.advance, effort.of_pass(wanted) / max(len(work.calibration), 1))
         found, remember = work.gather(wanted, to_order=True, remember=remember, after_batch=after_batch), []
@@ -105,42 +118,64 @@ def _regressions_by_group(
 
 
 def allocate(measurement: Measurement, budget: Budget, share: float) -> np.ndarray:
-    """How many units each group is to keep, for this `share` of the budget's resource."""
+    """How many units each group is to keep, and then each site's level, for this `share` of the budget's resource."""
     analysis, curves = measurement.analysis, measurement.curves
-    if not any(curve.has_rows for curve in curves.values()):  # too few samples to do better than without any
-        return analysis.counts_without(
-            allocation.evenly(analysis, replace(budget, keep=share), np.zeros(len(analysis.alive)))
-        )
+    sites = measurement.sites if set(budget.cuts) - {WIDTH} else None
+    if not sites and not any(curve.has_rows for curve in curves.values()):  # too few samples to do better than this
+        units = allocation.evenly(analysis, replace(budget, keep=share), np.zeros(len(analysis.alive)))
+        return np.append(analysis.counts_without(units), analysis.levels)
     counts, floors, options = analysis.counts(), budget.floors(analysis), {}
     for index, curve in sorted(curves.items()):
         step, now = analysis.groups[index].stride(budget.round_to), counts[index]
         lower = np.arange((now - 1) // step * step, max(now - len(curve.units), floors[index]) - 1, -step)
         options[index] = allocation.Options(np.array([now, *lower]), curve.losses[[0, *(now - lower)]])
-    cost = analysis.costs[budget.resource]
-    dense = cost(analysis.full_counts())
-    return allocation.allocate(options, counts, lambda counts: cost(counts) / dense, share)
+    dense, cost_of = analysis.costs[budget.resource](analysis.full_counts()), analysis.cost_function(budget.resource)
+
+    def choose(is_rough: bool) -> np.ndarray:
+        more = {len(counts) + index: own for index, own in sites.options(is_rough).items()} if sites else {}
+        start = np.append(counts, analysis.levels)
+        choice = allocation.allocate(options | more, start, lambda x: cost_of(x) / dense, share, is_rough=is_rough)
+        return measurement.gatherer.calibration.ranks.agree(choice)
+
+    while sites and sites.refine(analysis.split(choose(is_rough=True))[1]):
+        pass
+    return choose(is_rough=False)
 
 
-def apply(measurement: Measurement, counts: np.ndarray, progress: Progress) -> Repair:
-    """Cut the groups down to `counts`, and bring each layer back toward the dense model's, in forward order."""
-    work = _pruned_copy(measurement, counts, progress)
+def expected_loss(measurement: Measurement, choice: np.ndarray) -> float:
+    """The sum of the groups' own losses."""
+    gone = measurement.analysis.counts() - measurement.analysis.split(choice)[0]
+    return sum(float(curve.losses[gone[index]]) for index, curve in measurement.curves.items())
+
+
+def apply(measurement: Measurement, choice: np.ndarray, progress: Progress) -> tuple[Repair, float]:
+    """Make the cuts that `allocate` chose, and bring each layer back toward the dense model's, in forward order.
+
+    Also returns the loss on the held-out samples.
+    """
+    work, loss = _pruned_copy(measurement, *measurement.analysis.split(choice), progress), 0.0
     work.warn_of_gaps()
     repair = work.result()
     if measurement.held_out:  # on the refit's own samples the figures would flatter
-        repair.moved, repair.agreement = measurement.held_out.compare(work.model)
-    return repair
+        repair.moved, repair.agreement, loss = measurement.held_out.compare(work.model)
+    return repair, loss
 
 
 @isolated()
-def _pruned_copy(measurement: Measurement, counts: np.ndarray, progress: Progress) -> Reconstruction:
+def _pruned_copy(
+    measurement: Measurement, counts: np.ndarray, levels: np.ndarray, progress: Progress
+) -> Reconstruction:
     analysis, gatherer = measurement.analysis, measurement.gatherer
     work, alive = Reconstruction(gatherer, analysis, measurement.survey), analysis.alive.copy()
     for index, gone in enumerate(analysis.counts() - counts):
         if gone:
             alive[measurement.curves[index].units[:gone]] = False
+    if analysis.sites:
+        work.cut(analysis.alive, np.where(analysis.sites.are_of([DEPTH]), levels, analysis.levels))
+    removed = analysis.graph.layers.keys() - work.analysis.graph.layers.keys()
     losing = set(readers_of(analysis.graph, np.flatnonzero(counts < analysis.counts()).tolist()))
     unmatched = [r for r in work.readers if not r.follows_dense or folding(analysis, r) is not None]
-    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing)]
+    matched = [r for r in work.readers if r.weights and r not in unmatched and _gains(measurement, r, losing | removed)]
     progress.describe("Refitting layers")
 
     work.refit_to_own_outputs([reader for reader in unmatched if reader.name in losing], alive)
@@ -156,10 +191,11 @@ def _pruned_copy(measurement: Measurement, counts: np.ndarray, progress: Progres
         work.cut(alive)
         progress.advance(sum(efforts[reader] for reader in turn))
     align_norms(work, gatherer.calibration.some(NORM_SAMPLES))
+    cut_positions(work, levels)
     return work
 
 
-def _refittable(found: Survey, analysis: Analysis) -> Survey:
+def _refittable(found: Survey, analysis: Analysis, model: nn.Module) -> Survey:
     """Without grouped convolutions, and layers with no prunable side, which may be excluded or a teacher's."""
     graph = analysis.graph
 
@@ -170,7 +206,14 @@ def _refittable(found: Survey, analysis: Analysis) -> Survey:
         )
         return first.groups == 1 and bool(graph.groups_in(first.inputs) or all(writes))
 
-    return found._replace(readers=list(filter(is_refittable, found.readers)))
+    def on_own_rows(reader: Reader) -> Reader:
+        """Any cut changes which tokens are merged, and so their order."""
+        is_merged = reader.positions > 1 and not reader.upstream.union(reader.layers).isdisjoint(merged)
+        return replace(reader, follows_dense=False, shortcuts={}, activations={}) if is_merged else reader
+
+    blocks = tuple(key.removesuffix(MERGED) for key in edits_of(model) if key.endswith(MERGED))
+    merged = {name for name, layer in graph.layers.items() if layer.weight.startswith(blocks)}
+    return found._replace(readers=[on_own_rows(reader) for reader in found.readers if is_refittable(reader)])
 
 
 def _readers_of(groups: Collection[int], readers: Mapping[int, list[Reader]]) -> list[Reader]:

@@ -95,6 +95,11 @@ class OutputError:
         self._dense: dict[Batch, tuple[dict[Key, Stored], Predictions]] = {}
         self._spreads = self._keep_dense_outputs() if outputs else {}
 
+    @property
+    def can_tell(self) -> bool:
+        """Whether there is any output to compare."""
+        return bool(self._spreads)
+
     def _keep_dense_outputs(self) -> dict[Name, float]:
         """Returns each output's sum of squares about its mean, where it has any."""
         sums: dict[Name, np.ndarray] = defaultdict(lambda: np.zeros(3))
@@ -134,38 +139,38 @@ class OutputError:
         return sum(self.calibration.ranks.gathered(own)) / max(len(self._spreads), 1)
 
     @isolated()
-    def compare(self, model: nn.Module) -> tuple[float | None, float | None]:
-        """How far the outputs have moved, and the share of the predictions that are unchanged, where there are any.
+    def compare(self, model: nn.Module) -> tuple[float | None, float | None, float]:
+        """How far the outputs have moved, the share of the predictions that are unchanged, if any, and the `loss`.
 
         The first is each output's error over its spread, as root mean squares, averaged over the outputs.
         """
         if not self._spreads:
-            return None, None
-        errors, counts = [], np.zeros(2, int)
+            return None, None, 0.0
+        errors, losses, counts = [], [], np.zeros(2, int)
         for batch, seen in self._round(self.replay(model)):
-            errors += [
-                (ours - dense).square().sum() / self._spreads[name] for name, ours, dense in self._pairs(batch, seen)
-            ]
+            for name, ours, dense in self._pairs(batch, seen):
+                errors.append((ours - dense).square().sum() / self._spreads[name])
+                losses.append(self._loss(name, ours, dense))
             counts += seen.predictions.unchanged(self._dense[batch][1])
         same, total = np.sum(self.calibration.ranks.gathered(counts), 0).tolist()
-        return math.sqrt(self._mean(errors)), same / total if total >= _FEWEST_PREDICTIONS else None
+        agreement = same / total if total >= _FEWEST_PREDICTIONS else None
+        return math.sqrt(self._mean(errors)), agreement, self._mean(losses)
 
     def loss(self, replay: Replay, changing: Collection[str] | None = None) -> float:
         """Each output's squared error over its variance; a row of scores a sample is judged mainly by its highest.
 
         Early layers' errors confuse the likely classes, and late layers' spread over all. A square counts both alike.
         """
-
-        def of(name: Name, output: Tensor, dense: Tensor) -> Tensor:
-            squared = (output - dense).square().sum() / self._spreads[name]
-            if name not in self.heads or dense.ndim != 2 or dense.shape[1] < 3:
-                return squared
-            return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
-
         if not self._spreads:
             return 0.0
         passes = self._round(replay, changing)
-        return self._mean([of(*pair) for batch, seen in passes for pair in self._pairs(batch, seen)])
+        return self._mean([self._loss(*pair) for batch, seen in passes for pair in self._pairs(batch, seen)])
+
+    def _loss(self, name: Name, output: Tensor, dense: Tensor) -> Tensor:
+        squared = (output - dense).square().sum() / self._spreads[name]
+        if name not in self.heads or dense.ndim != 2 or dense.shape[1] < 3:
+            return squared
+        return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
 
     def output_weights(self, samples: Calibration, graph: Graph, widths: dict[str, int]) -> dict[str, Tensor]:
         """For these layers, each output channel's mean squared gradient along random directions of the outputs.

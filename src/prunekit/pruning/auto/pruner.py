@@ -1,16 +1,25 @@
 """`AutoPruner`: the method's steps as one event of a `Pruner`."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from prunekit.analysis.rehearsal.sites import find_sites
+from prunekit.analysis.sites import DEFAULT_CUTS, DEPTH, KINDS, WIDTH
+from prunekit.errors import BudgetError, ConfigError
 from prunekit.pruning.auto import method
+from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Repair
 from prunekit.pruning.pruner import OneShotPruner
 from prunekit.utils.log import logger
-from prunekit.utils.options import check_whole, plain_number
+from prunekit.utils.options import check_choice, check_whole, excluded_paths, plain_number
 from prunekit.utils.progress import Progress
+
+_CLEAR_GAIN = 0.95  # a cut beyond width must leave less than this share of the loss of width alone
+_SURE_GAIN = 0.5  # with less than this share of what width alone is expected to lose, that need not be tried
 
 
 class AutoPruner(OneShotPruner):
@@ -37,10 +46,12 @@ class AutoPruner(OneShotPruner):
         *,
         keep: float | None = None,
         samples: int = 512,
+        cuts: Iterable[str] = DEFAULT_CUTS,
         **options: Any,
     ) -> None:
         check_whole("samples", samples, least=1)
         self.samples = plain_number(samples)
+        self.cuts, self._said = checked_cuts(cuts), ""
         self.moved: float | None = None
         self.agreement: float | None = None
         self._figures: tuple[float | None, float | None] = None, None  # by the event that is under way
@@ -50,18 +61,75 @@ class AutoPruner(OneShotPruner):
         """The share of the cost that the next cut leaves."""
         return self.budget.keep
 
+    def prepare(self) -> None:
+        self._find_sites()
+        super().prepare()
+
+    def _find_sites(self) -> None:
+        self.budget = replace(self.budget, cuts=self.cuts)
+        analysis, kinds = self.analysis, set(self.cuts) - {WIDTH}
+        if analysis.sites is not None or not analysis.routes or not kinds:
+            return
+        barred = {DEPTH: "min_group_keep keeps a part of every group"} if self.budget.min_group_keep else {}
+        if self.resource and not self.resource.prices_sites:
+            barred = dict.fromkeys(kinds, f"{type(self.resource).__name__} prices widths alone")
+        excluded = excluded_paths(self.model, self.exclude)
+        arguments = self.model, analysis.graph, analysis.routes, kinds - barred.keys(), excluded, self.run.tapped
+        sites = self.run.ranks.from_first(find_sites, *arguments)
+        sites.passed_over |= {kind: barred[kind] for kind in kinds & barred.keys()}
+        if not sites.sites and WIDTH not in self.cuts:
+            reasons = "; ".join(f"{kind}: {reason}" for kind, reason in sites.passed_over.items())
+            raise BudgetError(f'None of cuts={self.cuts!r} applies to this model ({reasons}). Add "width".')
+        analysis.sites, analysis.levels = sites, np.zeros(len(sites.sites), int)
+
     def choose(self, step: int) -> Repair:
-        analysis, budget = self.analysis, self.budget
+        analysis, budget, share = self.analysis, self.allowed_budget(), self.target()
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
-            share = self.target()
-            measured = method.measure(analysis, calibration, budget.floors(analysis), progress, [share / self.share()])
-            repair = method.apply(measured, self.allocate(measured, share), progress)
+            furthest = budget.furthest(analysis)
+            measured = method.measure(analysis, calibration, furthest, progress, [share / self.share()])
+            repair = self.best_cut(measured, replace(budget, keep=share), progress)
         self._figures = repair.moved, repair.agreement
         return repair
 
-    def allocate(self, measured: method.Measurement, share: float) -> np.ndarray:
-        """The same counts on every rank, which a measured resource has checked."""
-        return self.confirmed(lambda: self.run.ranks.agree(method.allocate(measured, self.budget, share)))
+    def allowed_budget(self) -> Budget:
+        """The budget, for widths alone if the loop needs the model's keys."""
+        analysis, budget, reasons = (
+            self.analysis,
+            self.budget,
+            self.run.ranks.gathered(self.run.needs_keys and self.run.needs_keys()),
+        )
+        if not any(reasons) or not (budget.furthest(analysis)[len(analysis.groups) :] > analysis.levels).any():
+            return budget
+        reason, budget = next(filter(None, reasons)), replace(budget, cuts=tuple({WIDTH} & {*self.cuts}))
+        if not budget.cuts or budget.smallest(analysis) > self.target() + 1e-12:
+            raise BudgetError(
+                f"keep={self.target():g} needs cuts that change the model's keys, and {reason}. "
+                "Make that copy after the cut, or prune ahead of the fit with `prune`."
+            )
+        if self.run.ranks.rank == 0 and reason != self._said:
+            logger.info(f"Only widths are cut, since {reason}.")
+        self._said = reason
+        return budget
+
+    def best_cut(self, measured: method.Measurement, budget: Budget, progress: Progress) -> Repair:
+        """The losses of different kinds do not simply add, so a cut beyond width must beat width alone as a whole."""
+        analysis, by_width = self.analysis, replace(budget, cuts=tuple({WIDTH} & {*budget.cuts}))
+        if not measured.sites:
+            return method.apply(measured, self._allocate(measured, by_width), progress)[0]
+        if not by_width.is_met(analysis, by_width.floors(analysis)):
+            return method.apply(measured, self._allocate(measured, budget), progress)[0]
+        narrow = self._allocate(measured, by_width)
+        mixed = self._allocate(measured, budget) if measured.held_out else narrow
+        if np.array_equal(analysis.split(mixed)[1], analysis.levels) or not budget.is_met(analysis, mixed):
+            return method.apply(measured, narrow, progress)[0]
+        repair, loss = method.apply(measured, mixed, progress)
+        if loss < _SURE_GAIN * method.expected_loss(measured, narrow) or not budget.is_met(analysis, narrow):
+            return repair
+        narrow_repair, narrow_loss = method.apply(measured, narrow, progress)
+        return repair if loss < _CLEAR_GAIN * narrow_loss else narrow_repair
+
+    def _allocate(self, measured: method.Measurement, budget: Budget) -> np.ndarray:
+        return self.confirmed(lambda: self.run.ranks.agree(method.allocate(measured, budget, budget.keep)))
 
     def after_event(self, step: int) -> None:
         self.moved, self.agreement = self._figures
@@ -69,3 +137,14 @@ class AutoPruner(OneShotPruner):
             moved = "" if self.moved is None else f"; its outputs moved by {self.moved:.1%} of their spread"
             same = "" if self.agreement is None else f" and {self.agreement:.0%} of its held-out predictions"
             logger.info(f"the model keeps {self.share():.1%} of its {self.budget.noun}{same}{moved}.")
+            if cuts := self.analysis.describe_cuts():
+                logger.info(f"what was cut: {'; '.join(cuts)}.")
+
+
+def checked_cuts(cuts: Any) -> tuple[str, ...]:
+    kinds = list(cuts) if isinstance(cuts, Iterable) and not isinstance(cuts, str) else [cuts]
+    if not kinds:
+        raise ConfigError(f"cuts is empty. Name one or more of {KINDS!r}.")
+    for kind in kinds:
+        check_choice("cuts", kind, KINDS)
+    return tuple(kind for kind in KINDS if kind in kinds)

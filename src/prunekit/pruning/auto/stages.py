@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -31,6 +31,7 @@ class ValidatedModel:
     alive: Tensor | None  # None for the model as it was before it had been traced
     plan: dict[str, Any]
     weights: dict[str, Tensor]
+    levels: list[int] = field(default_factory=list)
 
 
 class StagedPruner(AutoPruner):
@@ -63,6 +64,7 @@ class StagedPruner(AutoPruner):
     def prepare(self) -> None:
         """`keep` is only the furthest that it may go, so a model that cannot go as far is no error."""
         self.budget = replace(self.budget, keep=self._furthest)
+        self._find_sites()
         release_held_groups(self.analysis.groups)
         if self._furthest < (smallest := self.budget.smallest(self.analysis)) < 1:
             self.budget = replace(self.budget, keep=smallest)
@@ -104,7 +106,8 @@ class StagedPruner(AutoPruner):
             best is None or self.share() < best.share or self.drop(score) <= self.drop(best.metrics[self.monitor])
         ):
             alive = torch.tensor(self.analysis.alive) if self.history else None
-            self.best = ValidatedModel(step, self.share(), dict(metrics), alive, plan.to_dict(), weights)
+            levels = self.analysis.levels.tolist() if self.history else []
+            self.best = ValidatedModel(step, self.share(), dict(metrics), alive, plan.to_dict(), weights, levels)
 
     def _check_limit(self, dense: float) -> None:
         is_rate = self.mode == "min" and re.search(r"err|\b[wc]er\b", self.monitor.lower().replace("_", " "))
@@ -123,8 +126,9 @@ class StagedPruner(AutoPruner):
         """Call it once the model is `best` again."""
         assert self.best is not None
         if self.analysis is not None and self.best.share != self.share():
-            alive = self.best.alive
-            self.analysis.alive = self.analysis.graph.all_alive() if alive is None else alive.numpy().copy()
+            analysis, best = self.analysis, self.best
+            alive = analysis.graph.all_alive() if best.alive is None else best.alive.numpy().copy()
+            analysis.set_state(alive, np.array(best.levels, int) if best.levels else np.zeros_like(analysis.levels))
             self.history.append((step, self.share()))
             self.driver.is_done = self.is_met()
         self.has_recovered = True

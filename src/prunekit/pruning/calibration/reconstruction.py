@@ -16,10 +16,10 @@ from prunekit.graph.tape import Value, record
 from prunekit.pruning.calibration.parametrized import parameters_for
 from prunekit.pruning.calibration.patches import as_matrix, write_matrix
 from prunekit.pruning.calibration.readers import Activation, LayerCalls, Reader, Survey, readers_of
-from prunekit.pruning.calibration.regressions import Gathered, Gatherer, fit_one_pass, units_of, widths_of
+from prunekit.pruning.calibration.regressions import Gathered, Gatherer, fit_one_pass, folding, units_of, widths_of
 from prunekit.pruning.calibration.replay import Replay
 from prunekit.pruning.calibration.ridge_fit import RidgeFit
-from prunekit.pruning.calibration.samples import choose_path
+from prunekit.pruning.calibration.samples import Calibration, choose_path
 from prunekit.pruning.calibration.statistics import Regression
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.isolation import isolated
@@ -35,12 +35,18 @@ class Repair:
         values: What tensors are to hold once the units have gone, by state_dict key.
         moved: How far the model's outputs move by it, relative to their spread, if the method has measured that.
         agreement: Likewise, the share of the model's predictions that it leaves unchanged.
+        levels: Those of the analysis's sites, if it changes any.
     """
 
     units: Units
     values: dict[str, Tensor]
     moved: float | None = None
     agreement: float | None = None
+    levels: np.ndarray | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.units) and self.levels is None
 
     @torch.no_grad()
     def write(self, model: nn.Module, averages: Sequence[nn.Module] = ()) -> None:
@@ -65,20 +71,21 @@ class _Solution(NamedTuple):
 class Reconstruction:
     """A scratch copy of the dense model that is refitted and cut step by step. It shares what is unchanged.
 
+    Args:
+        samples: Some of the gatherer's slices, if it is to run on those alone.
+
     Attributes:
         model, analysis: The copy, as pruned so far.
     """
 
-    def __init__(self, gatherer: Gatherer, analysis: Analysis, survey: Survey) -> None:
-        self.gatherer, self.calibration, self.survey, self.readers = (
-            gatherer,
-            gatherer.calibration,
-            survey,
-            survey.readers,
-        )
+    def __init__(
+        self, gatherer: Gatherer, analysis: Analysis, survey: Survey, samples: Calibration | None = None
+    ) -> None:
+        self.gatherer, self.survey, self.readers = gatherer, survey, survey.readers
+        self.calibration = gatherer.calibration if samples is None else samples
         self.model, self.analysis = scratch_copy(self.calibration.dense, share_parameters=True), replace(analysis)
         self._replay = Replay(self.model, self.calibration, survey.rules)
-        self._alive_at_first, self._changed = analysis.alive, set[str]()
+        self._at_first, self._changed = replace(analysis), set[str]()
         self._computed: dict[Reader, _Solution] = {}  # which wait for the cut: it changes what their parameters give
 
     def stays(self, units: Units) -> Tensor:
@@ -115,6 +122,13 @@ class Reconstruction:
             changing = {key for reader in waiting for key in reader.keys}
             yield turn, self.gather(involved(turn), against_dense=True, changing=changing, **options)
             waiting = [reader for reader in waiting if reader not in turn]
+
+    def refit_to_dense(self, readers: Sequence[Reader]) -> None:
+        """Bring these readers, whose inputs have changed but are all there, back toward the dense model's outputs."""
+        unfolded = [reader for reader in readers if folding(self.analysis, reader) is None]
+        for _, gathered in self.in_forward_order(unfolded, projected=True):
+            while gathered:
+                self.refit(*gathered.popitem(), self.analysis.alive)
 
     def refit_to_own_outputs(self, readers: Sequence[Reader], alive: np.ndarray, **options: Any) -> None:
         """Refit each reader to what it gives today, so that one pass serves many. The options are `RidgeFit`'s."""
@@ -179,15 +193,16 @@ class Reconstruction:
         return all(graph.groups[index].is_exact for index in groups) and zeroed.issuperset(readers_of(graph, groups))
 
     @torch.no_grad()
-    def cut(self, alive: np.ndarray) -> None:
-        """Shrink the copy to these units."""
-        before = replace(self.analysis)
-        if len(units := np.flatnonzero(before.alive & ~alive)):
+    def cut(self, alive: np.ndarray, levels: np.ndarray | None = None) -> None:
+        """Shrink the copy to these units, and take its sites to these levels."""
+        before, units = replace(self.analysis), np.flatnonzero(self.analysis.alive & ~alive)
+        if len(units) or not (levels is None or np.array_equal(levels, before.levels)):
             for reader in self.readers:
                 # Its weight may be normalised over the entries that go.
                 if reader.is_computed and reader.weights and not _kept(before, alive, reader)[1].all():
                     self._hold_weight(reader)
-            self.analysis.remove(self.model, units)
+            self.analysis.remove(self.model, units, levels=levels)
+            self.readers = [reader for reader in self.readers if reader.name in self.analysis.graph.layers]
             self._replay = Replay(self.model, self.calibration, self.survey.rules)
         while self._computed:
             self._assign_computed(*self._computed.popitem(), before)
@@ -253,10 +268,11 @@ class Reconstruction:
     def result(self) -> Repair:
         tensors = self._tensors()
         values = {key: tensors[key].detach() for key in sorted(self._changed)}
-        return Repair(self._gone(), values)
+        levels = None if np.array_equal(self.analysis.levels, self._at_first.levels) else self.analysis.levels
+        return Repair(self._gone(), values, levels=levels)
 
     def _gone(self) -> Units:
-        return np.flatnonzero(self._alive_at_first & ~self.analysis.alive)
+        return np.flatnonzero(self._at_first.alive & ~self.analysis.alive)
 
 
 def _kept(analysis: Analysis, alive: np.ndarray, reader: Reader) -> tuple[np.ndarray, np.ndarray]:

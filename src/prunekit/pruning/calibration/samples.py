@@ -138,6 +138,13 @@ class Calibration:
         """About `count` samples from across the batches and the ranks, in slices of `size` if that is given."""
         return self._of(self._lowest(count)[:count], size or self._size)
 
+    def first(self, count: int) -> "Calibration":
+        """The first slices, with about `count` samples. What has been kept for each slice serves these too."""
+        part, own = copy.copy(self), math.ceil(count / self.ranks.size)
+        part._batches = self._batches[: np.searchsorted(np.cumsum([batch.used for batch in self._batches]), own) + 1]
+        part.samples = self.ranks.total(sum(batch.used for batch in part._batches), self.device)
+        return part
+
     def split(self, count: int) -> tuple["Calibration", "Calibration | None"]:
         """The rest, and about `count` samples that are held out of it. None if that would leave under half."""
         held = self._lowest(count) if count else []

@@ -7,6 +7,7 @@ import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from prunekit.program import Program, does_not_run
 from prunekit.pruning.latency.inputs import batched
 from prunekit.pruning.latency.table import Profile, Table, fit
 from prunekit.pruning.latency.torch_runtime import TorchRunner
-from prunekit.surgery import apply_cut, with_dense_shapes
+from prunekit.surgery import with_dense_shapes
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import write_text
 from prunekit.utils.model_copies import scratch_copy, working_copy
@@ -89,7 +90,9 @@ class Bench:
                 self.noise = found.spread
             return [found.spread.median * rest / dense_rest, found.seconds * dense_rest]
 
-        ratio, seconds = self._cached(["ratio", counts.tolist()], measure)
+        widths, levels = self.analysis.split(counts)
+        edits = self.analysis.sites.edits(levels) if self.analysis.sites else {}
+        ratio, seconds = self._cached(["ratio", widths.tolist(), *edits.items()], measure)
         return ratio, seconds
 
     def _cached(self, key: list[Any], measure: Callable[[], Any]) -> Any:
@@ -114,12 +117,11 @@ class Bench:
         return self._runner_type(model, self._program, self._weights, self.device)
 
     def _cut_to(self, counts: np.ndarray) -> nn.Module:
-        before = self.analysis.alive
-        after = before.copy()
-        for group, count in zip(self.analysis.groups, counts, strict=True):
-            after[group.first + np.flatnonzero(before[group.units])[count:]] = False
+        analysis, (counts, levels) = self.analysis, self.analysis.split(counts)
+        ends = zip(analysis.groups, counts, strict=True)
+        units = [group.first + np.flatnonzero(analysis.alive[group.units])[count:] for group, count in ends]
         copy = scratch_copy(self._model, share_parameters=True)  # a cut replaces them, and writes into none
-        apply_cut(copy, self.analysis.graph.cut(before, after))
+        replace(analysis).remove(copy, np.concatenate([np.zeros(0, int), *units]), levels=levels)
         return copy
 
 

@@ -1,5 +1,6 @@
 """The `Latency` resource: a table of the layers' times, held to timings of whole models."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from prunekit.pruning.latency import inputs
 from prunekit.pruning.latency.bench import PROFILES, Bench
 from prunekit.pruning.latency.table import seconds_by
 from prunekit.pruning.resources import CostFunction, Resource
+from prunekit.surgery.edits import edits_of
 from prunekit.surgery.origins import origins
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
@@ -32,6 +34,7 @@ _LOWEST = 0.94  # a model that takes less than this share of its budget is given
 _LEAST_MISS = 1.02  # a model over its budget counts as this far over, so that the next is not just as close
 _PATIENCE = 4  # after this many timings for one budget, any model that meets it will do
 _MOST_TIMINGS = 8
+_POWERS = 0.02, 4.0  # of the table's saving beyond width, between which a timing may put the real one
 
 
 class Latency(Resource):
@@ -46,7 +49,7 @@ class Latency(Resource):
         threads: How many CPU threads it may use. By default, as many as torch does.
     """
 
-    name = "latency"
+    name, prices_sites = "latency", True
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class Latency(Resource):
             postprocessing, table = bench.postprocessing_share(), bench.table(floors, strides, bar.advance)
             # The ratios are to the model as it was built. The budget may be a share of one that was pruned before.
             base = 1.0
-            if analysis.dense_counts is None and _was_pruned_before(model, analysis):
+            if analysis.dense_counts is None and not analysis.levels.any() and _was_pruned_before(model, analysis):
                 estimate = seconds_by(table, analysis.graph)
                 base = bench.ratio(counts)[0] * estimate(analysis.full_counts()) / estimate(counts)
         fixed = seconds * postprocessing / (1 - postprocessing)
@@ -95,30 +98,52 @@ class Latency(Resource):
             "network_seconds": seconds,
             "postprocessing_seconds": fixed,
             "dense_seconds": base * seconds + fixed,
-            "timings": [{"counts": floors.tolist(), "seconds": smallest * seconds + fixed, "keep": None}],
+            "timings": [
+                {
+                    "counts": [*floors.tolist(), *analysis.levels.tolist()],
+                    "seconds": smallest * seconds + fixed,
+                    "keep": None,
+                }
+            ],
         }
 
     def cost_function(self, analysis: Analysis, measurements: Any) -> CostFunction:
-        """Seconds. The table ranks the candidates, and the timed models say what its sums come to."""
-        estimate, dense = seconds_by(measurements["table"], analysis.graph), measurements["dense_seconds"]
-        whole = estimate(analysis.full_counts())
+        """Seconds. The table ranks the candidates, and the timed models say what its sums come to.
+
+        The cuts beyond width have a correction of their own, since they may save time where narrower layers do not.
+        """
+        estimate, dense = seconds_by(measurements["table"], analysis.traced_graph), measurements["dense_seconds"]
+        size, whole = len(analysis.groups), estimate(analysis.full_counts())
         points = {0.0: 0.0, whole: dense, 2 * whole: 2 * dense}
-        smallest, *later = measurements["timings"]
-        for timed in (smallest, *reversed(later)):  # where two disagree on which model is faster, the first holds
-            at, seconds = estimate(np.array(timed["counts"], int)), min(timed["seconds"], dense)
+        by_width = [timed for timed in measurements["timings"] if not any(timed["counts"][size:])]
+        for timed in (*by_width[:1], *by_width[:0:-1]):  # where two disagree on which model is faster, the first holds
+            at, seconds = estimate(np.array(timed["counts"][:size], int)), min(timed["seconds"], dense)
             if at not in points and all((at - other) * (seconds - taken) >= 0 for other, taken in points.items()):
                 points[at] = seconds
         sums, times = np.array(sorted(points.items())).T.copy()
-        return lambda counts: float(np.interp(estimate(counts), sums, times))
+
+        def cost(counts: np.ndarray, scales: np.ndarray | None = None, power: float = 1.0) -> float:
+            seconds = float(np.interp(at := estimate(counts), sums, times))
+            return seconds if scales is None else seconds * (estimate(counts, scales) / at) ** power
+
+        last = next((timed for timed in reversed(measurements["timings"]) if timed not in by_width), None)
+        if last is None or analysis.sites is None:
+            return cost
+        counts, levels = analysis.split(np.array(last["counts"], int))
+        expected = cost(counts, analysis.sites.scales(levels)[0])
+        found, promised = np.log([last["seconds"] / cost(counts), min(expected / cost(counts), 0.999)])
+        return functools.partial(cost, power=float(np.clip(found / promised, *_POWERS)))
 
     def correct(self, model: nn.Module, analysis: Analysis, measurements: Any, counts: np.ndarray, keep: float) -> Any:
         timings, allowed = measurements["timings"], keep * measurements["dense_seconds"]
+        counts = np.concatenate(analysis.split(counts))
         is_known = any(timed["counts"] == counts.tolist() and timed["seconds"] <= allowed for timed in timings)
         if is_known or keep == 1:
             return None
         with self._bench(model, analysis, measurements["input"]) as (bench, _):
             seconds = bench.ratio(counts)[0] * measurements["network_seconds"] + measurements["postprocessing_seconds"]
-        earlier = sum(timed["keep"] == keep for timed in timings)
+        size = len(analysis.groups)
+        earlier = sum(timed["keep"] == keep and any(timed["counts"][size:]) == counts[size:].any() for timed in timings)
         if seconds > allowed and earlier + 1 >= _MOST_TIMINGS:
             warn(
                 f"After {earlier + 1} timings the pruned model still takes {keep * seconds / allowed:.1%} of the dense "
@@ -180,7 +205,9 @@ def _floors(analysis: Analysis, budget: Budget) -> np.ndarray:
 def _was_pruned_before(model: nn.Module, analysis: Analysis) -> bool:
     built = origins(model)
     axes = [(key, axis, len(units)) for key, each in analysis.graph.tensors.items() for axis, units in each.items()]
-    return any(built[key]["dense"][axis] != traced for key, axis, traced in axes if key in built)
+    return bool(edits_of(model)) or any(
+        built[key]["dense"][axis] != traced for key, axis, traced in axes if key in built
+    )
 
 
 def _guess(model: nn.Module, analysis: Analysis) -> Program:

@@ -127,11 +127,21 @@ def _nonnegative_fit(terms: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray
     return coefficients[best], errors[best]
 
 
-def seconds_by(table: Table, graph: Graph) -> Callable[[np.ndarray], float]:
-    """The sum over the layers, as a function of the counts."""
+def seconds_by(table: Table, graph: Graph) -> Callable[..., float]:
+    """The sum over the layers, as a function of the counts and of `CostModel`'s `scales`."""
     layers: Mapping[str, Sequence[float]] = table["layers"]
     widths, rows = _Widths(graph, list(layers)), np.array(list(layers.values())).reshape(-1, 6)
     steps, coefficients = rows[:, :2].T, rows[:, 2:].copy()
     # Where no slope shows through the noise, a narrower layer is still the better guess.
     coefficients[:, 3] += 1e-3 * coefficients.sum(axis=1)
-    return lambda counts: table["fixed"] + float(np.vdot(widths.terms(counts, steps), coefficients))
+    positions = {layer.weight: position for position, layer in enumerate(graph.layers.values())}
+    own = [positions[key] for key in layers]
+
+    def seconds(counts: np.ndarray, scales: np.ndarray | None = None) -> float:
+        terms = widths.terms(counts, steps)
+        if scales is not None:  # a launch takes as long for few positions as for many
+            terms[:, 0] *= scales[own] > 0
+            terms[:, 1:] *= scales[own, None]
+        return table["fixed"] + float(np.vdot(terms, coefficients))
+
+    return seconds

@@ -74,7 +74,19 @@ class CopyFollower:
     def stale(self) -> list[nn.Module]:
         """The copies that are wider than their network: averages that await their next update, or frozen teachers."""
         sides = [(pair.modules, side) for pair in self.pairs if (side := self._copy_side(pair)) is not None]
-        return [both[side] for both, side in sides if Plan.of(both[0]).kept != Plan.of(both[1]).kept]
+        return [both[side] for both, side in sides if not Plan.of(both[0]).cuts_as(Plan.of(both[1]))]
+
+    def needs_keys(self) -> str | None:
+        """The user's code pairs the tensors of a copy with the network's by their keys or their order.
+
+        Only a copy that is known to be an average can lose a module at the same moment as the network.
+        """
+        self.conclude()
+        self._search()
+        for pair in self.pairs:
+            if (side := self._copy_side(pair)) is not None and not self._is_updated(pair):
+                return f"{repr(pair.paths[side]) if pair.paths[side] else 'a module'} may be an average of the network"
+        return "a dict or list holds a copy of the network's tensors" if self._shadows else None
 
     def _keep_values(self) -> None:
         """By a copy's next update a step has passed, and a fresh optimizer's first may have wrecked the weights."""
@@ -164,7 +176,7 @@ class CopyFollower:
             return None
         copy, original, path = pair.modules[side], pair.modules[1 - side], pair.paths[1 - side]
         plan, own_plan = Plan.of(original), Plan.of(copy)
-        if plan.kept == own_plan.kept:
+        if plan.cuts_as(own_plan):
             return None
         old = {key: slot.tensor for key, slot in named_tensors(copy).items()}
         before = {key: tensor.detach().clone() for key, tensor in old.items()}
@@ -175,7 +187,7 @@ class CopyFollower:
             self._refit(f"{path}.{key}".lstrip("."), tensor)
         # The update that is under way may already hold the old tensors.
         for key, tensor in [*held.items(), *old.items()]:
-            if tensor.data_ptr() == addresses.get(key):
+            if tensor.data_ptr() == addresses.get(key) and without_compile_wrapper(key) in ours:
                 tensor.data = ours[without_compile_wrapper(key)].data
         self.on_change()
 

@@ -56,6 +56,9 @@ class Shadows:
         self._marks: list[weakref.ref[Tensor]] = []
         self._wrappers = ExitStack()
 
+    def __len__(self) -> int:
+        return len(self._shadows)
+
     @property
     def are_waiting(self) -> bool:
         return any(self._changes(shadow) for shadow in self._shadows)
@@ -81,7 +84,7 @@ class Shadows:
         tensors = named_tensors(self.model)
         for shadow in self._shadows:
             if shadow.follows and shadow.is_average:
-                for index, key in shadow.keys.items():
+                for index, key in (pair for pair in shadow.keys.items() if pair[1] in tensors):
                     shadow.container[index] = tensors[key].tensor.detach().to(shadow.container[index], copy=True)
 
     def close(self) -> None:

@@ -70,8 +70,7 @@ class CostMeter:
         assert self.running is not None
         assert self._program is not None
         if analysis:
-            counts = analysis.counts()
-            flops, params, activations = (round(analysis.costs[n](counts)) for n in ("flops", "params", "activations"))
+            flops, params, activations = (round(analysis.cost(n)) for n in ("flops", "params", "activations"))
         else:
             cost = measure(working_copy(inert_copy(self.module)), [self._program])[0]
             flops, params, activations = cost.flops, cost.params, cost.activations

@@ -10,8 +10,10 @@ import pytorch_lightning as pl
 
 from prunekit.errors import PrunekitError, warn
 from prunekit.pruning.pruner import Pruner
+from prunekit.report import compare
 from prunekit.report.history import scalar_metrics
 from prunekit.report.verdict import Verdict
+from prunekit.surgery.edits import edits_of
 from prunekit.trainer.measuring.validation import Evaluation, Scores, validate_dry
 from prunekit.trainer.other_callbacks import compete_for_best, model_checkpoints, monitored
 from prunekit.trainer.tracking.tracker import ModelTracker
@@ -92,6 +94,8 @@ class Scoreboard:
         given = analysis.costs["flops"](analysis.full_counts())
         analysis.count_earlier_cuts(self.pruner.model)
         self._first_share = given / (analysis.costs["flops"](analysis.full_counts()) or 1)
+        if edits_of(self.pruner.model) and analysis.program:  # the trace has not seen what those have cut
+            self._first_share = compare(self.pruner.model, analysis.program).kept()
 
     def score_cut(self, trainer: pl.Trainer, tracker: ModelTracker) -> None:
         """Fine-tuning may do harm, so the model as it was cut competes for the best checkpoint."""
@@ -107,9 +111,8 @@ class Scoreboard:
         """Bring the verdict's costs up to date."""
         pruner, verdict, analysis = self.pruner, self.verdict, self.pruner.analysis
         verdict.resource, verdict.kept = pruner.budget.noun, float(pruner.share())
-        verdict.params = [
-            round(analysis.costs["params"](counts)) for counts in (analysis.full_counts(), analysis.counts())
-        ]
+        verdict.params = [round(analysis.costs["params"](analysis.full_counts())), round(analysis.cost("params"))]
+        verdict.cuts = analysis.describe_cuts()
         if 0 < self._first_share < 1:
             verdict.first_flops_kept = float(self._first_share * analysis.share("flops"))
 

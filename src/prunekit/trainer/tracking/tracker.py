@@ -142,7 +142,8 @@ class ModelTracker:
         if not (self.tracer and self.trainer.is_global_zero and 0 < self._dry_steps < MOST_TRACED_STEPS):
             return False
         unseen = [] if self.pruner.history else unseen_modules(self.tracer.tracer, self.module)
-        return any(p.requires_grad for path in unseen for p in self.module.get_submodule(path).parameters())
+        inside = tuple(f"{path}." for path in unseen)  # each a module's path, or a parameter's
+        return any(p.requires_grad for key, p in self.module.named_parameters() if f"{key}.".startswith(inside))
 
     def analyse_dry_steps(self) -> bool:
         """Call it on every rank. Returns whether the pruner has a new analysis."""

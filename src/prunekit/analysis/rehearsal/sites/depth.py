@@ -1,0 +1,152 @@
+"""The residual branches that can go: those whose removal gives what their zeroed twin does."""
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from prunekit.analysis.rehearsal.sites.stage import Stage, are_close
+from prunekit.analysis.rehearsal.trial import Route
+from prunekit.analysis.sites import DEPTH, Site
+from prunekit.graph.structure import Branch, describe
+from prunekit.surgery.edits import (
+    PASSES,
+    REMOVED,
+    ZEROS,
+    Edits,
+    removed_paths,
+)
+from prunekit.surgery.parent_attributes import key_of
+from prunekit.utils.computed_weights import computed_weights
+from prunekit.utils.failures import suppress_model_errors
+from prunekit.utils.hooks import Hook
+from prunekit.utils.isolation import isolated
+from prunekit.utils.model_copies import set_mode
+from prunekit.utils.nested import tensors_in
+from prunekit.utils.torch_compat import forward_hooks
+
+T = TypeVar("T")
+
+
+def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
+    branches = _closed_branches(stage)
+    paths = {path for branch in branches for path in (*branch.modules, branch.added_in)}
+    calls = stage.calls(paths, stage.routes[0].program) if branches else {}
+    names = Counter(module for _, module in stage.model.named_modules(remove_duplicate=False))
+    needed = [*stage.excluded, *stage.tapped, *(site.name for site in others)]
+
+    def can_go(path: str) -> bool:
+        module = stage.modules[path]
+        hooks = [hook for inner in module.modules() for own in forward_hooks(inner) for hook in own.values()]
+        is_watched = any(not (isinstance(hook, Hook) or type(hook).__module__.startswith("torch.")) for hook in hooks)
+        is_needed = any(_is_inside(other, path) for other in needed) or path in stage.excluded
+        return bool(path) and names[module] == 1 and not (is_watched or is_needed or _fills_cache(module))
+
+    def site(branch: Branch, removed: list[str], gives: int) -> Site | None:
+        edits: Edits = {}
+        for path in removed:
+            if not can_go(path) or len(calls.get(path, ())) != 1:
+                return None
+            result = calls[path][0][1]
+            edits[key_of(path, REMOVED)] = [PASSES if edits else gives, len(result) + 1 if type(result) is tuple else 1]
+        layers = (stage.graph.layers.get(name) for name in branch.layers)
+        if not all(layer and layer.weight.startswith(removed_paths(edits)) for layer in layers):
+            return None
+        name = (
+            removed[0]
+            if gives == PASSES
+            else next(p for p in removed if any(x.ndim > 1 for x in stage.modules[p].parameters()))
+        )
+        return Site(DEPTH, name, [{}, edits], stage.indices(branch.layers))
+
+    def as_block(branch: Branch) -> Site | None:
+        inside = [name for name, layer in stage.graph.layers.items() if _is_inside(layer.module, branch.added_in)]
+        return site(branch, [branch.added_in], PASSES) if branch.is_identity and {*inside} == {*branch.layers} else None
+
+    def as_modules(branch: Branch) -> Site | None:
+        with_weights = [index for index, path in enumerate(branch.modules) if stage.modules[path].state_dict()]
+        # What follows the last weights, such as dropout, costs nothing on zeros.
+        return site(branch, branch.modules[: with_weights[-1] + 1], ZEROS) if with_weights else None
+
+    found: list[Site] = []
+    for form in (as_block, as_modules):
+        done = {int(site.layers[0]) for site in found}
+        waiting = [branch for branch in branches if stage.positions.get(branch.layers[0]) not in done]
+        found += _passing(list(filter(None, map(form, waiting))), functools.partial(_equal_their_twin, stage))
+    return (
+        sorted(found, key=lambda site: site.layers[0])
+        or "no residual branch can be replaced by modules that do nothing"
+    )
+
+
+def _closed_branches(stage: Stage) -> list[Branch]:
+    """Those that hold no other, and that on every route are read by their add alone."""
+    branches = [branch for branch in stage.structure.branches if branch.is_closed and not branch.shortcut]
+    for route in stage.routes[1:] if branches else ():
+        set_mode(stage.model, training=route.training)
+        with isolated(route.seed):
+            structure = describe(stage.model, route.program)
+        closed = [branch.layers for branch in structure.branches if branch.is_closed]
+        branches = [
+            each for each in branches if each.layers in closed or structure.edges.keys().isdisjoint(each.layers)
+        ]
+    layers = [set(branch.layers) for branch in branches]
+    return [branch for branch, own in zip(branches, layers, strict=True) if not any(other < own for other in layers)]
+
+
+def _fills_cache(module: nn.Module) -> bool:
+    """A decoder counts its position by what its attention has put into the cache, in calls that no trace may show."""
+    for inner in module.modules():
+        names = () if isinstance(inner, torch.jit.ScriptModule) else inspect.signature(inner.forward).parameters
+        if any("cache" in name or "past" in name for name in names) and getattr(inner, "is_causal", True):
+            return True
+    return False
+
+
+def _equal_their_twin(stage: Stage, sites: list[Site]) -> bool:
+    edits = {key: numbers for site in sites for key, numbers in site.edits[1].items()}
+    weights = {layer.weight for layer in stage.graph.layers.values()}
+    gone = removed_paths(edits)
+    # A block that goes whole may hold a norm of the stream itself, which the twin keeps.
+    inner = tuple(f"{path}." for branch in stage.structure.branches for path in branch.modules)
+    zeroed: dict[Tensor, Any] = {
+        parameter: torch.zeros_like
+        for key, parameter in stage.model.named_parameters()
+        if key.startswith(gone) and (key.startswith(inner) or key in weights)
+    }
+    copy = stage.edited(edits)
+    for route in stage.routes:
+        if route.training:  # which draws other random numbers, and must have a backward pass
+            if not _learns(copy, route) and _learns(stage.model, route):
+                return False
+            continue
+        with computed_weights(stage.model, zeroed):
+            twin = stage.outputs(stage.model, route)
+        if not are_close(stage.outputs(copy, route), twin):
+            return False
+    return True
+
+
+def _learns(model: nn.Module, route: Route) -> bool:
+    set_mode(model, training=True)
+    with suppress_model_errors(), isolated(route.seed), torch.enable_grad():
+        total = [x.sum() for x in tensors_in(route.program.run(model)) if x.requires_grad]
+        torch.autograd.grad(total, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+        return True
+    return False
+
+
+def _passing(candidates: list[T], holds: Callable[[list[T]], bool]) -> list[T]:
+    """Most pass, so they are tried all at once, and then by halves."""
+    if not candidates or holds(candidates):
+        return candidates
+    half = len(candidates) // 2
+    return _passing(candidates[:half], holds) + _passing(candidates[half:], holds) if half else []
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")

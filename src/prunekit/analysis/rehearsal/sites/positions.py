@@ -1,0 +1,115 @@
+"""Where a model can run on fewer positions: merged tokens, or a smaller image.
+
+Every output must keep its shape. Tokens may be merged only where shuffling them changes nothing.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prunekit.analysis.rehearsal.sites.stage import Stage, are_close, noisy
+from prunekit.analysis.sites import RESOLUTION, TOKENS, Site
+from prunekit.surgery.edits import (
+    MERGE_PARTS,
+    MERGED,
+    RESIZED,
+    Edits,
+    edits_of,
+    merged_count,
+)
+from prunekit.surgery.parent_attributes import key_of
+
+_FEWEST_TOKENS = 16
+_MERGE_LEVELS = range(14, MERGE_PARTS // 2 + 1, 2)  # a few large merges lose no more than many small, and are faster
+_LOWEST_SCALE, _RESOLUTIONS = 0.35, 10
+
+
+def token_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
+    program = stage.routes[0].program
+    if any(key.endswith(MERGED) for key in edits_of(stage.model)):
+        return "the model merges tokens already"
+    if not any(x.is_floating_point() for x in program.tensors()[:1]) or any(x.is_mask for x in stage.structure.inputs):
+        return "the model takes ids or a mask, whose positions would no longer be those of its tokens"
+    blocks = [path for path in dict.fromkeys(_blocks(stage)) if path and path not in stage.excluded]
+    inputs = [
+        {path: calls[0][0][0] for path, calls in stage.calls(blocks, each).items() if len(calls) == 1 and calls[0][0]}
+        for each in (program, noisy(program))
+    ]
+    sites, special, reason = [], dict[int, int](), "no block takes a batch of tokens"
+    for path in blocks:
+        x, other = (each.get(path) for each in inputs)
+        if not (isinstance(x, Tensor) and x.ndim == 3 and x.is_floating_point() and len(x) == program.samples):
+            continue
+        if x.shape[1] < _FEWEST_TOKENS:
+            continue
+        # Class and register tokens come first, and enter the first block the same for every input.
+        is_fixed = x.eq(torch.as_tensor(other)).all(2).all(0).tolist()
+        count = special.setdefault(x.shape[1], len(list(itertools.takewhile(bool, is_fixed))))
+        found = _token_site(stage, path, x.shape[1], count)
+        if isinstance(found, str):
+            reason = found
+        else:
+            sites.append(found)
+    return sites or reason
+
+
+def _blocks(stage: Stage) -> Iterator[str]:
+    """For each residual branch, the innermost module that holds it and its add."""
+    for branch in stage.structure.branches:
+        paths = [branch.added_in, *(stage.graph.layers[n].module for n in branch.layers if n in stage.graph.layers)]
+        names = zip(*(path.split(".") for path in paths), strict=False)
+        yield ".".join(same[0] for same in itertools.takewhile(lambda each: len(set(each)) == 1, names))
+
+
+def _token_site(stage: Stage, path: str, tokens: int, special: int) -> Site | str:
+    def shuffle(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        order = torch.randperm(args[0].shape[1] - special, generator=torch.Generator().manual_seed(0)) + special
+        return args[0][:, [*range(special), *order.tolist()]], *args[1:]
+
+    levels = [{key_of(path, MERGED): [special + 1, parts]} for parts in _MERGE_LEVELS]
+    if tokens - special < _FEWEST_TOKENS // 2 or not stage.keeps_shapes(levels[-1]):
+        return "the model needs all its tokens: it returns them, or lays them out as maps or windows"
+    shuffled = stage.edited({})
+    shuffled.get_submodule(path).register_forward_pre_hook(shuffle)
+    routes = [route for route in stage.routes if not route.training]
+    if not routes or not all(are_close(stage.outputs(shuffled, x), stage.outputs(stage.model, x)) for x in routes):
+        return "the order of the tokens matters, as with relative positions"
+    left, sizes = tokens - merged_count(tokens - special, _MERGE_LEVELS[-1]), stage.sizes(stage.edited(levels[-1]))
+    fewer = [name for name, size in stage.dense_sizes.items() if sizes.get(name) != size and name in stage.positions]
+    if not fewer or any(sizes.get(name, 0) * tokens != stage.dense_sizes[name] * left for name in fewer):
+        return "the layers behind a block do not run token by token"
+    graph, units = stage.graph, stage.graph.layers[fewer[0]].inputs
+    channels = np.bincount(graph.group_of[units], minlength=len(graph.groups) + 1)
+    channels = channels / np.append(graph.counts(graph.all_alive()), 1)
+    return Site(TOKENS, path, [{}, *levels], stage.indices(fewer), [tokens, special], channels=channels)
+
+
+def resolution_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
+    if any(key.endswith(RESIZED) for key in edits_of(stage.model)):
+        return "the model resizes its input already"
+    first = [stage.graph.layers.get(name) for name, edges in stage.structure.edges.items() if not edges.sources]
+    if len(first) != 1 or first[0] is None or (first[0].kind, first[0].rank) != ("conv", 2):
+        return "the input is not an image that one convolution reads"
+    path = first[0].module
+    calls = stage.calls([path], stage.routes[0].program).get(path, [])
+    if len(calls) != 1 or not calls[0][0] or calls[0][0][0].ndim != 4:
+        return "the input is not a batch of images that one convolution reads"
+    height = calls[0][0][0].shape[-2]
+    step = 2 ** max(0, round(math.log2(height / _RESOLUTIONS)))
+    heights, levels = [height], [Edits()]
+    scales = [np.ones(len(stage.dense_sizes))]
+    for lower in range((height - 1) // step * step, math.ceil(_LOWEST_SCALE * height) - 1, -step):
+        edits = {key_of(path, RESIZED): [side // math.gcd(lower, height) for side in (lower, height)]}
+        if stage.keeps_shapes(edits):
+            sizes = stage.sizes(stage.edited(edits))
+            heights.append(lower)
+            levels.append(edits)
+            scales.append(np.array([sizes.get(name, size) / size for name, size in stage.dense_sizes.items()]))
+    if len(levels) == 1 or not stage.dense_sizes.keys() <= stage.positions.keys():
+        return "the model does not run on a smaller image, or its last layers then give other shapes"
+    return [Site(RESOLUTION, path, levels, stage.indices(stage.dense_sizes), heights, np.stack(scales))]
