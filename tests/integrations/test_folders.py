@@ -1,6 +1,8 @@
 """A pruned model that its own library saved comes back with the same outputs."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +107,22 @@ def vit(width=32, heads=4, **settings):
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": heads, "num_hidden_layers": 1}
     config = transformers.ViTConfig(image_size=32, patch_size=8, **sizes | settings)
     return transformers.ViTForImageClassification(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["depth", "tokens"])
+def test_a_folder_with_cuts_beyond_width_loads_and_from_pretrained_refuses_it(kind):
+    model = vit(num_hidden_layers=2)
+    assert prunekit.prune(model, X, keep=0.8, data=torch.randn(32, 3, 32, 32).split(8), cuts=(kind,)).edits
+    for saved in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        saved.save_pretrained("cut")
+        with pytest.raises(ValueError, match="load_pruned"):
+            type(model).from_pretrained("cut")
+    for dense in (type(model), vit(num_hidden_layers=2), type(model)(type(model.config).from_pretrained("cut"))):
+        assert_same(prunekit.load_pruned(dense, "cut"), model)
+
+    vit(num_hidden_layers=2).save_pretrained("dense")
+    prunekit.load_pruned(model, "dense").save_pretrained("cut")
+    assert_same(type(model).from_pretrained("cut"), model)
 
 
 @pytest.mark.parametrize(

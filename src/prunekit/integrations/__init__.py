@@ -5,5 +5,5 @@
 - `convert_weights(model, weights)`: the weights of a file that the library saved, under the model's own keys.
 - `build(model_class, config)`: an untrained model from the `config.json` of its folder, with no download.
 - `settings(model, config)`: the settings that decide what a model computes, as that file and as this model have them.
-- `after_resize(model, is_dense)`: update what the library records about a model whose tensors have changed size.
+- `after_resize(model, is_dense)`: update what the library records about a model that has been cut, or made dense again.
 """

@@ -1,16 +1,25 @@
 """Hugging Face transformers, which saves weights under other keys than its models have."""
 
 import copy
+import json
 import re
+import weakref
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME
 
+from prunekit.surgery.edits import edits_in, edits_of, possible_edits
+from prunekit.utils.files import write_text
+
+_WEIGHTS_FILE = "transformers_weights"  # the one setting that only `from_pretrained` reads
+_REFUSAL = "this model is pruned, and from_pretrained would undo the cuts. Load it with prunekit.load_pruned"
 # A config may name code to fetch and run, or weights to download.
-_NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone")
+_NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone", _WEIGHTS_FILE)
 # Settings of training, of generation and of the file, which leave a forward pass in eval mode as it is.
 _NOT_ARCHITECTURE = re.compile(
     r"^_|^out(put)?_|^mask_|^return_|_token_id$|drop|init|loss|cost|coef|cache|label|pretrained|checkpointing|augment"
@@ -28,7 +37,7 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    own_keys = model.state_dict().keys()
+    own_keys = {*model.state_dict(), *possible_edits(model, edits_in(weights))}
     converted: dict[str, Any] = {}
     pending: dict[str, WeightConverter] = {}
     for key in sorted(weights, key=dot_natural_key):
@@ -44,6 +53,34 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str
         for key, value in converter.convert(renamed, model=model, config=model.config).items():
             converted[key] = value[0] if isinstance(value, list) else value
     return converted
+
+
+def after_resize(model: nn.Module, is_dense: bool) -> None:
+    """`from_pretrained` refuses other widths, but would fill a removed module at random, and leave out a merge."""
+    if isinstance(model, PreTrainedModel):
+        if edits_of(model):
+            vars(model)["save_pretrained"] = _GuardedSave(model)
+        elif isinstance(vars(model).get("save_pretrained"), _GuardedSave):
+            del vars(model)["save_pretrained"]
+
+
+class _GuardedSave:
+    """A model's `save_pretrained`, with a config that makes `from_pretrained` stop and say why."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep each copy's weights until the next collection
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model(),)
+
+    def __call__(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+        model: Any = self._model()
+        type(model).save_pretrained(model, save_directory, is_main_process, *args, **kwargs)
+        has_written = getattr(model, "should_save_on_this_rank", bool)(is_main_process)
+        # Afterwards, since transformers drops this setting from a config as it saves.
+        if has_written and (file := Path(save_directory, CONFIG_NAME)).is_file():
+            config = json.loads(file.read_bytes()) | {_WEIGHTS_FILE: _REFUSAL}
+            write_text(file, json.dumps(config, indent=2))
 
 
 def build(model_class: Any, config: Mapping[str, Any]) -> nn.Module:

@@ -18,8 +18,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from prunekit.errors import CheckpointError
 from prunekit.surgery.optimizers import drop_parameters
+from prunekit.surgery.origins import has_dense_shapes
 from prunekit.surgery.parent_attributes import key_of
 from prunekit.surgery.tensors import named_tensors
+from prunekit.utils.libraries import library_function
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.torch_compat import forward_hooks, own_buffers, own_children, put_tensor
 
@@ -87,6 +89,16 @@ def set_edits(model: nn.Module, edits: Edits, optimizers: Iterable[Optimizer] = 
             _make(model, key, numbers)
     for optimizer in optimizers:
         drop_parameters(optimizer, before - set(model.parameters()))
+    changed = [key for key in {*today, *edits} if today.get(key) != edits.get(key)]
+    for path, module in model.named_modules():
+        if any(key.startswith(key_of(path, "")) for key in changed):
+            tell_library(module)
+
+
+def tell_library(module: nn.Module) -> None:
+    """Let the integration of a module's library update its records, after any cut inside that module."""
+    if follow := library_function(type(module), "after_resize"):
+        follow(module, is_dense=all(map(has_dense_shapes, module.modules())) and not edits_of(module))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from prunekit.surgery.attributes import resized_attributes, update_derived
 from prunekit.surgery.cut import Cut
-from prunekit.surgery.edits import edits_of, set_edits
+from prunekit.surgery.edits import edits_of, set_edits, tell_library
 from prunekit.surgery.mirrored_widths import mirrored_names, update_mirrored_widths
 from prunekit.surgery.multihead import fit_to_tensors
 from prunekit.surgery.optimizers import replace_parameters, sliced_state
@@ -108,11 +108,12 @@ def _install(
         set_number(*number)
     for module in model.modules():
         is_attention = isinstance(module, nn.MultiheadAttention)
-        follow = fit_to_tensors if is_attention else library_function(type(module), "after_resize")
-        if (follow or mirrored_names(module)) and not changed.keys().isdisjoint(module.modules()):
+        follows = is_attention or mirrored_names(module) or library_function(type(module), "after_resize")
+        if follows and not changed.keys().isdisjoint(module.modules()):
             update_mirrored_widths(module)
-            if follow:
-                follow(module, is_dense=all(map(has_dense_shapes, module.modules())))
+            if is_attention:
+                fit_to_tensors(module, is_dense=all(map(has_dense_shapes, module.modules())))
+            tell_library(module)
     back_up_origins(model)
 
 
