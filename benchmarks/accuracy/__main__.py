@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.accuracy import plot, protocol, rows, tables
-from benchmarks.accuracy.pretrained import Flowers, FlowersDinov2, ImageNetSample, ImageNetSampleViT
-from benchmarks.accuracy.problems import Classifier, Detector
+from benchmarks.accuracy.pretrained import Flowers, FlowersDinov2, ImageNetSample, ImageNetSampleDeiT, ImageNetSampleViT
+from benchmarks.accuracy.problems import Detector
 from benchmarks.accuracy.protocol import mapping_over, prepare_process
 from benchmarks.accuracy.store import Store
 from prunekit.errors import PrunekitError
@@ -17,15 +17,14 @@ _REPOSITORY = Path(__file__).parents[2]
 
 
 _FOLDERS = {
-    "fashion_mnist": (Classifier.root, "the folder of IDX files"),
     "bccd": (Detector.root, "BCCD in Pascal VOC layout"),
     "flowers": (Flowers.root, "train, val and test image folders"),
     "imagenet_sample": (ImageNetSample.root, "calibration and test images, and labels.csv"),
 }
 _CASES = [  # the problem, its folder, its rows and how many seeds it has
-    (Classifier, "fashion_mnist", rows.CLASSIFIER, 3),
     (Detector, "bccd", rows.DETECTOR, 4),
     (ImageNetSample, "imagenet_sample", rows.IMAGENET_RESNET18, 1),
+    (ImageNetSampleDeiT, "imagenet_sample", rows.IMAGENET_DEIT, 1),
     (ImageNetSampleViT, "imagenet_sample", rows.IMAGENET_VIT, 1),
     (Flowers, "flowers", rows.FLOWERS_RESNET18, 3),
     (FlowersDinov2, "flowers", rows.FLOWERS_DINOV2, 2),

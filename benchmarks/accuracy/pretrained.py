@@ -152,8 +152,8 @@ class ImageNetSample(Pretrained):
         return self._dense_logits[split]
 
     def logits(self, net: nn.Module, split: str) -> Tensor:
-        """Nothing is trained here, so a network of the published shapes is the published one."""
-        shapes = ([weight.shape for weight in each.parameters()] for each in (net, self.network()))
+        """Nothing is trained here, so a network of the published keys and shapes is the published one."""
+        shapes = ({key: x.shape for key, x in each.state_dict().items()} for each in (net, self.network()))
         return self._published_logits(split) if operator.eq(*shapes) else super().logits(net, split)
 
     def divergence(self, logits: Tensor, split: str) -> float:
@@ -176,3 +176,18 @@ class ImageNetSampleViT(ImageNetSample):
     name = "imagenet_vit"
     source, output_layers = "google/vit-base-patch16-224", ("model.classifier",)
     mean_and_std = (0.5,) * 3, (0.5,) * 3
+
+
+@dataclass
+class ImageNetSampleDeiT(ImageNetSample):
+    size: int = 224
+
+    name = "imagenet_deit"
+    source, output_layers = "timm/deit_tiny_patch16_224.fb_in1k", ("head",)
+
+
+@dataclass
+class ImageNetSampleMobileNet(ImageNetSample):
+    name = "imagenet_mobilenet"
+    source, output_layers = "timm/mobilenetv2_100.ra_in1k", ("classifier",)
+    timing_batch = 1

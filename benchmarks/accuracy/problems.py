@@ -1,4 +1,4 @@
-"""What is trained: the data, the network and the metric of the classifier and of the detector."""
+"""What is trained: the data, the network and the metric of a classifier and of the detector."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as transforms
 
 from prunekit.data import VOCDataModule
-from prunekit.data.formats.idx import read_array
-from prunekit.tasks import ClassificationTask, DetectionTask
+from prunekit.tasks import DetectionTask
 from prunekit.tasks.metrics import mean_average_precision
 
 
@@ -120,37 +119,6 @@ class ImageClassifier(Problem):
     def _batch(self, draws: Tensor) -> Any:
         images, labels = self.splits["train"]
         return images[draws[:, 0]], labels[draws[:, 0]]
-
-
-@dataclass
-class Classifier(ImageClassifier):
-    """ResNet-8 on Fashion-MNIST, without augmentation."""
-
-    root: Path = Path("/usr/share/datasets/fashion-mnist")
-    dense_steps: int = 2000
-    extra_steps: int = 400
-    batch_size: int = 64
-    dense_lr: float = 1e-2
-    round_to: int = 4  # with 8, a 16-channel layer could only be kept or halved
-    val_images: int = 10_000
-
-    name = "classifier"
-    output_layers = ("fc",)
-    timing_batch = 64
-
-    @cached_property
-    def splits(self) -> dict[str, tuple[Tensor, Any]]:
-        images, labels = self._read("train")
-        cut = len(images) - self.val_images
-        return {"train": (images[:cut], labels[:cut]), "val": (images[cut:], labels[cut:]), "test": self._read("t10k")}
-
-    def _task(self, *, fresh: bool, **options: Any) -> LightningModule:
-        return ClassificationTask("small_resnet", 10, weight_decay=0.02, **options)
-
-    def _read(self, part: str) -> tuple[Tensor, Tensor]:
-        images = torch.from_numpy(read_array(self.root / f"{part}-images-idx3-ubyte.gz", 3))
-        labels = torch.from_numpy(read_array(self.root / f"{part}-labels-idx1-ubyte.gz", 1))
-        return images[:, None].float().div_(255).sub_(0.286).div_(0.353), labels.long()
 
 
 @dataclass

@@ -32,29 +32,6 @@ _PAIR = {"Auto + distillation": [Method("auto")]}
 _SCOPES = ("uniform", "global", "isomorphic")
 
 
-def _classifier_rows(keep: float) -> list[Row]:
-    logits, logits_and_features = {"kl": 1.0}, {"kl": 1.0, "layer3_mse": 5.0}
-    # At 25% the peer's rounding leaves nothing to hand back, so `widen_early` would repeat the run.
-    early = {"widen_early": True} if keep == 0.5 else {}
-    peers = [_peer("magnitude", **early), _peer("taylor", **early), _peer("taylor", "isomorphic")]
-    # With round_to=8 the peer reaches 25% at no ratio: it leaves whole each layer that it would empty.
-    if keep == 0.5:
-        peers.append(_peer("magnitude", round_to=8, widen_early=True))
-    lasso = Method("lasso", {"samples": 1280})
-    ours = {
-        **_PAIR,
-        "Fisher + distillation": _distilled(logits_and_features, _fisher(), _fisher(repair=True, end_step=40)),
-        "LASSO + distillation": _distilled(
-            logits_and_features, lasso, Method("lasso", lasso.options | {"round_to": 8})
-        ),
-    }
-    return [
-        _reference("narrow from scratch", "scratch", keep),
-        *_rows("Torch-Pruning", keep, {"with distillation": _distilled(logits, *peers)}),
-        *_rows("prunekit", keep, ours),
-    ]
-
-
 def _detector_rows(keep: float) -> list[Row]:
     # At a tenth, the features' term is about as large as the task's loss.
     logits, logits_and_features = {"logits_cwd": 1.0}, {"logits_cwd": 1.0, "fpn_mse": 0.1}
@@ -83,19 +60,28 @@ def _flowers_rows(keep: float, *, is_transformer: bool = False) -> list[Row]:
         peers = [_peer("taylor", scope, whole_embedding=True) for scope in _SCOPES]
     theirs = {"with distillation": _distilled(logits, *peers)}
     ours = {**_PAIR, "LASSO + distillation": _distilled(logits, Method("lasso", {"samples": 512, "positions": 25}))}
-    return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+    rows = [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+    return rows if is_transformer else [*rows, *_resolution_rows(keep, "Auto + distillation")]
 
 
 def _untrained_rows(keep: float, *, is_transformer: bool = False) -> list[Row]:
     ours = {"Auto": [Method("auto")], **({} if is_transformer else {"LASSO": [Method("lasso", {"positions": 25})]})}
     theirs = {"Taylor": _peers(is_transformer=is_transformer)}
-    return [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+    rows = [*_rows("Torch-Pruning", keep, theirs), *_rows("prunekit", keep, ours)]
+    return rows if is_transformer else [*rows, *_resolution_rows(keep, "Auto")]
+
+
+def _resolution_rows(keep: float, label: str) -> list[Row]:
+    """A smaller image is the baseline that any pruning of a CNN must beat."""
+    every_kind = Method("auto", {"cuts": ["width", "depth", "tokens", "resolution"]})
+    ours = _rows("prunekit", keep, {f"{label}, with resolution": [every_kind]})
+    return [*ours, _reference("a lower resolution alone", "resized", keep)]
 
 
 _DENSE = [_reference("dense", "dense", 1.0), _reference("dense + extra steps", "continued", 1.0)]
-CLASSIFIER = [*_DENSE, *_classifier_rows(0.5), *_classifier_rows(0.25)]
 DETECTOR = [*_DENSE, *_detector_rows(0.5), *_detector_rows(0.25)]
 FLOWERS_RESNET18 = [*_DENSE, *_flowers_rows(0.5), *_flowers_rows(0.25)]
 FLOWERS_DINOV2 = [*_DENSE, *_flowers_rows(0.5, is_transformer=True)]
 IMAGENET_RESNET18 = [_DENSE[0], *_untrained_rows(0.7), *_untrained_rows(0.5)]
 IMAGENET_VIT = [_DENSE[0], *_untrained_rows(0.7, is_transformer=True)]
+IMAGENET_DEIT = [_DENSE[0], *_untrained_rows(0.5, is_transformer=True)]

@@ -12,10 +12,10 @@ Row = Mapping[str, Any]
 
 METRICS = {
     "imagenet_resnet18": "top-1",
+    "imagenet_deit": "top-1",
     "imagenet_vit": "top-1",
     "flowers_resnet18": "accuracy",
     "flowers_dinov2": "accuracy",
-    "classifier": "accuracy",
     "detector": "mAP",
 }
 
@@ -49,11 +49,11 @@ def scores(results: Results) -> str:
                 _figure(row, "test"),
                 f"{mean(row, 'steps'):.0f}",
                 f"{mean(row, 'cpu_s'):.0f} ({mean(row, 'wall_s'):.0f})",
-                f"{mean(row, 'latency_ms'):.1f}",
+                f"{mean(row, 'latency_ms'):.1f} ({mean(row, 'latency_ms') / mean(dense, 'latency_ms'):.0%})",
             ]
         )
     head = ["budget", "row", "seeds", "FLOPs", "params", f"{metric} after the cut (step)", f"final {metric}", "steps"]
-    head += ["CPU s (wall s)", "latency, ms"]
+    head += ["CPU s (wall s)", "latency, ms (of dense)"]
     if not is_fine_tuned(results):
         head[5:8] = [metric, "KL from dense"]
         for line, row in zip(lines, results["rows"], strict=True):

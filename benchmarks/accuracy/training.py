@@ -22,7 +22,6 @@ from prunekit.losses import CWDLoss, FeatureMSE, KLDivergence
 _TERMS = {
     # The classifiers'
     "kl": ("net.{last}", partial(KLDivergence, tau=4)),
-    "layer3_mse": ("net.layer3", FeatureMSE),
     # The detector's. Its classes do not share a softmax, so its logits are compared over positions.
     "logits_cwd": ("net.head.classification_head.cls_logits", CWDLoss),
     "fpn_mse": ("net.backbone.fpn", FeatureMSE),
@@ -41,9 +40,9 @@ def make_terms(problem: Problem, weights: Mapping[str, float]) -> list[Term]:
 
 @dataclass(frozen=True)
 class Method:
-    """`kind` is dense, continued, scratch, peer, auto, fisher or lasso. `distill` gives each named term's weight.
+    """`kind` is dense, continued, resized, peer, auto, fisher or lasso. `distill` gives each named term's weight.
 
-    With fine-tuning, auto is `AutoPruningCallback` and `DistillationCallback` with no argument but the budget.
+    With fine-tuning, auto is `AutoPruningCallback` and `DistillationCallback` with the budget and `options`.
     """
 
     kind: str
@@ -52,7 +51,7 @@ class Method:
 
     @property
     def starts_afresh(self) -> bool:
-        return self.kind in ("dense", "scratch")
+        return self.kind == "dense"
 
 
 @dataclass(frozen=True)
@@ -70,16 +69,27 @@ class Outcome:
     figures: dict[str, Any]
 
 
+class Resized(nn.Module):
+    """A network behind a resize of its images. Bicubic keeps more accuracy than bilinear."""
+
+    def __init__(self, net: nn.Module, size: int) -> None:
+        super().__init__()
+        self.net, self.size = net, size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(nn.functional.interpolate(images, self.size, mode="bicubic"))
+
+
 class _LastCut(pl.Callback):
     """Keeps the weights as they were before the first step at the final widths."""
 
     def __init__(self, dense: nn.Module) -> None:
-        self.size = _size(dense)
+        self.size = _size(dense), prunekit.Plan.of(dense).edits
         self.weights: dict[str, Tensor] | None = None
         self.step: int | None = None
 
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if (size := _size(pl_module.net)) != self.size:
+        if (size := (_size(pl_module.net), prunekit.Plan.of(pl_module.net).edits)) != self.size:
             self.size, self.step, self.weights = size, trainer.global_step, copy.deepcopy(pl_module.net.state_dict())
 
 
@@ -106,8 +116,7 @@ class _FastLayout(pl.Callback):
 
 def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
     """Train `run` from the `dense` network of its seed, and score it on the validation split."""
-    steps = {"dense": problem.dense_steps, "scratch": problem.dense_steps + problem.extra_steps}
-    steps = steps.get(run.method.kind, problem.extra_steps)
+    steps = problem.dense_steps if run.method.starts_afresh else problem.extra_steps
     # Fine-tuning must not replay the batches on which the dense network started.
     loader = problem.loader(max(steps, 1), 2 * run.seed + (not run.method.starts_afresh))
     pl.seed_everything(run.seed, verbose=False)
@@ -146,6 +155,7 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
         "cut_step": last_cut.step,
         "cpu_s": round(cpu, 1),
         "wall_s": round(wall, 1),
+        "edits": prunekit.Plan.of(net).edits,
         "widths": " ".join(str(layer.out_channels) for layer in net.modules() if isinstance(layer, nn.Conv2d)),
     }
     if dense is not None and figures["flops"] > run.keep * flops(problem, dense):
@@ -156,12 +166,10 @@ def train(problem: Problem, run: Run, dense: nn.Module | None) -> Outcome:
 def _first_network(problem: Problem, run: Run, dense: nn.Module) -> nn.Module:
     if run.method.kind == "peer":
         return prune_with_peer(problem, dense, run.keep, problem.calibration_batches(run.seed), **run.method.options)
-    if run.method.kind == "scratch":
-        net = prune_with_peer(problem, dense, run.keep, (), importance="magnitude", scope="uniform")
-        for layer in net.modules():
-            if hasattr(layer, "reset_parameters"):
-                layer.reset_parameters()
-        return net
+    if run.method.kind == "resized":
+        smaller = (Resized(dense, size) for size in range(problem.example().shape[-1], 0, -2))
+        budget = run.keep * flops(problem, dense)
+        return copy.deepcopy(next(net for net in smaller if flops(problem, net) <= budget))
     return copy.deepcopy(dense)
 
 
@@ -170,7 +178,7 @@ def _callbacks(problem: Problem, run: Run, dense: nn.Module | None) -> list[pl.C
     callbacks: list[pl.Callback] = []
     options = {"keep": run.keep, "round_to": problem.round_to, **method.options}
     if method.kind == "auto":
-        callbacks += [prunekit.AutoPruningCallback(keep=run.keep), prunekit.DistillationCallback()]
+        callbacks += [prunekit.AutoPruningCallback(keep=run.keep, **method.options), prunekit.DistillationCallback()]
     if method.kind == "fisher":
         callbacks.append(prunekit.GroupFisherPruningCallback(**options))
     if method.kind == "lasso":

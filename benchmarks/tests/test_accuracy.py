@@ -1,9 +1,8 @@
 """The accuracy benchmark's bookkeeping, on a few random images."""
 
-import gzip
 import json
-import struct
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,11 +16,12 @@ from benchmarks.accuracy import pretrained, protocol, rows, tables
 from benchmarks.accuracy import store as store_module
 from benchmarks.accuracy.__main__ import main
 from benchmarks.accuracy.peer import prune_with_peer
-from benchmarks.accuracy.problems import Classifier
+from benchmarks.accuracy.problems import ImageClassifier
 from benchmarks.accuracy.protocol import Row, mapping_over
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.training import Method, Run, train
 from prunekit import count
+from prunekit.tasks import ClassificationTask
 from prunekit.tasks.small_models import small_resnet
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*but have no `val_dataloader`")
@@ -30,18 +30,37 @@ ROWS = [
     Row("dense", "reference", 1.0, [Method("dense")]),
     Row("ours", "prunekit", 0.5, [Method("fisher", {"interval": 1, "end_step": 2})]),
 ]
-PAGE = "kept\n<!-- classifier -->old<!-- /classifier -->\nkept\n"
+PAGE = "kept\n<!-- detector -->old<!-- /detector -->\nkept\n"
+
+
+@dataclass
+class Classifier(ImageClassifier):
+    """ResNet-8 on noise."""
+
+    root: Path = Path()
+    dense_steps: int = 3
+    extra_steps: int = 3
+    batch_size: int = 4
+    dense_lr: float = 1e-2
+    round_to: int = 8
+
+    name, output_layers, timing_batch = "classifier", ("fc",), 4
+
+    @property
+    def splits(self):
+        generator = torch.Generator().manual_seed(0)
+        return {
+            split: (torch.randn(size, 1, 8, 8, generator=generator), torch.randint(10, (size,), generator=generator))
+            for split, size in (("train", 32), ("val", 16), ("test", 48))
+        }
+
+    def _task(self, *, fresh, **options):
+        return ClassificationTask("small_resnet", 10, **options)
 
 
 @pytest.fixture
-def problem(tmp_path):
-    generator = torch.Generator().manual_seed(0)
-    for part in ("train", "t10k"):
-        for name, shape, top in (("images-idx3", (48, 8, 8), 256), ("labels-idx1", (48,), 10)):
-            values = torch.randint(top, shape, generator=generator, dtype=torch.uint8).numpy().tobytes()
-            header = struct.pack(f">{len(shape) + 1}I", 0x800 + len(shape), *shape)
-            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + values))
-    return Classifier(tmp_path, dense_steps=3, extra_steps=3, batch_size=4, round_to=8, val_images=16)
+def problem():
+    return Classifier()
 
 
 def test_an_interrupted_benchmark_continues_to_the_same_weights(problem, tmp_path, monkeypatch):
@@ -74,7 +93,7 @@ def test_an_interrupted_benchmark_continues_to_the_same_weights(problem, tmp_pat
         ("peer", {1e-2: 5, 3e-3: 6, 1e-3: 7, 3e-4: 7}, 1e-3),
         ("fisher", {1e-2: 5, 3e-3: 4, 3e-2: 6, 1e-1: 7}, 1e-1),
         ("lasso", {1e-2: 5, 3e-3: 4, 3e-2: 4}, 1e-2),
-        ("scratch", {1e-2: 5}, 1e-2),
+        ("dense", {1e-2: 5}, 1e-2),
     ],
 )
 def test_the_best_method_tries_learning_rates_for_as_long_as_it_gains(kind, scores, chosen):
@@ -109,6 +128,13 @@ def test_the_peer_gets_nearly_all_of_its_budget(problem):
     assert 0.48 <= count(pruned, problem.example()).macs / count(dense, problem.example()).macs <= 0.5
 
 
+def test_a_lower_resolution_alone_is_the_largest_that_meets_the_budget(problem):
+    dense = small_resnet(10)
+    resized = train(problem, Run(Method("resized"), 0.5, 1e-3, 0), dense).net
+    shares = [count(dense, torch.zeros(1, 1, size, size)).macs for size in (resized.size, resized.size + 2, 8)]
+    assert shares[0] <= shares[2] / 2 < shares[1]
+
+
 def result_row(label, side, keep, val, tests):
     costs = {"flops": 1000 * keep, "params": 2000, "steps": 9, "cpu_s": 3, "wall_s": 4, "latency_ms": 8 * keep}
     cut = {"test_after_cut": None, "cut_step": None} if keep == 1 else {"test_after_cut": 10, "cut_step": 2}
@@ -124,14 +150,14 @@ def test_the_page_is_filled_from_the_json(tmp_path):
         result_row("chosen", "prunekit", 0.5, 91, [88, 90, 92]),
     ]
     machine = dict.fromkeys(("cpu", "vectors", "threads", "torch", "torch-pruning"), "x")
-    results = {"problem": "classifier", "machine": machine, "rows": rows}
-    (tmp_path / "accuracy_classifier.json").write_text(json.dumps(results))
+    results = {"problem": "detector", "machine": machine, "rows": rows}
+    (tmp_path / "accuracy_detector.json").write_text(json.dumps(results))
     page = tmp_path / "page.md"
     page.write_text(PAGE)
 
     assert main(["--only", "docs", "--results", str(tmp_path), "--page", str(page)]) == 0
     text = page.read_text()
-    assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 |" in text
+    assert "| 50% | chosen | 3 | 50.0% | 2k | 10.00 ± 0.00 (2) | 90.00 ± 2.00 | 9 | 3 (4) | 4.0 (50%) |" in text
     assert (text.count("kept"), text.count("old")) == (2, 0)
     tables.fill(page, [results])
     assert page.read_text() == text
@@ -177,7 +203,7 @@ def test_given_rates_replace_the_search_but_not_the_dense_rate(kind, expected):
 
 def test_missing_data_is_refused_before_any_run(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["--fashion-mnist", str(tmp_path), "--bccd", str(tmp_path / "absent"), "--runs", str(tmp_path / "runs")])
+        main(["--flowers", str(tmp_path), "--bccd", str(tmp_path / "absent"), "--runs", str(tmp_path / "runs")])
     assert "--bccd" in capsys.readouterr().err
     assert not (tmp_path / "runs").exists()
 
