@@ -22,8 +22,17 @@ _SCOPES = {
     "global": {"global_pruning": True},
     "isomorphic": {"global_pruning": True, "isomorphic": True},
 }
+# How transformers names attention's layers, and their number of heads. Its forward infers that number.
+_ATTENTION = {"proj": "num_attention_heads", "lin": "n_heads"}
 _RATIOS = 200  # the search moves in steps of one over this
 _CLOSE_ENOUGH = 0.98
+
+
+def with_gradients(problem: Problem, dense: nn.Module, batches: Iterable[Any]) -> nn.Module:
+    scored = copy.deepcopy(dense).eval()
+    for batch in batches:
+        problem.loss(scored, batch).backward()
+    return scored
 
 
 def prune_with_peer(
@@ -38,6 +47,8 @@ def prune_with_peer(
     widen_early: bool = False,
     whole_embedding: bool = False,
     recalibrate: bool = False,
+    scored: nn.Module | None = None,
+    first_share: float = 0.1,
 ) -> nn.Module:
     """A pruned copy of `dense` with as many FLOPs as `keep` allows.
 
@@ -47,22 +58,22 @@ def prune_with_peer(
         widen_early: Spend what rounding leaves of the budget on the first layers, not on the last.
         whole_embedding: Take only a transformer's heads and hidden channels.
         recalibrate: Measure BatchNorm's statistics again on `batches`.
+        scored: `with_gradients` of `dense`, if that is at hand.
+        first_share: Of the channels, at which the search starts.
     """
-    scored = copy.deepcopy(dense).eval()
-    if importance == "taylor":
-        for batch in batches:
-            problem.loss(scored, batch).backward()
+    scored = scored or with_gradients(problem, dense, batches if importance == "taylor" else ())
     names = {module: name for name, module in scored.named_modules()}
     budget = keep * flops(problem, scored)
 
     ignored = [scored.get_submodule(name) for name in problem.output_layers]
     if whole_embedding:
-        ignored.append(next(module for module in scored.modules() if isinstance(module, nn.Conv2d)))
+        ignored.append(next(module for module in scored.modules() if isinstance(module, nn.Conv2d | nn.Embedding)))
     heads = {
-        layer: module.num_attention_heads
+        getattr(module, f"{part}_{ending}"): getattr(module, count)
         for module in scored.modules()
-        if hasattr(module, "q_proj")  # as transformers names it; its forward infers the number of heads
-        for layer in (module.q_proj, module.k_proj, module.v_proj)
+        for ending, count in _ATTENTION.items()
+        if hasattr(module, f"q_{ending}")
+        for part in "qkv"
     }
 
     def finished(removed: Removed) -> nn.Module:
@@ -97,7 +108,9 @@ def prune_with_peer(
         return flops(problem, _cut(problem, dense, removed))
 
     # Not a bisection from the top: at high ratios the peer skips the groups that it would empty, and the cost rises.
-    ratio = next((ratio for ratio in range(20, _RATIOS, 10) if cost(choice(ratio)) <= budget), None)
+    ratio = next(
+        (ratio for ratio in range(round(first_share * _RATIOS), _RATIOS, 10) if cost(choice(ratio)) <= budget), None
+    )
     if ratio is None:
         raise BudgetError(f"Torch-Pruning ({importance}, {scope}) reaches keep={keep} at no pruning ratio.")
     while cost(choice(ratio - 1)) <= budget:

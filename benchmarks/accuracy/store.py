@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.accuracy.problems import Problem
-from benchmarks.accuracy.training import Method, Run, train
+from benchmarks.accuracy.training import Method, Outcome, Run, train
 from prunekit.utils.files import atomic_path, write_text
 
 Record = dict[str, Any]
@@ -27,13 +27,16 @@ class Store:
     def dense_run(self, seed: int) -> Run:
         return Run(Method("dense"), 1.0, self.problem.dense_lr, 0 if self.problem.has_one_dense_model else seed)
 
+    def train(self, run: Run, dense: nn.Module | None) -> Outcome:
+        return train(self.problem, run, dense)
+
     def trained(self, run: Run) -> Record:
         """The run's record, with its validation score. It is trained now unless it has been."""
         path = self._path(run, ".json")
         if path.is_file() and self._path(run, ".pt").is_file():
             return json.loads(path.read_text(encoding="utf-8"))
         dense = None if run.method.kind == "dense" else self.networks(self.dense_run(run.seed))["net"]
-        outcome = train(self.problem, run, dense)
+        outcome = self.train(run, dense)
         with atomic_path(self._path(run, ".pt")) as draft:
             torch.save({"net": outcome.net, "after_cut": outcome.after_cut}, draft)
         record = {**asdict(run), **outcome.figures}
