@@ -146,7 +146,8 @@ class Distiller:
     def losses(self, task_loss: Tensor | None = None) -> dict[str, Tensor]:
         """Run the teacher, and return each term of the watched step, weighted. Call it once a step, before backward.
 
-        Automatic terms are chosen from the first step's `task_loss`, and are zero in that step.
+        Automatic terms are chosen from the first step's `task_loss`, and are zero in that step. In every step it tells
+        real positions from padding.
         """
         recording = self._recording
         if recording is None or not recording.is_open:
@@ -156,7 +157,7 @@ class Distiller:
                 self._choose(recording, task_loss)
                 return {name: torch.zeros((), device=self._device) for name in self.names}
             recording.finish()
-            losses = self._losses.compute(recording, self._device)
+            losses = self._losses.compute(recording, task_loss, self._device)
         finally:
             recording.clear()
         self._steps += 1

@@ -10,12 +10,14 @@ from torch import nn
 
 from prunekit.distill.taps import Taps
 from prunekit.distill.targets import DetectorInputs
+from prunekit.distill.teacher.draws import SharedDraws
 from prunekit.distill.teacher.early_exit import TeacherEarlyExit
 from prunekit.distill.teacher.recording import StudentRecorder
 from prunekit.distill.teacher.replay import TeacherReplay
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap
 from prunekit.distill.values import detached_copy
 from prunekit.errors import ConfigError
+from prunekit.utils.isolation import RandomState
 
 
 class StepRecording:
@@ -46,8 +48,10 @@ class StepRecording:
             giver.give(source)
             receiver.receive(target, partial(self._supply, giver, source))
         self._teacher_forward = teacher_forward
-        self._replay = TeacherReplay(self.student, self.teacher)
-        self._recorder = StudentRecorder(student, self.student.modules.values(), self._replay.shared_keys)
+        self._draws = SharedDraws(student, teacher)
+        self._first_state: RandomState | None = None
+        self._replay = TeacherReplay(self.student, self.teacher, self._draws)
+        self._recorder = StudentRecorder(student, self.student.modules.values(), self._replay.shared_keys, self._draws)
         self._teacher_modules = list(teacher.modules())
         self._has_run = self._watches_every_module = False
 
@@ -67,9 +71,10 @@ class StepRecording:
         self.clear()
         self.batch, self.is_open = batch, True
         self._recorder.clear(batch)
+        self._first_state = self._draws.state() if self._teacher_forward else None
         self._set_active(True)
         try:
-            with self._recorder if self._recorder.sees_ops else nullcontext():
+            with self._draws.in_student(), self._recorder if self._recorder.sees_ops else nullcontext():
                 yield
         finally:
             self._set_active(False)
@@ -97,7 +102,7 @@ class StepRecording:
             self._early_exit.run(self._run_teacher, kind, self._is_matched)
 
     def clear(self) -> None:
-        for part in (self.student, self.teacher, self.detector, self._recorder, self._replay):
+        for part in (self.student, self.teacher, self.detector, self._recorder, self._replay, self._draws):
             part.clear()
         self.batch, self.is_open, self._has_run = None, False, False
 
@@ -115,11 +120,12 @@ class StepRecording:
         has_run, self._has_run = self._has_run, True
         self.teacher.active = True
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._draws.in_teacher():
                 if self._teacher_forward is None:
                     return (self._replay.run_all if whole else self._replay.run)(self._recorder.records)
                 if not has_run:
-                    self._teacher_forward(teacher, self.batch)
+                    with self._draws.repeating(self._first_state):
+                        self._teacher_forward(teacher, self.batch)
                 return None
         finally:
             self.teacher.active = False

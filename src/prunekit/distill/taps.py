@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from prunekit.distill.intercept import find_module, intercept
 from prunekit.distill.terms import Tap
@@ -37,6 +38,7 @@ class Taps:
         self._suppliers: dict[Tap, Callable[[int], Any]] = {}
         self._calls: Counter[tuple[nn.Module, bool]] = Counter()
         self._inside_function: dict[Tensor, tuple[Tensor, int]] = {}
+        self._edges: dict[Tensor, GradientEdge] = {}
 
     def record(self, tap: Tap) -> None:
         """Keep the floating-point tensors at `tap`, for `features`."""
@@ -71,6 +73,7 @@ class Taps:
     def clear(self) -> None:
         self._calls.clear()
         self._inside_function.clear()
+        self._edges.clear()
         self._recorded = {tap: {} for tap in self._recorded}
         self.given = {tap: [] for tap in self.given}
 
@@ -85,6 +88,10 @@ class Taps:
         else:
             found = [feature for features in calls.values() for feature in features]
         return [self._with_gradient(tap, feature) for feature in found] if self._inside_function else found
+
+    def source(self, feature: Feature) -> GradientEdge | Tensor:
+        """Where the network's own tensor, of which the feature is a snapshot, lies in the autograd graph."""
+        return self._edges.get(feature.tensor, feature.tensor)
 
     def select(self, tap: Tap, value: Any) -> tuple[Address, Any]:
         """The part of a module's output, or of its `Arguments`, that `tap` means, and its address."""
@@ -140,6 +147,8 @@ class Taps:
         snapshot = tensor.clone()  # the next layer may overwrite it
         if self.role == "student" and in_autograd_function():  # such as reentrant checkpointing's
             self._inside_function[snapshot] = (tensor, version_of(tensor))
+        elif snapshot.requires_grad:
+            self._edges[snapshot] = get_gradient_edge(tensor)
         return snapshot
 
     def _with_gradient(self, tap: Tap, feature: Feature) -> Feature:

@@ -11,15 +11,18 @@ from torch.optim import Optimizer
 from prunekit.checkpoint import load_state
 from prunekit.distill.alignment import ChannelAlignment, kept_by_location, term_modules
 from prunekit.distill.losses.base import DistillationLoss, learning_target
+from prunekit.distill.padding import real_positions, task_gradients, without_padding
 from prunekit.distill.step_recording import StepRecording
-from prunekit.distill.taps import Feature, Taps
+from prunekit.distill.taps import Feature, Location, Taps
 from prunekit.distill.targets import loss_arguments, needed_targets
 from prunekit.distill.terms import Delivery, Tap, Term, as_tap, term_names
-from prunekit.errors import ConfigError, UnsupportedError
+from prunekit.errors import ConfigError, UnsupportedError, warn
 from prunekit.surgery.cut import Cut
 from prunekit.surgery.edits import edits_of
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.names import listing
+
+Gradients = dict[tuple[str, Location], Tensor]  # of the task's loss, by a term's name and its tensor
 
 
 class TermLosses:
@@ -42,11 +45,31 @@ class TermLosses:
         self._targets = [needed_targets(term) for term in terms]
         self.unused = list(self.names)
         self._has_gradient: dict[str, bool] = {}
+        self._unreachable: set[str] = set()  # the terms at whose tensors the task's gradient cannot be asked for
 
-    def compute(self, recording: StepRecording, device: torch.device) -> dict[str, Tensor]:
-        return {name: self._loss(index, recording, device) for index, name in enumerate(self.names)}
+    def compute(self, recording: StepRecording, task_loss: Tensor | None, device: torch.device) -> dict[str, Tensor]:
+        gradients = self._task_gradients(recording.student, task_loss)
+        return {name: self._loss(index, recording, gradients, device) for index, name in enumerate(self.names)}
 
-    def _loss(self, index: int, recording: StepRecording, device: torch.device) -> Tensor:
+    def _task_gradients(self, student: Taps, task_loss: Tensor | None) -> Gradients:
+        sources = {
+            (name, feature.location): student.source(feature)
+            for name, term in zip(self.names, self.terms, strict=True)
+            if term.skip_padding and name not in self._unreachable
+            for feature in student.features(as_tap(term.student))
+            if feature.tensor.requires_grad and feature.tensor.ndim
+        }
+        if not sources:
+            return {}
+        if not isinstance(task_loss, Tensor):
+            raise ConfigError("Padding is found from the task's loss. Call distiller.losses(loss) in every step.")
+        found = dict(zip(sources, task_gradients(task_loss, list(sources.values())), strict=True))
+        for name, error in {name: each for (name, _), each in found.items() if isinstance(each, RuntimeError)}.items():
+            self._unreachable.add(name)
+            warn(f"The distillation term {name!r} counts padding too: the task's gradient there is unknown. {error}")
+        return {key: each for key, each in found.items() if isinstance(each, Tensor)}
+
+    def _loss(self, index: int, recording: StepRecording, gradients: Gradients, device: torch.device) -> Tensor:
         term, name = self.terms[index], self.names[index]
         ours = recording.student.features(as_tap(term.student))
         theirs = recording.teacher.features(as_tap(term.teacher))
@@ -61,9 +84,10 @@ class TermLosses:
                 check_not_constant(term, [student.tensor for student, _ in pairs])
                 self.unused.remove(name)
             arguments = loss_arguments(term, self._targets[index], recording.batch, recording.detector, len(pairs))
+            masks = [_mask(term, gradients.get((name, student.location))) for student, _ in pairs]
             first, *others = (
-                compare(term, *self.alignment.align(index, student, teacher.tensor), keywords)
-                for (student, teacher), keywords in zip(pairs, arguments, strict=True)
+                compare(term, *self.alignment.align(index, student, teacher.tensor), keywords, is_real)
+                for (student, teacher), keywords, is_real in zip(pairs, arguments, masks, strict=True)
             )
         except ConfigError as error:
             raise ConfigError(f"Term {name!r}: {error}") from error.__cause__
@@ -109,6 +133,14 @@ class TermLosses:
         load_state(self.modules, state["modules"], source="The checkpoint's set of connectors")
         self.alignment.load_state_dict(state["narrowing"])
         self.unused = list(state["unused"])
+
+
+def _mask(term: Term, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.ndim < 2 or not -gradient.ndim <= term.channel_axis < gradient.ndim:
+        raise ConfigError(f"shape {tuple(gradient.shape)} has no positions beside channel_axis={term.channel_axis}.")
+    return real_positions(gradient, term.channel_axis)
 
 
 def _positions(features: list[Feature]) -> list[tuple[int, ...]]:
@@ -159,14 +191,21 @@ def check_not_constant(term: Term, tensors: list[Tensor]) -> None:
             raise ConfigError(f"{type(term.loss).__name__} is constant on {tuple(tensors[0].shape)}: {reasons[0]}.")
 
 
-def compare(term: Term, student: Tensor, teacher: Tensor, arguments: dict[str, Any]) -> Tensor:
-    """The unweighted loss of one pair, through the connectors."""
+def compare(term: Term, student: Tensor, teacher: Tensor, arguments: dict[str, Any], is_real: Tensor | None) -> Tensor:
+    """The unweighted loss of one pair, through the connectors, and at the positions that `is_real` marks."""
     student = _connect(term.student_connectors, student, "student")
     teacher = _connect(term.teacher_connectors, teacher, "teacher")
     differ = student.shape != teacher.shape
     # A loss of the user's own may compare unequal shapes on purpose; torch's would broadcast them.
     if differ and (isinstance(term.loss, DistillationLoss) or _is_torchs(term.loss)):
         raise _mismatch(student, teacher)
+    if is_real is not None:
+        if any(x.movedim(term.channel_axis, -1).shape[:-1] != is_real.shape for x in (student, teacher)):
+            raise ConfigError(
+                f"skip_padding needs the student's positions, {tuple(is_real.shape)}, on both sides, and the shapes "
+                f"are {tuple(student.shape)} and {tuple(teacher.shape)}. Check channel_axis and the connectors."
+            )
+        student, teacher = (without_padding(x, is_real, term.channel_axis) for x in (student, teacher))
     if not student.numel() and not differ:
         return student.sum()  # no regions of interest, say: a mean would be NaN
     try:

@@ -62,6 +62,8 @@ class Term:
         teacher_connectors: Applied in order to the teacher's tensor.
         loss_args: `loss_args(batch)` returns more keyword arguments for the loss, such as FGD's `boxes` and
             `image_size`, DKD's `labels` or KL's `weight`.
+        skip_padding: Compare only the positions at which the task's loss has a gradient, each as a sample.
+        channel_axis: For `skip_padding`: the axis of the channels or classes. The others hold the positions.
     """
 
     student: str | Tap
@@ -72,6 +74,8 @@ class Term:
     student_connectors: list[nn.Module] = field(default_factory=list)
     teacher_connectors: list[nn.Module] = field(default_factory=list)
     loss_args: Callable[[Any], dict[str, Any]] | None = None
+    skip_padding: bool = False
+    channel_axis: int = -1
 
     def __post_init__(self) -> None:
         as_tap(self.student), as_tap(self.teacher)
@@ -84,6 +88,8 @@ class Term:
                 raise ConfigError(f"Connectors come as a list of nn.Module objects, not {connectors!r}.")
         if self.loss_args is not None and not callable(self.loss_args):
             raise ConfigError("loss_args must be a function that takes the batch and returns a dict.")
+        if type(self.channel_axis) is not int:
+            raise ConfigError(f"channel_axis must be the number of an axis, not {self.channel_axis!r}.")
 
 
 @dataclass

@@ -22,13 +22,9 @@ from prunekit.program import Program
 from prunekit.utils.computed_weights import computed_weights
 from prunekit.utils.forwards import CallStack, StopForward, around_every_forward
 from prunekit.utils.nested import Address, addressed
-from prunekit.utils.ops import READS_NO_VALUES, OpMode
+from prunekit.utils.ops import DRAWS, READS_NO_VALUES, OpMode
 from prunekit.utils.torch_compat import version_of
 
-_RANDOM = frozenset(
-    {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
-    | {"bernoulli", "normal", "uniform", "exponential", "multinomial", "poisson", "gumbel_softmax"}
-)
 _GIVES_VALUES = frozenset(
     {"bool", "item", "int", "float", "index", "tolist", "equal", "allclose", "contains", "is_nonzero"}
 )
@@ -253,7 +249,7 @@ class _Recording(OpMode):
     def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in READS_NO_VALUES:
             return function(*args, **kwargs)
-        if name in _RANDOM:
+        if name in DRAWS:
             output = function(*args, **kwargs)
             for tensor in _flat(output, Tensor):
                 self.values.pop(tensor, None)

@@ -51,6 +51,23 @@ def around_every_forward(model: nn.Module, around: Callable[..., Any]) -> Iterat
         yield
 
 
+_side_passes: list[None] = []  # not a ContextVar, which autograd's threads would not see
+
+
+@contextmanager
+def side_pass() -> Iterator[None]:
+    """Mark a backward pass that only looks at gradients, so that it is not taken for the step's own."""
+    _side_passes.append(None)
+    try:
+        yield
+    finally:
+        _side_passes.pop()
+
+
+def in_side_pass() -> bool:
+    return bool(_side_passes)
+
+
 def autograd_nodes(tensor: Tensor) -> Iterator[Any]:
     """Each node of the graph that leads to `tensor`, once."""
     waiting, seen = [tensor.grad_fn], set()

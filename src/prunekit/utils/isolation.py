@@ -14,25 +14,45 @@ from prunekit.utils.devices import accelerator_in_use
 from prunekit.utils.torch_compat import is_compiler_loaded
 
 
+class RandomState:
+    """The state of Python's, NumPy's and every device's generators, as it is now."""
+
+    def __init__(self) -> None:
+        kind = accelerator_in_use()
+        self.backend: Any = kind and torch.get_device_module(kind)
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        # A generator's state lies on the host, so reading it claims no memory on the cards of other processes.
+        devices = range(self.backend.device_count()) if self.backend else ()
+        self._devices = [self.backend.get_rng_state(index) for index in devices]
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        for index, state in enumerate(self._devices):
+            self.backend.set_rng_state(state, index)
+
+    def is_current(self) -> bool:
+        """Whether nothing has been drawn since."""
+        now = RandomState()
+        tensors = map(torch.equal, [self._cpu, *self._devices], [now._cpu, *now._devices])
+        return self._python == now._python and all(map(np.array_equal, self._numpy, now._numpy)) and all(tensors)
+
+
 @contextmanager
 def forked_rng(seed: int | None = None) -> Iterator[None]:
     """Put Python's, NumPy's and every device's generators back afterwards; inside, start them from `seed` if given."""
-    kind = accelerator_in_use()
-    backend: Any = kind and torch.get_device_module(kind)
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        # A generator's state lies on the host, so reading it claims no memory on the cards of other processes.
-        for index in range(backend.device_count()) if backend else ():
-            stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+    state = RandomState()
+    try:
         if seed is not None:
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
-            if backend:
+            if backend := state.backend:
                 (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
         yield
+    finally:
+        state.restore()
 
 
 @contextmanager

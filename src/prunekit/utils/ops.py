@@ -17,6 +17,10 @@ ADDS = frozenset({"add", "iadd", "radd"})
 DROPOUTS = frozenset(
     {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout"}
 )
+DRAWS = frozenset(
+    {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
+    | {"bernoulli", "normal", "uniform", "exponential", "multinomial", "poisson", "gumbel_softmax"}
+)
 SIZED_RESHAPES = frozenset({"view", "reshape", "unflatten"})  # the reshapes that are told the new sizes
 RESHAPES = SIZED_RESHAPES | {"view_as", "reshape_as", "flatten", "ravel", "squeeze", "unsqueeze"}
 SIZED_SPLITS = frozenset({"split", "split_with_sizes", "tensor_split"})

@@ -30,6 +30,10 @@ class ChosenTerm:
     options: dict[str, Any]
     weight: float
     shapes: dict[Location, tuple[int, ...]]  # of the student's tensors, before any cut
+    channel_axis: int | None = None  # only of a term that skips padding
+
+    def padding_options(self) -> dict[str, Any]:
+        return {} if self.channel_axis is None else {"skip_padding": True, "channel_axis": self.channel_axis}
 
     def make_loss(self) -> DistillationLoss:
         if self.loss not in _LOSSES:
@@ -40,7 +44,8 @@ class ChosenTerm:
     def __str__(self) -> str:
         options = ", ".join(f"{name}={json.dumps(value)}" for name, value in self.options.items())
         taps = f"{_as_code(self.student)}, {_as_code(self.teacher)}"
-        return f"Term({taps}, {self.loss}({options}), weight={self.weight!r}),  # {self.kind}"
+        padding = "".join(f", {name}={value}" for name, value in self.padding_options().items())
+        return f"Term({taps}, {self.loss}({options}), weight={self.weight!r}{padding}),  # {self.kind}"
 
 
 @dataclass
@@ -53,7 +58,10 @@ class TermChoice:
     repeats_step: bool = False  # whether the teacher runs the whole training step
 
     def make_terms(self) -> "ChosenTerms":
-        terms = ChosenTerms(Term(term.student, term.teacher, term.make_loss(), term.weight) for term in self.terms)
+        terms = ChosenTerms(
+            Term(term.student, term.teacher, term.make_loss(), term.weight, **term.padding_options())
+            for term in self.terms
+        )
         terms.code = self.as_code()
         return terms
 

@@ -56,6 +56,7 @@ class ModuleOutput:
     channel_axis: int
     layers_before: int  # how many convolutions and linear layers had run
     feeds_layer: bool
+    inner_reader: ModuleCall | None = None  # the layer that read it before any module with weights was given it
 
     @property
     def node(self) -> Any:
@@ -83,9 +84,11 @@ class ModuleOutputs:
         self.outputs: list[ModuleOutput] = []
         self.calls: Counter[str] = Counter()
         self.input_shape: torch.Size | None = None  # what the first layer took
+        self.takes_masks = False  # or token ids: whether a module with weights took whole numbers for each position
         self._running: ModuleCall | None = None
         self._by_node: dict[Any, list[ModuleOutput]] = defaultdict(list)
-        self._read_nodes: set[Any] = set()
+        self._first_readers: dict[Any, ModuleCall | None] = {}  # each node's `inner_reader`, once it is read
+        self._given_nodes: set[Any] = set()  # of the tensors that modules with weights were called with
         self._layers = 0
         self._width, self._axis = 0, 1  # the channels of the latest convolution or linear layer
 
@@ -111,6 +114,9 @@ class ModuleOutputs:
         shapes = [tensor.shape for tensor in tensors if tensor.is_floating_point() and not tensor.is_nested]
         self._running = ModuleCall(path, self.calls[path], module, self._running, shapes, len(self.outputs), arguments)
         self.calls[path] += 1
+        if next(module.parameters(), None) is not None:
+            self._given_nodes.update(tensor.grad_fn for tensor in tensors)
+            self.takes_masks |= any(tensor.ndim > 1 and not tensor.is_floating_point() for tensor in tensors)
         if _is_layer(module) and self._counts(self._running):
             self._running.read_nodes = [tensor.grad_fn for tensor in tensors]  # before an op in place moves them
             if self.input_shape is None and shapes:
@@ -125,7 +131,7 @@ class ModuleOutputs:
             returned = tensors_in(result)
             is_loss = bool(returned) and all(tensor.ndim <= 1 for tensor in returned)  # with weights of its own
             if not is_loss:
-                self._mark_as_read(call.read_nodes)
+                self._mark_as_read(call)
             self._note_boxes(call, result)
             self._note_outputs(call, result)
         call.arguments, call.read_nodes = None, []
@@ -153,7 +159,7 @@ class ModuleOutputs:
                 self._axis = 1 if weight.ndim > 2 else -1
                 self._width, self._layers = tensor.shape[self._axis], self._layers + 1
             edge = get_gradient_edge(tensor) if self.in_graph else None
-            is_read = edge is not None and edge.node in self._read_nodes
+            is_read = edge is not None and edge.node in self._first_readers
             keeps_value = not is_read if self.in_graph else tensor.shape in self.wanted
             value = tensor.detach().clone() if keeps_value else None  # the next op may overwrite it
             is_passed_on = bool(own_children(call.module)) and any(tensor is given for given in inputs)
@@ -166,13 +172,14 @@ class ModuleOutputs:
             self.outputs.append(output)
             if edge:
                 self._by_node[edge.node].append(output)
+                output.inner_reader = self._first_readers.get(edge.node)
 
-    def _mark_as_read(self, nodes: list[Any]) -> None:
-        waiting = list(nodes)
+    def _mark_as_read(self, call: ModuleCall) -> None:
+        waiting = list(call.read_nodes)
         while waiting:
             node = waiting.pop()
-            if node is not None and node not in self._read_nodes:
-                self._read_nodes.add(node)
+            if node is not None and node not in self._first_readers:
+                self._first_readers[node] = None if node in self._given_nodes else call
                 for output in self._by_node.get(node, ()):
                     output.feeds_layer, output.value = True, None
                 waiting += [earlier for earlier, _ in node.next_functions]

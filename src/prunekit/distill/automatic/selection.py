@@ -11,7 +11,14 @@ from prunekit.distill.automatic.choice import ChosenTerm, TermChoice
 from prunekit.distill.automatic.heads import Head, LossGraph
 from prunekit.distill.automatic.matching import Matching
 from prunekit.distill.automatic.module_outputs import ModuleCall, ModuleOutput, ModuleOutputs
-from prunekit.distill.automatic.weights import FEATURES_WEIGHT, best_fit, output_loss, teacher_factor
+from prunekit.distill.automatic.weights import (
+    FEATURES_WEIGHT,
+    VALUES,
+    OutputLoss,
+    best_fit,
+    output_loss,
+    teacher_factor,
+)
 from prunekit.distill.terms import Tap
 from prunekit.errors import ConfigError, warn
 from prunekit.utils.names import listing
@@ -33,7 +40,7 @@ class TermSelection:
         """`obstacle` says why a part of the teacher has not run."""
         choice, is_copy = self._choice, self._matching.is_copy
         taps = self._output_taps(heads)
-        losses = [output_loss(task_loss, head, outputs, list(pairs.values())) for head, outputs, pairs in taps]
+        losses = self._output_losses(task_loss, taps)
         loss_range = sum(loss.loss_range for loss in losses) or abs(task_loss.item()) or 1.0
         factor = teacher_factor(best_fit(loss.fit for loss in losses)) if is_copy else 1.0
 
@@ -44,11 +51,11 @@ class TermSelection:
                     loss.weight if loss.loss_range > _NEGLIGIBLE * loss_range else loss_range / len(taps) / len(pairs)
                 )
                 weight *= min(factor, teacher_factor(loss.fit)) if is_copy else 1
-                self._add(pairs, loss.kind, loss.loss, loss.options, weight)
+                self._add(pairs, loss.kind, loss.loss, loss.options, weight, loss.channel_axis)
                 if (delivery := self._matching.delivery(outputs[0])) and delivery not in choice.deliveries:
                     choice.deliveries.append(delivery)
         if is_copy:
-            self._add_features(FEATURES_WEIGHT * factor * loss_range)
+            self._add_features(FEATURES_WEIGHT * factor * loss_range, may_be_padded=self._may_be_padded())
 
         left_out = listing([f"{ours[0].call.path!r} {tuple(ours[0].shape)}" for _, ours, pairs in taps if not pairs])
         if not choice.terms:
@@ -87,7 +94,24 @@ class TermSelection:
                 taps += [(head, [form], {form: match} if match else {}) for form, match in matches.items()]
         return taps
 
-    def _add_features(self, weight: float) -> None:
+    def _output_losses(self, task_loss: Tensor, taps: list[tuple[Head, list[ModuleOutput], Pairs]]) -> list[OutputLoss]:
+        def found(samples: int | None) -> list[OutputLoss]:
+            return [output_loss(task_loss, head, ours, list(pairs.values()), samples) for head, ours, pairs in taps]
+
+        losses = found(self._ours.samples)
+        positional = [loss for loss in losses if loss.channel_axis is not None]
+        boxes = [loss.share_read for loss in positional if loss.kind == VALUES]
+        scores = [loss.share_read for loss in positional if loss.kind != VALUES]
+        # A detector's loss reads far fewer boxes than scores. What it passes over is its choice, and no padding.
+        return found(None) if boxes and scores and min(boxes) <= max(scores) / 2 else losses
+
+    def _may_be_padded(self) -> bool:
+        """Whether hidden layers may hold padding. Plain images have none, and are spared the search in each step."""
+        shapes = [shape for term in self._choice.terms if term.channel_axis for shape in term.shapes.values()]
+        has_sequences = any(len(shape) == 3 for shape in (*shapes, self._ours.input_shape or ()))
+        return has_sequences or self._ours.takes_masks
+
+    def _add_features(self, weight: float, *, may_be_padded: bool) -> None:
         trainable = self._graph.trainable()
         matches = {
             output: match
@@ -99,16 +123,19 @@ class TermSelection:
         ends = stage_ends(list(matches), self._ours.calls, self._ours.samples)
         for output in ends:
             kind, options = ("maps", {}) if output.channel_axis == 1 else ("tokens", {"axis": -1})
-            self._add({output: matches[output]}, kind, "RelativeMSE", options, weight / len(ends))
+            axis = output.channel_axis if may_be_padded else None
+            self._add({output: matches[output]}, kind, "RelativeMSE", options, weight / len(ends), axis)
 
-    def _add(self, pairs: Pairs, kind: str, loss: str, options: dict[str, Any], weight: float) -> None:
+    def _add(
+        self, pairs: Pairs, kind: str, loss: str, options: dict[str, Any], weight: float, channel_axis: int | None
+    ) -> None:
         output, match = next(iter(pairs.items()))
         student, teacher = self._ours.tap(output), self._theirs.tap(match)
         if len(pairs) > 1:
             student, teacher = replace(student, call=None), replace(teacher, call=None)
         shapes = {output.location: tuple(match.shape) for output, match in pairs.items()}
-        # Rounded, so that the printed weight is the one in use.
-        self._choice.terms.append(ChosenTerm(student, teacher, kind, loss, options, float(f"{weight:.4g}"), shapes))
+        weight = float(f"{weight:.4g}")  # so that the printed weight is the one in use
+        self._choice.terms.append(ChosenTerm(student, teacher, kind, loss, options, weight, shapes, channel_axis))
 
 
 def no_terms(reason: str) -> ConfigError:
@@ -128,7 +155,7 @@ def stage_ends(candidates: list[ModuleOutput], calls: Counter[str], samples: int
             continue
         positions = math.prod(output.shape[1:]) // output.shape[output.channel_axis]
         enclosing = list(output.call.enclosing())
-        if positions == 1 or any(map(_is_block, enclosing)):
+        if positions == 1 or any(map(_is_block, enclosing)) or _is_from_inside_block(output):
             continue
         rank = (len(enclosing), calls[output.call.path] > 1)
         if positions not in best or rank <= best[positions][0]:
@@ -137,6 +164,11 @@ def stage_ends(candidates: list[ModuleOutput], calls: Counter[str], samples: int
     ends = [output for output in ends if output.layers_before > 1] or ends  # a stem alone is no stage
     last_calls = {output.call for output in ends[-_STAGES:]}  # a pyramid comes with all its levels
     return [output for output in ends if output.call in last_calls]
+
+
+def _is_from_inside_block(output: ModuleOutput) -> bool:
+    """Whether a block made and used the tensor by itself, and only then handed it out, as it does a cache's keys."""
+    return output.inner_reader is not None and any(map(_is_block, output.inner_reader.enclosing()))
 
 
 def _is_block(call: ModuleCall) -> bool:

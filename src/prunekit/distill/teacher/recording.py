@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from prunekit.distill.intercept import hookable_modules, intercept, modules_by_path
+from prunekit.distill.teacher.draws import SharedDraws
 from prunekit.distill.terms import Tap
 from prunekit.distill.values import Arguments
 from prunekit.program import Result, Step, Weight
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.forwards import autograd_nodes
+from prunekit.utils.isolation import RandomState
 from prunekit.utils.nested import addressed, map_nested, tensors_in
-from prunekit.utils.ops import OpMode
+from prunekit.utils.ops import DRAWS, OpMode, op_name
 from prunekit.utils.torch_compat import in_backward, version_of
 
 _LEAVE_TORCH = {"numpy", "array", "tolist", "dlpack"}
@@ -37,6 +39,7 @@ class Record:
         takes_features: Whether it takes anything that the student computed.
         follows_ops: Whether it could not have been recorded from the module calls alone.
         is_in_doubt: Whether it takes a tensor that the student may have computed out of sight.
+        random_state: The generators' state ahead of it, if it may draw.
     """
 
     step: Step
@@ -46,6 +49,7 @@ class Record:
     takes_features: bool = False
     follows_ops: bool = False
     is_in_doubt: bool = False
+    random_state: RandomState | None = None
 
     @property
     def path(self) -> str | None:
@@ -68,9 +72,12 @@ class StudentRecorder(OpMode):
         shared_keys: The keys of the tensors for which the teacher has its own.
     """
 
-    def __init__(self, student: nn.Module, tapped: Collection[nn.Module], shared_keys: Collection[str]) -> None:
+    def __init__(
+        self, student: nn.Module, tapped: Collection[nn.Module], shared_keys: Collection[str], draws: SharedDraws
+    ) -> None:
         super().__init__()
         self.student, self.tapped, self._shared_keys = student, list(tapped), shared_keys
+        self._draws = draws
         self.active = False
         self.sees_ops = True
         self._run_uncompiled = torch.compiler.disable(self._run_between_calls)
@@ -155,6 +162,10 @@ class StudentRecorder(OpMode):
     def _begin(self, step: Step, has_weights: bool, *, shares_decisions: bool) -> None:
         """With `shares_decisions` the teacher takes the student's choice of rows or labels, and makes none."""
         record = Record(step, has_weights, follows_ops=not isinstance(step.target, str))
+        if record.path is not None:
+            record.random_state = self._draws.state()
+        elif op_name(step.target) in DRAWS:  # type: ignore[arg-type]
+            record.random_state = RandomState()
 
         def stand_in(tensor: Tensor) -> Tensor | Result | Weight:
             if key := self._key(tensor):

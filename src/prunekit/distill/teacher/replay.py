@@ -1,7 +1,6 @@
 """Repeating on the teacher what a step did with the student, without running the step's own code again."""
 
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor, nn
 
 from prunekit.distill.intercept import modules_by_path
 from prunekit.distill.taps import Taps
+from prunekit.distill.teacher.draws import SharedDraws
 from prunekit.distill.teacher.recording import Record
 from prunekit.errors import ConfigError
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import has_forward
-from prunekit.utils.isolation import forked_rng
 from prunekit.utils.names import listing
 from prunekit.utils.nested import Address, addressed
 from prunekit.utils.ops import op_name
@@ -28,8 +27,8 @@ class TeacherReplay:
         shared_keys: The keys of the tensors for which the teacher uses its own.
     """
 
-    def __init__(self, student: Taps, teacher: Taps) -> None:
-        self.teacher = teacher.network
+    def __init__(self, student: Taps, teacher: Taps, draws: SharedDraws) -> None:
+        self.teacher, self._draws = teacher.network, draws
         self._modules = modules_by_path(teacher.network)
         self._has_same_paths = _has_same_paths(teacher.network, student.network)
         self.shared_keys = set(named_tensors(self.teacher)) if self._has_same_paths else set()
@@ -69,10 +68,8 @@ class TeacherReplay:
         for index in reversed(range(len(records))):
             if index in needed:
                 needed |= records[index].needs
-        waiting = sorted(needed - self._results.keys())
-        has_ops = any(records[index].path is None for index in waiting)
-        with forked_rng() if has_ops else nullcontext():
-            for index in waiting:
+        for index in sorted(needed - self._results.keys()):
+            with self._draws.repeating(records[index].random_state):
                 self._results[index] = dict(addressed(self._run_step(records, records[index])))
 
     def _run_step(self, records: Sequence[Record], record: Record) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
+from prunekit.utils.forwards import in_side_pass
 from prunekit.utils.hooks import wrap_method
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.ops import OpMode
@@ -78,7 +79,7 @@ class GradientTaps(OpMode):
         self._is_answered = True
 
     def _pass_on(self, name: str, x: Tensor, gradient: Tensor) -> None:
-        if not self._is_answered:
+        if not (self._is_answered or in_side_pass()):
             self.receive(name, x, gradient)
 
     def next_step(self) -> None:
