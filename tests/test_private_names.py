@@ -23,7 +23,7 @@ HOMES = {
     "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks",
     "torch.mps": "_is_in_bad_fork",
     "torch.nn:Module": "_parameters _buffers _modules _non_persistent_buffers_set _forward_hooks _forward_pre_hooks "
-    "_compiled_call_impl _metadata",
+    "_state_dict_pre_hooks _compiled_call_impl _metadata",
     "torch.nn:MultiheadAttention": "_qkv_same_embed_dim",
     "torch.nn:RNNBase": "_init_flat_weights",
     "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import nn
 
 from prunekit.callbacks.base import PrunekitCallback
 from prunekit.checkpoint import read_checkpoint, store_plan, stored_plan
@@ -18,10 +19,10 @@ from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.copies.pairs import held_by_user
 from prunekit.trainer.copies.shadows import Shadows
 from prunekit.trainer.distributed import return_pruned_model_to_parent
-from prunekit.trainer.other_callbacks import averaged_copies
+from prunekit.trainer.other_callbacks import averaged_copies, callbacks_of
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.files import PathLike, is_file
-from prunekit.utils.hooks import wrap_method
+from prunekit.utils.hooks import WrappedMethod, wrap_method
 from prunekit.utils.names import listing
 
 
@@ -39,10 +40,17 @@ class RestorePrunedCallback(PrunekitCallback):
     def __init__(self) -> None:
         self.plan = Plan()
         self._refitted: set[str] = set()  # the keys of the tensors that a pruner has given new values
+        self._inherited: set[str] = set()  # and of those that an earlier run's pruner may have
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._refuse_sharding(trainer)
         self.plan = Plan.of(pl_module, self.plan.input_shapes)
+        pruned_parts = {key.partition(".")[0] for key in (*self.plan.kept, *self.plan.edits)}
+        if not (pruned_parts and self._refitted):
+            keys = nn.Module.state_dict(pl_module)  # the module's own method may leave some out
+            self._inherited = {key for key in keys if key.partition(".")[0] in pruned_parts}
+        if not isinstance(vars(trainer.strategy).get("save_checkpoint"), WrappedMethod):
+            wrap_method(trainer.strategy, "save_checkpoint", functools.partial(_save_completed, trainer))
         # A callback's own load hook comes after the weights, and its save hook is skipped for weights-only files.
         for name, around in (("on_load_checkpoint", self._before_weights), ("on_save_checkpoint", self._with_plan)):
             self._cleanup.callback(wrap_method(pl_module, name, functools.partial(around, trainer, pl_module)))
@@ -60,6 +68,7 @@ class RestorePrunedCallback(PrunekitCallback):
                 self._prepare_for_averages(trainer, pl_module, weights, plan, source)
             users_hook(checkpoint)
             self._resize(trainer, pl_module, checkpoint, source)
+        self._inherited = set(weights) if plan else set()
         self._on_weights_replaced()
 
     def _resize(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any, source: str) -> None:
@@ -102,13 +111,28 @@ class RestorePrunedCallback(PrunekitCallback):
     ) -> None:
         self.on_save_checkpoint(trainer, pl_module, checkpoint)
         users_hook(checkpoint)
-        # A module may leave frozen layers out of its checkpoints, and could not rebuild those that were refitted.
-        if omitted := self._refitted - checkpoint.get("state_dict", {}).keys():
-            tensors = named_tensors(pl_module)
-            checkpoint["state_dict"].update({key: tensors[key].tensor.detach() for key in omitted & tensors.keys()})
+        self._add_refitted(pl_module, checkpoint)
+
+    def _add_refitted(self, pl_module: pl.LightningModule, checkpoint: Any) -> None:
+        """A module may leave frozen layers out of its checkpoints, and could not rebuild those that were refitted."""
+        weights, tensors = checkpoint.get("state_dict"), named_tensors(pl_module)
+        if not isinstance(weights, dict):
+            return
+        has_own_keys = weights.keys() <= nn.Module.state_dict(pl_module).keys()
+        needed = self._refitted | self._inherited if has_own_keys else self._refitted
+        weights.update({key: tensors[key].tensor.detach() for key in sorted(needed & tensors.keys() - weights.keys())})
+        if has_own_keys and not pl_module.strict_loading:  # only the plan says what the others have lost
+            store_plan(checkpoint, pl_module, self.plan.input_shapes)
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         store_plan(checkpoint, pl_module, self.plan.input_shapes)
+
+
+def _save_completed(trainer: pl.Trainer, save: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stays with the Trainer, which may save when the run has ended and its hooks are off the module."""
+    for callback in callbacks_of(trainer, RestorePrunedCallback):
+        callback._add_refitted(trainer.lightning_module, checkpoint)
+    return save(checkpoint, *args, **kwargs)
 
 
 def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
+from prunekit.integrations.peft import guard_adapters
 from prunekit.surgery.edits import edits_in, edits_of, possible_edits
 from prunekit.utils.files import write_text
 
@@ -58,6 +59,7 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str
 def after_resize(model: nn.Module, is_dense: bool) -> None:
     """`from_pretrained` refuses other widths, but would fill a removed module at random, and leave out a merge."""
     if isinstance(model, PreTrainedModel):
+        guard_adapters(model)
         if edits_of(model):
             vars(model)["save_pretrained"] = _GuardedSave(model)
         elif isinstance(vars(model).get("save_pretrained"), _GuardedSave):

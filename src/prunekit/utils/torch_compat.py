@@ -85,6 +85,11 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def state_dict_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """The same for the hooks ahead of `state_dict`."""
+    return module._state_dict_pre_hooks
+
+
 def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
     """The same for the hooks that every module runs."""
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
