@@ -6,7 +6,13 @@ pytestmark = pytest.mark.integrations
 
 
 @pytest.mark.parametrize(
-    ("guide", "library"), [("timm", "timm"), ("transformers", "transformers"), ("smp", "segmentation_models_pytorch")]
+    ("guide", "library"),
+    [
+        ("timm", "timm"),
+        ("transformers", "transformers"),
+        ("text", "transformers"),
+        ("smp", "segmentation_models_pytorch"),
+    ],
 )
 def test_the_guide_runs_and_its_assertions_hold(guide, library):
     pytest.importorskip(library)
