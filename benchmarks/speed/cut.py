@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from prunekit.cost.timing import clock
 
 _BATCHES, _BATCH = 16, 32
 _WORDS, _TOKENS = 30_000, 32
+_WIDTH = {"cuts": ("width",)}
 
 
 class _Text(nn.Module):
@@ -43,9 +45,9 @@ def _seconds(setting: Setting, work: Callable[[], object]) -> float:
     return clock(device) - start
 
 
-def _cut(setting: Setting, dense: nn.Module, batches: list[Tensor]) -> float:
+def _cut(setting: Setting, dense: nn.Module, batches: list[Tensor], **options: Any) -> float:
     """Without the trace and the rehearsal."""
-    pruner = prunekit.AutoPruner(copy.deepcopy(dense), batches[0][:1], keep=0.5)
+    pruner = prunekit.AutoPruner(copy.deepcopy(dense), batches[0][:1], keep=0.5, **options)
     return _seconds(setting, functools.partial(pruner.prune, batches, progress=False))
 
 
@@ -60,7 +62,8 @@ def over_a_pass(setting: Setting, model: str) -> dict[str, Result]:
     with torch.no_grad():
         dense(batches[0])
         one_pass = _seconds(setting, lambda: [dense(batch) for batch in batches])
-    return {f"cut/{model}": _over(_cut(setting, dense, batches), one_pass)}
+    width, default = _cut(setting, dense, batches, **_WIDTH), _cut(setting, dense, batches)
+    return {f"cut/{model}": _over(width, one_pass), f"cut/{model}/default": _over(default, width)}
 
 
 def _blocks(setting: Setting, count: int) -> nn.Module:
@@ -72,12 +75,13 @@ def _blocks(setting: Setting, count: int) -> nn.Module:
 
 def depth(setting: Setting) -> dict[str, Result]:
     batches, counts = _batches(setting, setting.size // 8), (2, 1) if setting.tiny else (40, 4)
-    return {"cut/depth": _over(*(_cut(setting, _blocks(setting, count), batches) for count in counts))}
+    return {"cut/depth": _over(*(_cut(setting, _blocks(setting, count), batches, **_WIDTH) for count in counts))}
 
 
 def three_budgets(setting: Setting) -> dict[str, Result]:
     """Both times include the trace and the rehearsal."""
     dense, batches = setting.network("resnet18").eval().to(setting.device), _batches(setting, setting.size * 3 // 5)
-    one = _seconds(setting, functools.partial(prunekit.prune, copy.deepcopy(dense), batches[0][:1], data=batches))
-    three = _seconds(setting, functools.partial(prunekit.sweep, dense, batches[0][:1], batches))
+    model, example = copy.deepcopy(dense), batches[0][:1]
+    one = _seconds(setting, lambda: prunekit.prune(model, example, data=batches, **_WIDTH))
+    three = _seconds(setting, lambda: prunekit.sweep(dense, example, batches, **_WIDTH))
     return {"cut/sweep": _over(three, one)}

@@ -34,9 +34,12 @@ ROWS = {
         for name, label in _RIVALS.items()
     },
     "inference/onnxruntime/vit": "Inference in onnxruntime: ViT-B's speed-up over the dense model",
-    "cut/resnet18": "The automatic cut to half the FLOPs, over one dense pass of its samples: ResNet-18",
+    "cut/resnet18": "The automatic cut of width to half the FLOPs, over one dense pass of its samples: ResNet-18",
     "cut/deit_tiny": "The same: a ViT of DeiT-Tiny's size",
     "cut/text": "The same: a text model of DistilBERT's size",
+    "cut/resnet18/default": "The cut with the default `cuts`, over that of width alone: ResNet-18",
+    "cut/deit_tiny/default": "The same: the ViT",
+    "cut/text/default": "The same: the text model",
     "cut/depth": "The cut of 40 residual blocks, over that of 4",
     "cut/sweep": "Three budgets by `sweep`, over one cut",
     "auto/resnet50": "The automatic pruner at half the FLOPs: ResNet-50's speed-up over the dense model",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,7 @@ class Program:
 
     steps: tuple[Step, ...]
     samples: int = 1  # how many samples one run handles, once `per_sample` has found out
+    counted: Tensor | None = None  # the positions of the last layer's output that the step's loss counted, if known
 
     @classmethod
     def of(cls, example_input: Any) -> "Program":
@@ -110,8 +111,9 @@ class Program:
 
     def mapped(self, function: Callable[[Any], Any], kind: Any = Tensor) -> "Program":
         """With `function` applied to every tensor (or other `kind`) among the steps' arguments."""
-        steps = [Step(step.target, *map_nested(function, (step.args, step.kwargs), kind)) for step in self.steps]
-        return Program(tuple(steps))
+        new = (map_nested(function, (step.args, step.kwargs), kind) for step in self.steps)
+        pairs = zip(self.steps, new, strict=True)
+        return Program(tuple(replace(step, args=args, kwargs=kwargs) for step, (args, kwargs) in pairs))
 
     def input_shapes(self) -> list[list[int]]:
         """The shapes of the first call's tensors, leaving out those in dicts after the first (a detector's targets)."""

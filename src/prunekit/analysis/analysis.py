@@ -52,6 +52,11 @@ class Analysis:
     def groups(self) -> list[Group]:
         return self.graph.groups
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether the cost depends on the sample, so that it is a mean."""
+        return bool(self.graph.structure and self.graph.structure.is_steered)
+
     def counts(self) -> np.ndarray:
         """How many units each group has today."""
         return self.graph.counts(self.alive)
@@ -126,6 +131,17 @@ class Analysis:
             *self.sites.describe(self.levels),
             *[f"channels, in {narrowed} of {len(self.groups)} groups"] * bool(narrowed),
         ]
+
+    def describe_input(self) -> str:
+        """What the cost is counted on, if that is a sequence or a mean."""
+        if self.is_steered:
+            return "as a mean over its samples"
+        main = self.graph.structure.inputs[0] if self.graph.structure and self.graph.structure.inputs else None
+        if main is None or main.batch_axis is None:
+            return ""
+        if len(main.shape) == 2 and ("int" in main.dtype or any(x.rank == 1 for x in self.graph.layers.values())):
+            return f"at a length of {main.shape[1 - main.batch_axis]:,}"
+        return f"on an input of shape {main.shape}" if len(main.shape) == 3 else ""
 
     def storable(self) -> "Analysis":
         """Without the parts that are not plain data."""

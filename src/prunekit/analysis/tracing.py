@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from prunekit.analysis.analysis import Analysis
 from prunekit.analysis.rehearsal import Route, proven_graph
-from prunekit.cost.counting import measure
+from prunekit.cost.counting import Cost, measure
 from prunekit.cost.widths import cost_models
 from prunekit.errors import TraceError
 from prunekit.graph import Tracer
+from prunekit.graph.pass_state import CallCost
 from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.resolve import unseen_modules
-from prunekit.graph.samples import per_sample
+from prunekit.graph.samples import per_sample, whole_batches
 from prunekit.graph.structure import describe
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program
@@ -40,10 +42,18 @@ def trace(
     return analyse(analysis_copy(model), tracer, [Program.of(example_input)])
 
 
-def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watched: Sequence[Route] = ()) -> Analysis:
+def analyse(
+    copy: nn.Module,
+    tracer: Tracer,
+    for_cost: Sequence[Program],
+    watched: Sequence[Route] = (),
+    batches: Iterable[Sequence[Program]] | None = None,
+) -> Analysis:
     """Analyse a working copy, and spoil its values. Cost is measured on the first of `for_cost` that runs.
 
-    `watched` are real steps that `tracer` has already followed.
+    Args:
+        watched: Real steps that `tracer` has already followed.
+        batches: Each as `for_cost`, and by default that alone. The cost of a model that routes is their mean.
     """
     check_not_quantized(copy, tracer.excluded)
     dense, program, training = measure(copy, for_cost)
@@ -74,12 +84,31 @@ def analyse(copy: nn.Module, tracer: Tracer, for_cost: Sequence[Program], watche
     set_mode(copy, training=training)
     with isolated():
         structure = describe(copy, program)
+    calls, samples = measured.calls, program.samples
+    if structure.is_steered:
+        dense, calls, samples = _follow_batches(tracer, copy, [for_cost] if batches is None else batches, paths)
     graph = proven_graph(
         copy, tracer, [path._replace(ignore_outputs=path.ignore_outputs or tracer.outputs.globs) for path in paths]
     )
     graph.structure = structure
-    costs = cost_models(graph, copy, measured.calls, program.samples, dense)
+    costs = cost_models(graph, copy, calls, samples, dense)
     return Analysis(graph, costs, program.input_shapes(), graph.all_alive(), program=program, routes=paths)
+
+
+def _follow_batches(
+    tracer: Tracer, copy: nn.Module, batches: Iterable[Sequence[Program]], paths: list[Route]
+) -> tuple[Cost, list[CallCost], int]:
+    """The mean cost, all the calls and their samples. A batch that reaches a new expert joins the `paths`."""
+    calls, sums, samples = list[CallCost](), np.zeros(3), 0
+    for programs in batches:
+        cost, program, training = measure(copy, whole_batches(programs, copy))
+        own = _follow(tracer, copy, Route(program, training)).calls
+        if (layers := frozenset(call.layer for call in own if call.macs)) - {c.layer for c in calls if c.macs}:
+            paths.append(Route(program, training, layers=layers))
+        calls += own
+        sums += program.samples * np.array([cost.macs, cost.params, cost.activations])
+        samples += program.samples
+    return Cost(*(sums / samples).round().astype(int).tolist()), calls, samples
 
 
 def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:

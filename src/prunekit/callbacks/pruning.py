@@ -184,8 +184,8 @@ class PruningCallback(RestorePrunedCallback):
         self._tracker.copies.before_step(is_training=True)
         with ExitStack() as stack:
             if isinstance(self.pruner, OneShotPruner) and self._calibrator:
-                stack.enter_context(self._calibrator.prepared(self.pruner.samples))
-                if self._tracker.analyse_dry_steps():
+                samples = stack.enter_context(self._calibrator.prepared(self.pruner.samples))
+                if self._tracker.analyse_dry_steps(samples):
                     self._on_analysis(trainer, pl_module)
             if not self._scoreboard.has_dense:
                 self._on_dense_scores(trainer, self._scoreboard.score_dense(trainer, self._tracker))

@@ -36,7 +36,7 @@ MACS: dict[str, Formula] = {
     **dict.fromkeys(LINEAR, lambda args, output: output.numel() * args[0].shape[-1]),
     "convolution": _convolution,
     "torchvision::deform_conv2d": lambda args, output: output.numel() * args[1].shape[1:].numel(),
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product(0)),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "grouped_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), _product(1)),
     "trilinear": lambda args, output: output.numel() * args[1].shape[1:].numel(),
     "scaled_dot_product_flash_attention_for_cpu": _attention,

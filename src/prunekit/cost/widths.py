@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,13 @@ class CostModel:
             own = np.append(scales, 1)[self.owner]
             terms = terms * (own > 0) * own**self.power
         return float(self.factor @ terms)
+
+    def through(self, dense: float, expected: float, counted: float) -> "CostModel":
+        """With all savings scaled, so that it gives `counted` where it gave `expected`, and still `dense`."""
+        scale = (dense - counted) / (dense - expected)
+        factor = scale * self.factor
+        factor[0] += (1 - scale) * dense  # the constant term
+        return replace(self, factor=factor)
 
     def savings(self, counts: np.ndarray) -> np.ndarray:
         """What each group saves by losing one unit."""

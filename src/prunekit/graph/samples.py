@@ -23,7 +23,7 @@ class Input:
     Attributes:
         address: The argument's position or name, then the keys and positions within it.
         batch_axis: None if it has none, or is one sample of a list, as a detector's images are.
-        is_mask: Whether it marks the real positions of another input, as an attention mask does.
+        is_mask: Whether it may mark the real positions of another input: it is not the first, and has two values.
     """
 
     address: Address
@@ -41,20 +41,25 @@ def describe_inputs(program: Program, model: nn.Module) -> list[Input]:
         has_batch = axis is not None and not (is_list and len(address) > 1)
         axes = [at for at in (axis, 0) if has_batch and at is not None and tensor.shape[at : at + 1] == (size,)]
         dtype = str(tensor.dtype).removeprefix("torch.")
-        is_mask = any(str(key).endswith("mask") for key in address)
+        is_mask = bool(inputs) and tensor.ndim > 1 and len(tensor.unique()) <= 2
         inputs.append(Input(address, list(tensor.shape), dtype, next(iter(axes), None), is_mask))
     return inputs
 
 
 def per_sample(program: Program, model: nn.Module) -> list[Program]:
     """Ways to run one sample, best first. The last is the whole batch, with `samples` set to its size."""
-    if not program.tensors():
+    if not program.tensors() or program.samples > 1:
         return [program]
     rows, axis = _rows(program, model)
     by_rows = [_first_of(program, rows, Tensor)] if axis == 0 and rows > 1 else []
     if images := _listed_images(program, model):
         return [_first_of(program, images, list | tuple), *by_rows, replace(program, samples=images)]
     return [*by_rows, replace(program, samples=rows)]
+
+
+def whole_batches(programs: Sequence[Program], model: nn.Module) -> list[Program]:
+    """The same, to be counted on all their samples."""
+    return [per_sample(program, model)[-1] for program in programs]
 
 
 def count_samples(program: Program, model: nn.Module) -> int:
@@ -90,7 +95,8 @@ def _first_of(program: Program, size: int, kind: Any) -> Program:
 
 def _by_argument(program: Program, change: Callable[[Any], Any]) -> Program:
     def changed(step: Step) -> Step:
-        return Step(step.target, tuple(map(change, step.args)), {key: change(x) for key, x in step.kwargs.items()})
+        kwargs = {key: change(value) for key, value in step.kwargs.items()}
+        return replace(step, args=tuple(map(change, step.args)), kwargs=kwargs)
 
     return Program(tuple(map(changed, program.steps)))
 

@@ -23,6 +23,7 @@ _KEEPS = DROPOUTS | {"contiguous", "clone", "to", "float"}
 # With constants for their other arguments, these move each element and scale it, and never mix two.
 _AFFINE = ADDS | MOVES | _KEEPS | {"batch_norm", "mul", "imul", "rmul", "sub", "isub", "neg"}
 _PICKS = ("getitem", "gather", "index_select", "masked_select")
+_PUTS = ("setitem", "index_add", "index_put", "index_copy", "scatter", "scatter_add", "scatter_reduce")
 _CACHES = ("past_key_values", "cache", "cache_params")
 
 
@@ -101,6 +102,8 @@ class Structure:
         edges: By layer, in the order of their first calls.
         heads: The last layers that do not just add to a stream.
         returned: The tensors in the model's result.
+        is_steered: Whether its results decide which layers run, or on how many rows, as in a mixture of experts.
+            A detector's RoIs do not count: there is a set number of them.
     """
 
     edges: dict[str, Edges]
@@ -108,6 +111,7 @@ class Structure:
     heads: list[Output]
     returned: list[Output]
     inputs: list[Input] = field(default_factory=list)
+    is_steered: bool = False
 
     @cached_property
     def last_layers(self) -> list[str]:
@@ -195,6 +199,7 @@ def is_residual_add(node: Node) -> bool:
 def structure_of(tape: Tape) -> Structure:
     flow = _Flow(tape)
     structure = Structure({name: flow.edges(calls) for name, calls in tape.calls.items()}, [], [], [])
+    structure.is_steered = flow.is_steered()
     structure.branches = [branch for node in tape.nodes if is_residual_add(node) and (branch := flow.branch(node))]
     for name in structure.last_layers:
         call = tape.calls[name][0]
@@ -202,7 +207,7 @@ def structure_of(tape: Tape) -> Structure:
             structure.heads.append(_output(None, [name], call.outputs[0], call, is_head=True))
     heads = {head.layers[0] for head in structure.heads}
     for address, value in tape.returned.items():
-        layers = flow.sources([value])
+        layers = flow.sources([value], (node for node in tape.nodes if value.memory in node.writes))
         last = tape.calls[layers[-1]][-1] if layers else None
         structure.returned.append(_output(address, layers, value, last, is_head=bool(layers) and heads >= {*layers}))
     return structure
@@ -230,14 +235,42 @@ class _Flow:
         self._order = {name: position for position, name in enumerate(tape.calls)}
         self._nearest: dict[Node, frozenset[str]] = {}  # the layers that last wrote to each op's results
         self._routed: set[Node] = set()
+        self._sampled: set[Node] = set()  # those of them that stem from RoIs, which never join a stream again
+        self._gathered: set[Node] = set()  # and those that stem from picks within each row
         self._ops_in = Counter(path for node in tape.nodes for path in node.paths)
         for node in tape.nodes:
             behind = frozenset().union(*(self._nearest[earlier] for earlier in node.earlier))
             self._nearest[node] = behind if node.layer is None else frozenset([node.layer])
-            picks = node.op in _PICKS and any(self._is_computed_index(value) for value in node.inputs)
-            samples = behind and ("roi_" in node.op or node.op == "grid_sample")
-            if picks or samples or not self._routed.isdisjoint(node.earlier):
-                self._routed.add(node)
+            self._follow_picks(node, bool(behind))
+
+    def _follow_picks(self, node: Node, is_behind_layers: bool) -> None:
+        has_index = any(self._is_computed_index(value) for value in node.inputs)
+        routed = self._routed.intersection(node.earlier)
+        samples = is_behind_layers and ("roi_" in node.op or node.op == "grid_sample")
+        if samples or not self._sampled.isdisjoint(routed):
+            self._sampled.add(node)
+        elif node.op in _PICKS and has_index:
+            if node.op == "gather" and routed <= self._gathered:
+                self._gathered.add(node)
+        elif not routed or (node.op in _PUTS and has_index) or self._joins_stream(node):
+            return
+        elif routed <= self._gathered:
+            if node.op in ("sum", "mean", "squeeze"):
+                return
+            self._gathered.add(node)
+        self._routed.add(node)
+
+    def _joins_stream(self, node: Node) -> bool:
+        """Whether it puts its rows onto those of a tensor that is not routed, as a residual add does."""
+        return node.op in (*ADDS, "mul") and any(
+            not value.is_static and value.node not in self._routed and value.shape == node.outputs[0].shape
+            for value in node.inputs
+        )
+
+    def is_steered(self) -> bool:
+        last = max((calls[-1].index for calls in self.tape.calls.values()), default=0)
+        steers = (node.may_steer for node in self.tape.nodes[:last] if self._nearest[node])
+        return any(steers) and not any("roi_" in node.op for node in self._sampled)
 
     def _is_computed_index(self, value: Value) -> bool:
         return bool(value.node and not value.dtype.is_floating_point and self._nearest[value.node])

@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -33,6 +33,25 @@ _GIVES_MEMORY = frozenset({"numpy", "array", "dlpack", "data_ptr"})
 _READS_ONLY_TYPE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
 
 
+class Source(NamedTuple):
+    """The input of the pass whose positions a tensor has. Where two streams meet, those of the later one go on.
+
+    Attributes:
+        rank: 1 for the first input that a layer or an embedding has read, and so on. 0 until one has, as for a mask.
+        position: The input's, among the program's tensors. The defaults stand for no input at all.
+    """
+
+    rank: int = -1
+    position: int = -1
+
+    @property
+    def is_raw(self) -> bool:
+        return self.rank == 0
+
+
+_NO_SOURCE = Source()
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor of the pass. An op that works in place makes a new value.
@@ -54,6 +73,7 @@ class Value:
     constant: Tensor | None = field(default=None, repr=False)
     is_static: bool = False
     is_returned: bool = False
+    source: Source = _NO_SOURCE
     readers: list["Node"] = field(default_factory=list, repr=False)
 
     def makers(self) -> list["Node"]:
@@ -109,6 +129,7 @@ class Node:
     follows: list["Node"] = field(default_factory=list, repr=False)
     writes: frozenset[int] = frozenset()
     answer: list[Any] | None = None
+    source: Source = _NO_SOURCE
 
     @property
     def operands(self) -> list[Value]:
@@ -213,6 +234,9 @@ class _Recording(OpMode):
         self._static_in: dict[int, list[Value]] = defaultdict(list)  # by memory
         self._is_repeatable = True
         self.tape = Tape([self.values.get(tensor) or self._new(tensor) for tensor in program.tensors()])
+        self._ranks: dict[int, int] = {}  # by an input's position
+        for position, value in enumerate(self.tape.inputs):
+            value.source = Source(0, position)
 
     @functools.cached_property
     def _held(self) -> set[int]:
@@ -262,6 +286,7 @@ class _Recording(OpMode):
         ]
         node = Node(len(self.tape.nodes), name, function, arguments, inputs, tuple(self.stack.paths), follows=follows)
         self._name_layer(node, LayerCall.of(name, args, kwargs))
+        node.source = self._source(node)
         given = dict(zip(inputs, tensors, strict=True))
         if node.layer is None:
             self._visit(node, given)
@@ -282,6 +307,13 @@ class _Recording(OpMode):
             self.values[output := changed] = node.outputs[0]
         return output
 
+    def _source(self, node: Node) -> Source:
+        sources = [each.source for each in (*node.inputs, *node.follows)]
+        source = max(sources, key=lambda source: source.rank, default=_NO_SOURCE)
+        if source.is_raw and (node.layer is not None or node.op == "embedding"):
+            return source._replace(rank=self._ranks.setdefault(source.position, len(self._ranks) + 1))
+        return source
+
     def _name_layer(self, node: Node, call: LayerCall | None) -> None:
         if call and (key := self._sources.key(call.weight)):
             path = self.stack.innermost
@@ -299,7 +331,7 @@ class _Recording(OpMode):
             else:  # the model's own state, which a second run would move again
                 self._is_repeatable = False
         for tensor in outputs:
-            node.outputs.append(self._new(tensor, node=node, is_static=is_static))
+            node.outputs.append(self._new(tensor, node=node, is_static=is_static, source=node.source))
             if self._is_own(tensor):  # handed back as it is, as by `to`
                 del self.values[tensor]
         self._last_writer |= dict.fromkeys(node.writes, node)

@@ -191,12 +191,12 @@ class LassoPruner(OneShotPruner):
         return self.options.is_met(self.analysis)
 
     def choose(self, step: int) -> Repair:
-        if self.options.keep is not None:
-            self.confirmed(lambda: self.options.counts(self.analysis))
         with (
             self.calibrate(samples=self.options.samples) as calibration,
             Progress(self.run.progress, "LASSO pruning") as progress,
         ):
+            if self.options.keep is not None:
+                self.confirmed(lambda: self.options.counts(self.analysis))
             work = _pruned_copy(self.analysis, self.options, calibration, progress)
         work.warn_of_gaps()
         return work.result()

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from prunekit.analysis import Analysis, trace
+from prunekit.analysis import Analysis, analyse, trace
 from prunekit.analysis.state import from_state, to_state
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.versions import VERSION, check_version
 from prunekit.errors import CheckpointError, ConfigError, TrainingError, warn
+from prunekit.graph import Tracer
 from prunekit.graph.groups import Units
 from prunekit.program import Program
 from prunekit.pruning.budget import Budget
@@ -29,8 +30,9 @@ from prunekit.surgery.cut import Cut
 from prunekit.utils.batches import spread
 from prunekit.utils.interrupts import uninterrupted
 from prunekit.utils.isolation import forked_rng
+from prunekit.utils.model_copies import analysis_copy
 from prunekit.utils.nested import addressed, items_of
-from prunekit.utils.options import as_patterns, check_whole, plain_number
+from prunekit.utils.options import as_patterns, check_whole, excluded_paths, plain_number
 from prunekit.utils.ranks import Ranks, rebuilding_ddp
 
 P = TypeVar("P", bound="Pruner")
@@ -176,7 +178,17 @@ class Pruner(StepHooks):
             own = samples and math.ceil(samples / self.run.ranks.size)
             data = itertools.islice(spread(self.calibration_data, own, seed=self.steps), batches)
             programs = (Program.of(_inputs(batch, self.analysis.program, self.model)) for batch in data)
-            return Calibration(self.model, programs, samples, self.run.ranks)
+            calibration = Calibration(self.model, programs, samples, self.run.ranks)
+        if self.analysis.is_steered and not self.history and isinstance(self, OneShotPruner):
+            self._analyse_on(calibration)
+        return calibration
+
+    def _analyse_on(self, calibration: Calibration) -> None:
+        """The example does not show what each expert costs, and may not reach them all."""
+        batches = self.run.ranks.agree([[batch.program()] for batch in calibration])
+        tracer = Tracer(excluded_paths(self.model, self.exclude), self.ignore_outputs)
+        assert self.analysis.program is not None
+        self.driver.adopt(analyse(analysis_copy(self.model), tracer, [self.analysis.program], batches=batches))
 
     def confirmed(self, allocate: Callable[[], np.ndarray]) -> np.ndarray:
         """The counts that `allocate` gives, once a measured resource has checked them and corrected its cost."""

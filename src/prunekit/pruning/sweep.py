@@ -12,6 +12,7 @@ from prunekit.checkpoint.plan import Plan
 from prunekit.cost.counting import measure
 from prunekit.cost.timing import describe, time_in_turns
 from prunekit.errors import ConfigError
+from prunekit.graph.samples import whole_batches
 from prunekit.program import Program
 from prunekit.pruning.auto import method
 from prunekit.pruning.auto.pruner import AutoPruner
@@ -94,8 +95,9 @@ def sweep(
 
 def sweep_with(pruner: AutoPruner, program: Program, keeps: Sequence[float]) -> Sweep:
     """`sweep`, for a pruner that has its analysis and the least of `keeps` as its budget. `program` is timed."""
-    analysis, models, figures = pruner.analysis, [pruner.model], list[tuple[float | None, float | None]]([(None, None)])
+    models, figures = [pruner.model], list[tuple[float | None, float | None]]([(None, None)])
     with pruner.calibrate(samples=pruner.samples) as calibration, Progress(pruner.run.progress) as progress:
+        analysis = pruner.analysis
         measured = method.measure(analysis, calibration, pruner.allowed_budget().furthest(analysis), progress, keeps)
         for keep in keeps:
             pruner.budget = replace(pruner.budget, keep=keep)
@@ -109,7 +111,8 @@ def sweep_with(pruner: AutoPruner, program: Program, keeps: Sequence[float]) -> 
     runs, costs = {}, []
     for position, each in enumerate(models):
         copy = scratch_copy(each, share_parameters=True)
-        costs.append(measure(copy, [program])[0])  # which leaves it in the mode in which it runs
+        counted = whole_batches([program], copy) if analysis.is_steered else [program]
+        costs.append(measure(copy, counted)[0])  # which leaves it in the mode in which it runs
         runs[str(position)] = functools.partial(program.run, copy)
     with isolated():
         seconds = time_in_turns(runs, calibration.device, rounds=_TIMING_ROUNDS).values()

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from prunekit.cost.counting import Cost, measure
 from prunekit.cost.timing import Spread, describe, time_in_turns
 from prunekit.errors import TraceError
+from prunekit.graph.samples import whole_batches
+from prunekit.graph.structure import structure_of
+from prunekit.graph.tape import record
 from prunekit.program import Program, Step
 from prunekit.report.record import LayerFigures, LayerRow, ModelFigures, Report
 from prunekit.surgery import with_dense_shapes
@@ -65,6 +68,9 @@ def one_sample(model: nn.Module, programs: Sequence[Program], shapes: Sequence[S
     """The first of `programs` that runs, on one sample; with inputs of the recorded `shapes`, if it takes them."""
     copy = working_copy(model)
     _, program, _ = measure(copy, programs)
+    with isolated():
+        if structure_of(record(copy, program)).is_steered:  # one sample says little
+            return measure(copy, whole_batches(programs, copy))[1]
     today = program.input_shapes()
     if today == list(shapes) or list(map(len, today)) != list(map(len, shapes)):
         return program

@@ -22,6 +22,7 @@ class Verdict:
         params: That model's parameters, and today's.
         first_flops_kept: The share of the first dense model's FLOPs, if the run began with a pruned model.
         cuts: What was cut, in a phrase for each kind, if that is more than width.
+        counted_on: What the cost is counted on, if that is a sequence or a mean.
         dense, after_cut, final: What validation logged; empty where it did not run.
         samples: The size of the validation set.
         agreement, moved: As for `AutoPruner`.
@@ -42,13 +43,14 @@ class Verdict:
     modes: dict[str, str] = field(default_factory=dict)
     best: str | None = None
     cuts: list[str] = field(default_factory=list)
+    counted_on: str = ""
 
     def __str__(self) -> str:
         rows = self.rows()
         return "\n".join([self.cost(), *([aligned(rows)] if rows else []), *self.notes()])
 
     def cost(self) -> str:
-        text = f"The model keeps {self.kept:.1%} of its {self.resource}"
+        text = f"The model keeps {self.kept:.1%} of its {self.resource} {self.counted_on}".rstrip()
         if self.params:
             text += f", and {short(self.params[1])} of its {short(self.params[0])} parameters"
         if self.first_flops_kept is not None:

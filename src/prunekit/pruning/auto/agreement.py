@@ -21,7 +21,8 @@ def class_axes(structure: Structure, outputs: Sequence[Output]) -> dict[str | Ad
     heads = [output for output in outputs if output.address is None and classes(output) > 1]
     names = {head.layers[0] for head in heads}
     # What is returned comes first, since a head's map may yet be pooled, or averaged with another's.
-    for found in ([out for out in structure.returned if classes(out) > 1 and names >= {*out.layers}], heads):
+    returned = [out for out in structure.returned if classes(out) > 1 and (names >= {*out.layers} or out in outputs)]
+    for found in (returned, heads):
         if rows := [output for output in found if output.kind == "logits"]:
             return {output.layers[0] if output.address is None else output.address: 1 for output in rows}
     if not heads or len(structure.heads) > 2:  # one for the classes, and perhaps one for boxes; more are a pyramid's

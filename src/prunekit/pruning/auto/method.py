@@ -50,6 +50,7 @@ class Measurement:
     """
 
     analysis: Analysis
+    calibration: Calibration
     survey: Survey
     gatherer: Gatherer
     effort: Effort
@@ -82,7 +83,8 @@ def measure(
     progress.plan(effort.of_measuring(GRADIENT_SAMPLES) + probes + refits)
     progress.describe("Measuring groups")
 
-    work, measurement = Reconstruction(gatherer, analysis, found), Measurement(analysis, found, gatherer, effort)
+    work = Reconstruction(gatherer, analysis, found)
+    measurement = Measurement(analysis, calibration, found, gatherer, effort)
     if held_out is None:
         sensitivity = Sensitivity(work, None, {})
     else:

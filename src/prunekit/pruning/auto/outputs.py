@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prunekit.graph import Graph
 from prunekit.graph.structure import Output
-from prunekit.graph.tape import Node, Value, Visitor, record
+from prunekit.graph.tape import Node, Source, Value, Visitor, record
 from prunekit.pruning.auto.agreement import Predictions, class_axes, returns_objects
 from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.calibration.readers import Survey
@@ -29,6 +29,7 @@ Key = tuple[Name, int]  # with the number of the head's call
 _SQUARED_SHARE = 0.1  # beside the divergence: the scores may not be those of one softmax
 _FEWEST_PREDICTIONS = 8  # of which a share is given
 _MOST_VALUES = 2**16  # of one output for one sample; more are sampled
+_FEWEST_TOKENS = 8  # of a sample, however large the vocabulary
 
 
 class _Outputs(Visitor):
@@ -36,6 +37,7 @@ class _Outputs(Visitor):
 
     def __init__(self, error: "OutputError", batch: Batch) -> None:
         self.error, self.samples, self.wants_result = error, len(batch.seeds), error.reads_result
+        self.real = batch.real
         self.found: dict[Key, Tensor] = {}
         self.predictions = Predictions()
 
@@ -43,18 +45,41 @@ class _Outputs(Visitor):
         return node.outputs if node.layer in self.error.heads else ()
 
     def visit(self, node: Node, tensors: Mapping[Value, Tensor]) -> Tensor | None:
-        key, output = (node.layer or "", node.number), tensors[node.outputs[0]]
-        self.found[key] = self._thinned(output)
-        if axis := self.error.class_axes.get(key[0]):
-            self.predictions.classes[key] = output.argmax(axis)
+        name, output, is_map = node.layer or "", tensors[node.outputs[0]], "conv" in node.op
+        key, rows = (name, node.number), self._real_rows(output, node.source, is_map)
+        if name in self.error.vocabularies:
+            rows = output.flatten(0, -2) if rows is None else rows
+            wanted = self.samples * max(_MOST_VALUES // rows.shape[1], _FEWEST_TOKENS)
+            self.found[key] = rows[:: math.ceil(len(rows) / wanted) or 1].clone()
+        else:
+            self.found[key] = self._thinned(output if rows is None else rows.flatten())
+        if axis := self.error.class_axes.get(name):
+            self.predictions.classes[key] = output.argmax(axis) if rows is None else rows.argmax(1)
         return None
 
     def see_result(self, tensors: Mapping[Address, Tensor]) -> None:
-        self.found |= {(at, 0): self._thinned(tensor) for at, tensor in tensors.items() if at in self.error.returned}
+        for address in filter(self.error.returned.__contains__, tensors):
+            rows = self._real_rows(tensors[address], None, self.error.returned[address] == "maps")
+            self.found[address, 0] = self._thinned(tensors[address] if rows is None else rows.flatten())
         for address in tensors.keys() & self.error.class_axes.keys():
             self.predictions.classes[address, 0] = tensors[address].argmax(1)
         if self.error.has_objects:
             self.predictions.take_objects(tensors)
+
+    def _real_rows(self, tensor: Tensor, stream: Source | None, is_map: bool) -> Tensor | None:
+        """As (real position, channel). None if it has no padding."""
+        if not self.real.masks or tensor.ndim < 2:
+            return None
+        if is_map:
+            tensor = tensor.movedim(1, -1)
+        elif tensor.ndim == 3 and len(tensor) != self.samples:
+            tensor = tensor.transpose(0, 1)
+        if len(tensor) % self.samples:
+            return None
+        is_map &= len(tensor) == self.samples
+        grid = tensor.shape[1:-1] if is_map else [tensor.shape[:-1].numel() // self.samples]
+        real = self.real.at(stream, grid, is_map=is_map)
+        return None if real is None else tensor.flatten(0, -2)[real.flatten()]
 
     def _thinned(self, tensor: Tensor) -> Tensor:
         step = tensor.numel() // (self.samples * _MOST_VALUES) + 1
@@ -77,7 +102,8 @@ class OutputError:
 
     Attributes:
         heads: The last layers whose outputs are compared, and how often each runs.
-        returned: The addresses of the tensors in the model's result that are compared.
+        vocabularies: Those of them that score more words than they have inputs, at each token.
+        returned: The kind of each tensor in the model's result that is compared, by its address.
     """
 
     def __init__(
@@ -86,7 +112,11 @@ class OutputError:
         self.calibration = calibration
         outputs, edges = comparable_outputs(graph, survey), survey.structure.edges
         self.heads = {out.layers[0]: edges[out.layers[0]].calls for out in outputs if out.address is None}
-        self.returned = {out.address for out in outputs if out.address is not None}
+        self.returned = {out.address: out.kind for out in outputs if out.address is not None}
+        at_tokens = (out.layers[0] for out in outputs if out.address is None and out.kind == "tokens")
+        layers = {name: graph.layers[name] for name in at_tokens if name in graph.layers}
+        self.vocabularies = {name for name, layer in layers.items() if len(layer.outputs) > len(layer.inputs)}
+        self._rows: dict[Name, float] = {}
         self.has_objects = with_predictions and returns_objects(survey.structure)
         has_classes = with_predictions and not self.has_objects
         self.class_axes = class_axes(survey.structure, outputs) if has_classes else {}
@@ -102,15 +132,15 @@ class OutputError:
 
     def _keep_dense_outputs(self) -> dict[Name, float]:
         """Returns each output's sum of squares about its mean, where it has any."""
-        sums: dict[Name, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        sums: dict[Name, np.ndarray] = defaultdict(lambda: np.zeros(4))
         for batch, seen in self._round(self.replay(self.calibration.dense)):
             self._dense[batch] = {key: self.calibration.store.put(x) for key, x in seen.found.items()}, seen.predictions
             for (name, _), tensor in seen.found.items():
                 values = (values := tensor.cpu())[values.isfinite()].double()
-                sums[name] += len(values), float(values.sum()), float(values @ values)
+                sums[name] += len(values), float(values.sum()), float(values @ values), len(tensor)
         by_rank, spreads = self.calibration.ranks.gathered(dict(sums)), {}
         for name in dict.fromkeys(name for own in by_rank for name in own):
-            count, total, squares = np.sum([own[name] for own in by_rank if name in own], 0).tolist()
+            count, total, squares, self._rows[name] = np.sum([own[name] for own in by_rank if name in own], 0).tolist()
             if count and squares:
                 spread = squares - total**2 / count
                 spreads[name] = spread if spread > 1e-5 * squares else squares
@@ -170,7 +200,10 @@ class OutputError:
         squared = (output - dense).square().sum() / self._spreads[name]
         if name not in self.heads or dense.ndim != 2 or dense.shape[1] < 3:
             return squared
-        return _SQUARED_SHARE * squared + _divergence(output, dense) / self.calibration.samples
+        if name in self.vocabularies:
+            ours, theirs = output.log_softmax(1), dense.log_softmax(1)
+            return (theirs.exp() * (theirs - ours)).sum().clamp(min=0) / self._rows[name]
+        return _SQUARED_SHARE * squared + _divergence(output, dense) / self._rows[name]
 
     def output_weights(self, samples: Calibration, graph: Graph, widths: dict[str, int]) -> dict[str, Tensor]:
         """For these layers, each output channel's mean squared gradient along random directions of the outputs.
@@ -188,7 +221,7 @@ class OutputError:
                 record(samples.dense, batch.program(), outputs, outputs.is_complete)
                 generator.manual_seed(int(batch.seeds[0]))
                 terms = [
-                    (tensor * torch.randn(tensor.shape, generator=generator).to(tensor)).sum() / math.sqrt(spread)
+                    (tensor * _direction(tensor, generator, name in self.vocabularies)).sum() / math.sqrt(spread)
                     for (name, _), tensor in outputs.found.items()
                     if (spread := self._spreads.get(name))
                 ]
@@ -208,9 +241,21 @@ def comparable_outputs(graph: Graph, survey: Survey) -> list[Output]:
         keeps_width = output.address is not None or not any(graph.groups_in(layer.outputs) for layer in layers)
         return keeps_width and not any(structure.edges[name].is_routed for name in output.layers)
 
-    if found := list(filter(is_comparable, structure.outputs)):
+    found = list(filter(is_comparable, structure.outputs))
+    # Where experts are the last layers, their router alone would be left to judge by.
+    if found and not (structure.is_steered and any(structure.edges[name].is_routed for name in structure.last_layers)):
         return found
     return [out for out in structure.returned if out.kind != "cache" and out.layers and out.shape]
+
+
+def _direction(output: Tensor, generator: torch.Generator, is_vocabulary: bool) -> Tensor:
+    """A random one. Over a vocabulary it follows the KL divergence, which few of the words take part in."""
+    noise = torch.randn(output.shape, generator=generator).to(output)
+    if not is_vocabulary:
+        return noise
+    likelihoods = output.detach().softmax(1)
+    noise *= likelihoods.sqrt()
+    return (noise - likelihoods * noise.sum(1, keepdim=True)) * output.shape[1] ** 0.5
 
 
 def _divergence(output: Tensor, dense: Tensor) -> Tensor:

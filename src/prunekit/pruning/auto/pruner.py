@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from prunekit.analysis import Analysis
 from prunekit.analysis.rehearsal.sites import find_sites
 from prunekit.analysis.sites import DEFAULT_CUTS, DEPTH, KINDS, WIDTH
 from prunekit.errors import BudgetError, ConfigError
@@ -15,9 +16,11 @@ from prunekit.pruning.budget import Budget
 from prunekit.pruning.calibration import Repair
 from prunekit.pruning.pruner import OneShotPruner
 from prunekit.utils.log import logger
+from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.options import check_choice, check_whole, excluded_paths, plain_number
 from prunekit.utils.progress import Progress
 
+_MOST_RECOUNTS = 4
 _CLEAR_GAIN = 0.95  # a cut beyond width must leave less than this share of the loss of width alone
 _SURE_GAIN = 0.5  # with less than this share of what width alone is expected to lose, that need not be tried
 
@@ -73,6 +76,12 @@ class AutoPruner(OneShotPruner):
         barred = {DEPTH: "min_group_keep keeps a part of every group"} if self.budget.min_group_keep else {}
         if self.resource and not self.resource.prices_sites:
             barred = dict.fromkeys(kinds, f"{type(self.resource).__name__} prices widths alone")
+        if (
+            analysis.is_steered
+            and analysis.graph.structure
+            and any(edges.is_routed for edges in analysis.graph.structure.edges.values())
+        ):
+            barred = dict.fromkeys(kinds, "the model routes its rows to experts")
         excluded = excluded_paths(self.model, self.exclude)
         arguments = self.model, analysis.graph, analysis.routes, kinds - barred.keys(), excluded, self.run.tapped
         sites = self.run.ranks.from_first(find_sites, *arguments)
@@ -83,8 +92,8 @@ class AutoPruner(OneShotPruner):
         analysis.sites, analysis.levels = sites, np.zeros(len(sites.sites), int)
 
     def choose(self, step: int) -> Repair:
-        analysis, budget, share = self.analysis, self.allowed_budget(), self.target()
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
+            analysis, budget, share = self.analysis, self.allowed_budget(), self.target()
             furthest = budget.furthest(analysis)
             measured = method.measure(analysis, calibration, furthest, progress, [share / self.share()])
             repair = self.best_cut(measured, replace(budget, keep=share), progress)
@@ -112,6 +121,26 @@ class AutoPruner(OneShotPruner):
         return budget
 
     def best_cut(self, measured: method.Measurement, budget: Budget, progress: Progress) -> Repair:
+        """A cut changes where a router sends the samples, so the FLOPs of such a model are counted again after it."""
+        for _ in range(_MOST_RECOUNTS):
+            repair = self._best_of_kinds(measured, budget, progress)
+            if not self.analysis.is_steered or repair.is_empty or budget.is_met(self._recounted(measured, repair)):
+                break
+        return repair
+
+    def _recounted(self, measured: method.Measurement, repair: Repair) -> Analysis:
+        """Make the cost true for this cut, and return the analysis as it will be after it."""
+        analysis, samples = self.analysis, measured.calibration
+        model, after = scratch_copy(samples.dense), replace(analysis)
+        after.remove(model, repair.units, levels=repair.levels)
+        repair.write(model)
+        before, left = (samples.flops(each) for each in (samples.dense, model))
+        flops, expected = analysis.costs["flops"], after.cost("flops")
+        if expected < (dense := flops(analysis.full_counts())):
+            analysis.costs["flops"] = flops.through(dense, expected, analysis.cost("flops") * left / before)
+        return after
+
+    def _best_of_kinds(self, measured: method.Measurement, budget: Budget, progress: Progress) -> Repair:
         """The losses of different kinds do not simply add, so a cut beyond width must beat width alone as a whole."""
         analysis, by_width = self.analysis, replace(budget, cuts=tuple({WIDTH} & {*budget.cuts}))
         if not measured.sites:
@@ -136,7 +165,9 @@ class AutoPruner(OneShotPruner):
         if self.run.progress and self.run.calibrate is None:  # a callback speaks for itself
             moved = "" if self.moved is None else f"; its outputs moved by {self.moved:.1%} of their spread"
             same = "" if self.agreement is None else f" and {self.agreement:.0%} of its held-out predictions"
-            logger.info(f"the model keeps {self.share():.1%} of its {self.budget.noun}{same}{moved}.")
+            where = self.analysis.describe_input() if self.budget.resource != "params" else ""
+            cost = f"{self.budget.noun} {where}".rstrip()
+            logger.info(f"the model keeps {self.share():.1%} of its {cost}{same}{moved}.")
             if cuts := self.analysis.describe_cuts():
                 logger.info(f"what was cut: {'; '.join(cuts)}.")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from prunekit.graph.layers import LayerCall, weight_axes
+from prunekit.graph.tape import Node
 from prunekit.pruning.calibration.samples import Batch
 
 _SPARSE = 3  # a map of which less than one pixel in so many is read is not worth laying out anew
@@ -60,18 +61,24 @@ class Window:
 
 
 class SampledPositions:
-    """Output positions of one call: `positions` for each sample, which its seed decides. No step waits for a device."""
+    """Output positions of one call: `positions` real ones for each sample, which its seed decides.
 
-    def __init__(
-        self, window: Window, shape: torch.Size, batch_axis: int, batch: Batch, positions: int, call_number: int
-    ) -> None:
+    Only where there is padding does a step wait for the device.
+    """
+
+    def __init__(self, window: Window, call: Node, batch_axis: int, batch: Batch, positions: int) -> None:
         self.window, self.batch_axis = window, batch_axis
-        self._size = self._channels_last(torch.empty(shape, device="meta")).shape[:-1]
+        self._size = self._channels_last(torch.empty(call.outputs[0].shape, device="meta")).shape[:-1]
         total, seeds = self._size.numel(), batch.seeds
         if self._size[0] % len(seeds):  # the rows are not the samples, as with RoIs
-            self._flat = _spread(seeds[:1], total, positions * batch.used, call_number)
+            self._flat = _spread(seeds[:1], total, positions * batch.used, call.number)
+            return
+        is_map = bool(window.kernel) and self._size[0] == len(seeds)
+        real = batch.real.at(call.source, self._size[1:] if is_map else [total // len(seeds)], is_map=is_map)
+        if real is None:
+            self._flat = _spread(seeds[: batch.used], total // len(seeds), positions, call.number)
         else:
-            self._flat = _spread(seeds[: batch.used], total // len(seeds), positions, call_number)
+            self._flat = _spread_over_real(seeds[: batch.used], real[: batch.used], positions, call.number)
 
     def _channels_last(self, tensor: Tensor) -> Tensor:
         """A view as (rows, *positions, channels)."""
@@ -125,10 +132,24 @@ def _spread(seeds: Tensor, size: int, count: int, salt: int) -> Tensor:
     """For each seed, one index from each of `count` equal stretches of its own `size` indices."""
     if count >= size:
         return torch.arange(len(seeds) * size, device=seeds.device)
-    stretches = torch.arange(count + 1, device=seeds.device)
-    edges, bits = stretches * size // count, seeds[:, None] + (stretches[1:] + salt * count) * 0x9E3779B1
-    for factor in (0x2C1B3C6D, 0x297A2D39):  # a hash of 32 bits, whose products fit into int64
+    edges = torch.arange(count + 1, device=seeds.device) * size // count
+    starts = torch.arange(len(seeds), device=seeds.device)[:, None] * size + edges[:-1]
+    return (starts + _hashes(seeds, count, salt) % edges.diff()).flatten()
+
+
+def _spread_over_real(seeds: Tensor, real: Tensor, count: int, salt: int) -> Tensor:
+    """As `_spread`, among each sample's real positions. One that has fewer gives them all."""
+    size, in_all = real.shape[1], real.sum(1, keepdim=True)
+    count = min(count, size)
+    edges = torch.arange(count + 1, device=seeds.device) * in_all // count
+    ordinals = edges[:, :-1] + _hashes(seeds, count, salt) % edges.diff().clamp(min=1)
+    return real.flatten().nonzero()[:, 0][(in_all.cumsum(0) - in_all + ordinals)[edges.diff() > 0]]
+
+
+def _hashes(seeds: Tensor, count: int, salt: int) -> Tensor:
+    """`count` for each seed, of 32 bits, whose products fit into int64."""
+    bits = seeds[:, None] + (torch.arange(1, count + 1, device=seeds.device) + salt * count) * 0x9E3779B1
+    for factor in (0x2C1B3C6D, 0x297A2D39):
         bits = bits & 0xFFFFFFFF
         bits = (bits ^ (bits >> 15)) * factor
-    starts = torch.arange(len(seeds), device=seeds.device)[:, None] * size + edges[:-1]
-    return (starts + (bits >> 24) % edges.diff()).flatten()
+    return bits >> 24

@@ -170,7 +170,8 @@ def _merged(structures: Sequence[Structure]) -> Structure:
             known = merged.edges.setdefault(name, replace(edges))
             known.sources = list(dict.fromkeys(known.sources + edges.sources))
             known.shortcut = known.shortcut and list(dict.fromkeys(known.shortcut + (edges.shortcut or [])))
-            known.calls = max(known.calls, edges.calls)
+            known.calls, known.is_routed = max(known.calls, edges.calls), known.is_routed or edges.is_routed
+        merged.is_steered |= structure.is_steered
     heads = {head.layers[0]: head for structure in structures for head in structure.heads}
     merged.heads = [head for name, head in heads.items() if name in merged.last_layers]
     merged.returned = list({out.address: out for structure in structures for out in structure.returned}.values())

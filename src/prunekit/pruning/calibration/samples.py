@@ -6,16 +6,18 @@ import math
 import pickle
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunekit.cost.counting import measure
 from prunekit.errors import DataError, warn
 from prunekit.graph.samples import count_samples, take_samples
 from prunekit.program import Program
+from prunekit.pruning.calibration.padding import PaddingFinder, RealPositions
 from prunekit.pruning.calibration.store import Stored, TensorStore
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
@@ -38,6 +40,12 @@ class _Read:
     path: Hashable  # equal for batches that differ in their tensors alone
     can_slice: bool
     stacks: Hashable  # equal for batches whose samples can share a slice
+    real: RealPositions
+    size: int  # the values of one sample in its first tensor
+
+    @property
+    def targets(self) -> list[Any]:
+        return [step.target for step in self.program.steps]
 
 
 _Sample = tuple[_Read, int]
@@ -51,12 +59,14 @@ class Batch:
         seeds: One a sample, from its values, so that what is sampled from it cannot depend on its batch or its rank.
         used: How many of the samples count, from the first on.
         seed: For the random numbers that the model draws.
+        real: The positions that are no padding.
     """
 
     program: Callable[[], Program]
     seeds: Tensor
     used: int
     seed: int
+    real: RealPositions
 
     @functools.cached_property
     def signature(self) -> Hashable:
@@ -98,6 +108,7 @@ class Calibration:
     def _read(self, programs: Iterable[Program], wanted: int | None) -> None:
         left_out = in_a_row = 0
         can_slice: dict[Hashable, bool] = {}  # by the modules and functions that a program calls
+        padding = PaddingFinder(self.dense)
         for program in programs:
             if (inputs := program.tensors()) and not inputs[0].isfinite().all():
                 left_out, in_a_row = left_out + 1, in_a_row + 1
@@ -110,7 +121,10 @@ class Calibration:
                 if targets not in can_slice:
                     can_slice[targets] = len(seeds) > 1 and _runs_in_slices(program, seeds, self.dense)
                 path, stacks = _signature(program, Tensor.dim), _stacking(program, len(seeds))
-                read = _Read(program.mapped(self.store.put), seeds, path, can_slice[targets], stacks)
+                real = padding.find(program, len(seeds), can_slice=can_slice[targets])
+                seeds = _seeds_without_padding(program, real, seeds)
+                size = sum(x.numel() // (len(seeds) if len(seeds) in x.shape[:2] else 1) for x in inputs[:1])
+                read = _Read(program.mapped(self.store.put), seeds, path, can_slice[targets], stacks, real, size)
             del program, inputs  # the next one may come from a whole training step
             self._own += [(read, row) for row in range(len(seeds))]
             if wanted is not None and len(self._own) >= wanted:
@@ -159,6 +173,17 @@ class Calibration:
         wanted = set(firsts.values())
         return self._slices([own for own in self._own if own in wanted][:_MOST_PATHS], 1)
 
+    def flops(self, model: nn.Module) -> int:
+        """What a copy of the model spends on all these samples."""
+        counts = (measure(model, [replace(batch.program(), samples=len(batch.seeds))]) for batch in self)
+        return self.ranks.total(sum(cost.flops * program.samples for cost, program, _ in counts), self.device)
+
+    def typical(self) -> Program:
+        """A batch of this rank whose samples have the median size, among those that run what the first does."""
+        reads = [read for read, _ in self._own if read.targets == self._own[0][0].targets]
+        median = sorted(read.size for read in reads)[len(reads) // 2]
+        return _loaded(next(read for read in reads if read.size == median).program)
+
     def _lowest(self, count: int) -> list[_Sample]:
         """By their seeds, which no order or sharing of the data changes. Repeats of a sample stay together."""
         keys = [int(read.seeds[row * read.can_slice]) for read, row in self._own]
@@ -186,13 +211,12 @@ class Calibration:
                 slices.append(filling[kind])
             filling[kind].append((read, row))
         rows = [_rows_by_batch(each) for each in slices]
-        seeds = [
-            np.concatenate([read.seeds[own] if read.can_slice else read.seeds for read, own in each.items()])
-            for each in rows
-        ]
+        run = [{read: own if read.can_slice else range(len(read.seeds)) for read, own in each.items()} for each in rows]
+        seeds = [np.concatenate([read.seeds[own] for read, own in each.items()]) for each in run]
+        real = [RealPositions.joined([(read.real, own) for read, own in each.items()], self.device) for each in run]
         on_device = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *seeds])).to(self.device)  # in one transfer
         return [
-            Batch(functools.partial(_joined, rows[number], self._last), own, len(slices[number]), number)
+            Batch(functools.partial(_joined, rows[number], self._last), own, len(slices[number]), number, real[number])
             for number, own in enumerate(on_device.split(list(map(len, seeds))))
         ]
 
@@ -303,3 +327,13 @@ def _seeds(program: Program, samples: int) -> np.ndarray:
     some_values = [part.detach().flatten()[:: part.numel() // 4096 | 1].float() for part in parts]
     on_cpu = torch.cat(some_values).cpu().split([len(values) for values in some_values])
     return np.array([zlib.crc32(values.numpy().tobytes()) for values in on_cpu], np.int64)
+
+
+def _seeds_without_padding(program: Program, real: RealPositions, seeds: np.ndarray) -> np.ndarray:
+    """What lies under a mask must not decide anything."""
+    fitting = ((x, mask) for mask in real.masks.values() for x in program.tensors() if x.shape[:2] == mask.shape)
+    padded, mask = next(fitting, (None, None))
+    if padded is None or mask is None:
+        return seeds
+    pairs = zip(padded.detach().cpu().float(), mask, strict=True)
+    return np.array([zlib.crc32(values[is_real].numpy().tobytes()) for values, is_real in pairs], np.int64)

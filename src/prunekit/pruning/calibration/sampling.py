@@ -97,7 +97,7 @@ class RowTaker(Visitor):
         assert call is not None
         window = Window.of(call, args, kwargs)
         spots = {
-            count: SampledPositions(window, output.shape, request.batch_axis, self.batch, count, node.number)
+            count: SampledPositions(window, node, request.batch_axis, self.batch, count)
             for count in {request.positions, request.patches} - {0}
         }
         patches = spots[request.patches].patches(call) if request.patches else None

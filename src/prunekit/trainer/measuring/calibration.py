@@ -4,13 +4,14 @@ import inspect
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from prunekit.errors import ConfigError, UnsupportedError
@@ -23,7 +24,8 @@ from prunekit.trainer.run import batches_left
 from prunekit.trainer.tracking.steps import MOST_TRACED_STEPS
 from prunekit.trainer.tracking.tracker import ModelTracker
 from prunekit.utils.batches import bytes_in, copy_batch, is_indexed, samples_in, spread
-from prunekit.utils.failures import raise_machine_failure
+from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
+from prunekit.utils.hooks import Hook, wrap_method
 from prunekit.utils.isolation import forked_rng
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import addressed, items_of, map_nested
@@ -73,6 +75,40 @@ class TrainingData:
             yield (batch for batch in batches if batch is not None)
 
 
+class _CountedPositions:
+    """Finds the positions of the last layer's output that a dry step's loss has a gradient at.
+
+    Attributes:
+        counted: Those of the last step. None if it returned no loss.
+    """
+
+    def __init__(self) -> None:
+        self.counted: Tensor | None = None
+        self._last: tuple[Tensor, int] | None = None  # with its axis of channels
+
+    def watch(self, dry: DryRun) -> None:
+        for module in dry.module.modules():
+            if isinstance(module, nn.Linear | nn.Conv1d):
+                module.register_forward_hook(Hook(self._note))
+        wrap_method(dry.trainer.strategy, "training_step", self._around_step, order=1)
+
+    def _note(self, layer: nn.Module, args: Any, output: Tensor) -> None:
+        self._last = output, -1 if isinstance(layer, nn.Linear) else -2
+
+    def _around_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        self.counted = None
+        try:
+            result = step(*args)
+            loss = result.get("loss") if isinstance(result, Mapping) else result
+            if self._last and isinstance(loss, Tensor) and self._last[0].ndim < 4:
+                with suppress_model_errors(RuntimeError):  # it may not depend on that layer
+                    (gradient,) = torch.autograd.grad(loss.sum(), self._last[0])
+                    self.counted = gradient.ne(0).any(self._last[1])
+            return result
+        finally:
+            self._last = None
+
+
 class Calibrator:
     """Runs batches dry, and hands what the network got to a `Calibration`. Call it on every rank, between two steps.
 
@@ -86,14 +122,15 @@ class Calibrator:
         self.trainer, self.tracker, self.given = trainer, tracker, given
         self.data = TrainingData(trainer)
         self._prepared: Calibration | None = None
+        self._loss = _CountedPositions()
         self._weights: set[str] | None = None  # those that a step is known to run, if it runs to its end
 
     @contextmanager
-    def prepared(self, samples: int) -> Iterator[None]:
+    def prepared(self, samples: int) -> Iterator[Calibration]:
         """Read the samples now, ahead of the analysis. Inside the block, `collect` gives them."""
         with self.collect(samples=samples) as self._prepared:
             try:
-                yield
+                yield self._prepared
             finally:
                 self._prepared = None
 
@@ -105,6 +142,7 @@ class Calibrator:
         seeds = itertools.count(self.data.seed * MOST_TRACED_STEPS)
         with ExitStack() as stack:
             stack.enter_context(self.tracker.following(dry))
+            self._loss.watch(dry)
             training = stack.enter_context(self.data.batches(own_samples if self.given is None else 1))
             first = list(itertools.islice(training, 1))
             source: Iterable[Any] = itertools.chain(first, training)
@@ -150,7 +188,7 @@ class Calibrator:
         else:
             self._weights = self._weights or _weights_of(self.tracker.program)
         count_optimizer_step(dry.trainer)
-        return self.tracker.program
+        return self.tracker.program and replace(self.tracker.program, counted=self._loss.counted)
 
 
 def _weights_of(program: Program | None) -> set[str]:

@@ -113,6 +113,7 @@ class Scoreboard:
         verdict.resource, verdict.kept = pruner.budget.noun, float(pruner.share())
         verdict.params = [round(analysis.costs["params"](analysis.full_counts())), round(analysis.cost("params"))]
         verdict.cuts = analysis.describe_cuts()
+        verdict.counted_on = "" if pruner.budget.resource == "params" else analysis.describe_input()
         if 0 < self._first_share < 1:
             verdict.first_flops_kept = float(self._first_share * analysis.share("flops"))
 

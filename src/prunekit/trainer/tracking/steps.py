@@ -19,6 +19,7 @@ from prunekit.graph.reasons import OP, OUTPUT, FreezeReason
 from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program, Step
+from prunekit.pruning.calibration import Calibration
 from prunekit.trainer.copies.pairs import Pair, find_pairs
 from prunekit.trainer.dry_run import inert_copy, take_on_attributes
 from prunekit.trainer.run import TRACE_BACKWARD_ORDER, TRACE_ORDER
@@ -45,6 +46,7 @@ class StepTracer:
         program: That of the last traced step; None if it ran no layer.
         has_reached_loss: Whether that step got as far as its result, or its first backward.
         stepped: A dry run's copy, which holds whatever attributes only a step sets.
+        samples: The calibration samples, while they are open. Cost is counted on a typical batch of them.
         pairs: The modules that look like copies of each other.
         resumed_graph: The groups that a checkpoint holds, which stand until a step conflicts with them.
     """
@@ -65,6 +67,7 @@ class StepTracer:
         self.program: Program | None = None
         self.has_reached_loss = False
         self.stepped: nn.Module | None = None
+        self.samples: Calibration | None = None
         self._batch: Any = None
         self._keeps_step = False
         self._entry_routes: list[Route] | None = None
@@ -126,11 +129,11 @@ class StepTracer:
             if training:
                 self.tracer.keep_boundaries(watch)
 
-    def cost_programs(self) -> list[Program]:
+    def cost_programs(self, step: Program | None = None) -> list[Program]:
         """What inference runs, best guess first: the module's own `forward`, or else the network in its step."""
-        steps = self._network()[0]
+        steps = self._network()[0] if step is None else network_of(step)[0].steps
         first = steps[0] if steps and isinstance(steps[0].target, str) else None
-        if self.example_input is not None:
+        if self.example_input is not None and step is None:
             programs = [Program.of(self.example_input)] if has_forward(self.module) else []
             inputs = _like_the_batch(self.example_input, first) if first else []
             return programs + [Program((Step.calling(str(steps[0].target), given), *steps[1:])) for given in inputs]
@@ -168,11 +171,17 @@ class StepTracer:
         _freeze_what_copies_hand_on(self.tracer, self.pairs, copies)
         if self.resumed_graph:
             tie_as_before(self.tracer, self.resumed_graph)
-        programs = [program for program in programs if not _runs_only(copies, program, copy)] or programs
-        analysis = analyse(copy, self.tracer, programs, [*self.paths, *self._entry_routes])
+        if self.samples and self.example_input is None:
+            programs = self.cost_programs(self.samples.typical())
+
+        def of_network(programs: list[Program], model: nn.Module = copy) -> list[Program]:
+            return [program for program in programs if not _runs_only(copies, program, model)] or programs
+
+        batches = (of_network(self.cost_programs(batch.program())) for batch in self.samples) if self.samples else None
+        analysis = analyse(copy, self.tracer, of_network(programs), [*self.paths, *self._entry_routes], batches)
         for path in [path for path in analysis.graph.unseen if f"{path}.".startswith(copies)]:
             del analysis.graph.unseen[path]
-        del copy
+        del copy, of_network, batches
         gc.collect()  # reference cycles would keep the working copy's weights through many steps
         return analysis
 

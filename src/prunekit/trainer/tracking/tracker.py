@@ -16,6 +16,7 @@ from prunekit.graph.quantization import check_not_quantized
 from prunekit.graph.reasons import OP, FreezeReason
 from prunekit.graph.resolve import unseen_modules
 from prunekit.program import Program
+from prunekit.pruning.calibration import Calibration
 from prunekit.pruning.pruner import Pruner
 from prunekit.trainer.copies.follower import CopyFollower
 from prunekit.trainer.distributed import ranks_of
@@ -145,9 +146,11 @@ class ModelTracker:
         inside = tuple(f"{path}." for path in unseen)  # each a module's path, or a parameter's
         return any(p.requires_grad for key, p in self.module.named_parameters() if f"{key}.".startswith(inside))
 
-    def analyse_dry_steps(self) -> bool:
+    def analyse_dry_steps(self, samples: Calibration) -> bool:
         """Call it on every rank. Returns whether the pruner has a new analysis."""
         self._traced_steps += 1
+        if self.tracer:
+            self.tracer.samples = samples  # which is empty once it is closed
         return self._analyse()
 
     @contextmanager
