@@ -199,3 +199,19 @@ def test_a_failed_export_gives_one_short_message_and_prints_nothing(capfd):
     assert len(str(caught.value)) < 600
     assert "graph(" not in "".join(traceback.format_exception(caught.value))
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_mask_that_the_model_would_pad_or_crop_shares_the_length_of_its_ids():
+    class Lenient(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 4)
+
+        def forward(self, ids, mask):
+            if mask.shape[1] != ids.shape[1]:
+                mask = nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]))
+            return (self.embed(ids) * mask[..., None]).sum(1)
+
+    example = {"ids": torch.randint(9, (2, 12)), "mask": torch.ones(2, 12, dtype=torch.long)}
+    written = prunekit.export(Lenient(), example, "model.pt2", dynamic_size=True)
+    assert written.inputs == {name: ["batch", "ids_length"] for name in example}

@@ -64,7 +64,21 @@ def find_free_axes(
                     if others := _other_sizes(free, _SCALES[len(found) % 2], takes):
                         found.append(replace(free, others=others))
     found.sort(key=lambda free: free.positions)
+    found = _with_masks_tied(found, tensors)
     return [replace(free, name=_name(free, found, example)) for free in found]
+
+
+def _with_masks_tied(found: Sequence[FreeAxis], tensors: Sequence[Tensor]) -> list[FreeAxis]:
+    """Join a mask's axis to that of the input ahead of it. A model may pad or crop a mask, and so take any length."""
+    tied: list[FreeAxis] = []
+    for free in found:
+        masks = [tensors[index] for index, _ in free.positions]
+        is_mask = all(not mask.is_floating_point() and ((mask == 0) | (mask == 1)).all() for mask in masks)
+        if is_mask and tied and tied[-1].size == free.size and tied[-1].positions[0][0] != free.positions[0][0]:
+            tied[-1] = replace(tied[-1], positions=tied[-1].positions + free.positions)
+        else:
+            tied.append(free)
+    return tied
 
 
 def _other_sizes(free: FreeAxis, scales: Sequence[float], takes: Callable[[Sizes], bool]) -> tuple[int, ...]:
