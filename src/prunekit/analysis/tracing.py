@@ -58,16 +58,17 @@ def analyse(
     check_not_quantized(copy, tracer.excluded)
     dense, program, training = measure(copy, for_cost)
     measured = _follow(tracer, copy, Route(program, training))
-    paths = [Route(program, training, layers=frozenset(call.layer for call in measured.calls))]
+    paths = [Route(program, training, layers=frozenset(call.layer for call in measured.calls), cache=measured.cache)]
     seen = {(training, tuple(call.layer for call in measured.calls))}
 
     def add(path: Route) -> None:
         # A path may need what was not given, as a detector's training path needs targets.
         with suppress_model_errors():
-            route = (path.training, tuple(call.layer for call in _follow(tracer, copy, path).calls))
+            watch = _follow(tracer, copy, path)
+            route = (path.training, tuple(call.layer for call in watch.calls))
             if route not in seen:
                 seen.add(route)
-                paths.append(path._replace(layers=frozenset(route[1])))
+                paths.append(path._replace(layers=frozenset(route[1]), cache=watch.cache))
 
     for real in watched:
         for mode in dict.fromkeys((real.training, False)):
@@ -115,6 +116,7 @@ def _follow(tracer: Tracer, copy: nn.Module, path: Route) -> Watch:
     set_mode(copy, training=path.training)
     with isolated(path.seed), tracer.watch(copy, samples=path.program.samples) as watch:
         result = path.program.run(copy)
+        watch.cache = frozenset(watch.attended.cached_in(result))
         watch.freeze_outputs(None if path.ignore_outputs else result)
     tracer.keep_boundaries(watch)
     return watch

@@ -46,7 +46,7 @@ def infer_attributes(model: nn.Module, dense: Shapes, new: Shapes, source: str) 
         if not any(key.startswith(around) for key in changed):
             continue
         axes = [
-            _Axis(key.removeprefix(around), size, Fraction(left, size), _side(key, axis, dense[key]))
+            _Axis(key.removeprefix(around), size, Fraction(left, size), _side(key, axis, dense, new))
             for key in new
             if key.startswith(around)
             for axis, (size, left) in enumerate(zip(dense[key], new[key], strict=True))
@@ -105,8 +105,13 @@ def refuse_narrower_twin(
             )
 
 
-def _side(key: str, axis: int, shape: list[int]) -> str:
-    return ("out", "in")[axis] if key.endswith("weight") and len(shape) > 1 and axis < 2 else ""
+def _side(key: str, axis: int, dense: Shapes, new: Shapes) -> str:
+    """A matrix may be stored as (in, out). Its bias tells, unless both sides are alike before and after the cut."""
+    if not key.endswith("weight") or len(dense[key]) < 2 or axis > 1:
+        return ""
+    bias = key.removesuffix("weight") + "bias"
+    is_turned = any(shapes.get(bias) == shapes[key][1:] != shapes[key][:1] for shapes in (dense, new))
+    return ("out", "in")[axis ^ is_turned]
 
 
 def _possible_shares(module: nn.Module, numbers: dict[str, int], axes: list[_Axis]) -> dict[str, set[Fraction]]:

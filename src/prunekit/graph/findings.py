@@ -35,6 +35,7 @@ class Product(NamedTuple):
     features: list[Labels]  # the axes that are multiplied
     can_narrow: bool  # whether it would run with fewer channels in each head
     reason: FreezeReason
+    mixes_values: bool  # whether channels pass through it. In a table of similarities they are all summed.
 
 
 class Layout(Enum):

@@ -39,6 +39,7 @@ class Group:
         is_embedding: Whether attention reads them. With `heads`, each head takes its share of the embedding along.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
         is_exact: Whether cutting them equals zeroing the weights that read them. Not so under a LayerNorm.
+        held_by: The paths of the outputs that they reach, if nothing else freezes them.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Group:
     head_size: int = field(default=0, repr=False)
     is_embedding: bool = field(default=False, repr=False)
     is_exact: bool = field(default=False, repr=False)
+    held_by: list[str] = field(default_factory=list, repr=False)
 
     @property
     def frozen_because(self) -> str | None:

@@ -16,7 +16,7 @@ KINDS = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv"),
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), "conv_transpose"),
     "linear": "linear",
-    **dict.fromkeys(("matmul", "mm"), "matmul"),
+    **dict.fromkeys(("matmul", "mm", "addmm"), "matmul"),
 }
 
 
@@ -33,6 +33,8 @@ class LayerCall(NamedTuple):
     def of(cls, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> "LayerCall | None":
         if name == DEFORMABLE:
             return cls("conv", args[0], args[1], args[4], args[11], functools.partial(_deformed_patches, *args))
+        if name == "addmm":
+            return cls._of_addmm(**dict(zip(("input", "mat1", "mat2"), args, strict=False)), **kwargs)
         kind = KINDS.get(name)
         if kind is None:
             return None
@@ -43,6 +45,11 @@ class LayerCall(NamedTuple):
         if not isinstance(weight, Tensor) or (kind in ("linear", "matmul") and weight.ndim != 2):
             return None
         return cls(kind, given["input"], weight, given.get("bias"), int(given.get("groups", 1)))
+
+    @classmethod
+    def _of_addmm(cls, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> "LayerCall | None":
+        is_plain = options.get("alpha", 1) == options.get("beta", 1) == 1
+        return cls("matmul", mat1, mat2, input, 1) if is_plain and input.shape == mat2.shape[1:] else None
 
     @property
     def channel_axis(self) -> int:
@@ -66,6 +73,11 @@ def _deformed_patches(x: Tensor, weight: Tensor, offsets: Tensor, mask: Tensor, 
     return torch.ops.torchvision.deform_conv2d(
         x, picks, offsets, mask, no_bias, *window, channels, offset_groups, uses_mask
     )
+
+
+def input_position(name: str) -> int:
+    """Where a layer's op has its input among its arguments. Its weight comes next."""
+    return int(name == "addmm")
 
 
 def is_stock_layer(module: nn.Module) -> bool:

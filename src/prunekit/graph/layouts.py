@@ -52,6 +52,10 @@ def apply_layouts(findings: Findings) -> None:
             is_wanted[root[labels[labels > 0]]] = True
         for labels in fixed:
             ledger.freeze(labels, product.reason)
+    # Heads may be divided again on their way to attention, as into the sets that share their keys.
+    for table, factors, *_ in reversed(findings.factorings):
+        if ledger.is_factor(table) and any(is_wanted[root[labels]].any() for labels in factors):
+            is_wanted[root[table[table > 0]]] = True
     for table, factors, default, reason in findings.factorings:
         chosen = next((position for position, labels in enumerate(factors) if is_wanted[root[labels]].any()), default)
         rows = np.moveaxis(table, chosen, 0).reshape(len(factors[chosen]), -1)
@@ -72,7 +76,10 @@ def find_attention(findings: Findings) -> list[Attention]:
             for written in np.unique(root[layer.outputs]).tolist():
                 writers.setdefault(written, []).append(layer)
     found: dict[tuple[str, int], Attention] = {}
+    mixing = {product.reason.module for product in findings.products if product.mixes_values}
     for product in findings.products:
+        if product.heads is None and product.reason.module not in mixing:
+            continue  # scores alone, as of two towers
         layout = _layout(findings, product)
         has_heads = product.heads is not None and layout is not Layout.HEAD_SIZE_WITH_EMBEDDING
         for channels in [product.heads] if has_heads else product.features:
@@ -101,7 +108,7 @@ def tie_embeddings(findings: Findings, attentions: list[Attention], model: nn.Mo
         for layer in attention.projections:
             if attention.layout is Layout.HEAD_SIZE_WITH_EMBEDDING:
                 times, rest = divmod(len(layer.outputs), len(layer.inputs))
-                if layer.kind == "linear" and not rest and layer.inputs.all() and layer.outputs.all():
+                if not layer.rank and not rest and layer.inputs.all() and layer.outputs.all():
                     ledger.tie(layer.outputs, np.tile(layer.inputs, times))
                 else:
                     ledger.freeze(layer.outputs, attention.product.reason)

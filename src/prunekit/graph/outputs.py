@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prunekit.errors import ConfigError
 from prunekit.utils.names import listing
-from prunekit.utils.nested import addressed, hidden_tensors
+from prunekit.utils.nested import Address, addressed, hidden_tensors
 
 
 class OutputFilter:
@@ -18,9 +18,10 @@ class OutputFilter:
         self.globs = tuple(globs)
         self._paths: dict[str, None] = {}
 
-    def fixed(self, result: Any) -> list[tuple[str, Tensor]]:
-        """The tensors in `result` that no glob matches, with their paths."""
-        outputs = [(".".join(map(str, address)), tensor) for address, tensor in addressed(result)]
+    def fixed(self, result: Any, cache: Collection[Address] = ()) -> list[tuple[str, Tensor]]:
+        """The tensors in `result` that no glob matches and that are no part of its `cache`, with their paths."""
+        self._paths.update((_path(address), None) for address in cache)
+        outputs = [(_path(address), tensor) for address, tensor in addressed(result) if address not in cache]
         outputs += [(type(result).__name__, tensor) for tensor in hidden_tensors(result)]
         self._paths.update((path, None) for path, _ in outputs)
         return [(path, tensor) for path, tensor in outputs if not any(_matches(path, glob) for glob in self.globs)]
@@ -33,6 +34,10 @@ class OutputFilter:
                     f"The ignore_outputs pattern {glob!r} matches no output. "
                     f"The outputs' paths are {listing([repr(path) for path in self._paths], 12)}."
                 )
+
+
+def _path(address: Address) -> str:
+    return ".".join(map(str, address))
 
 
 def _matches(path: str, glob: str) -> bool:

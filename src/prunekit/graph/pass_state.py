@@ -29,12 +29,12 @@ class PassState:
     def __init__(self, tracer: Findings, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
         super().__init__()
         self.tracer, self.model, self.samples, self.recorder = tracer, model, samples, recorder
-        self.sources = WeightSources(model)
+        self.modules, self.sources = dict(model.named_modules()), WeightSources(model)
         self.statistics = ChannelStatistics()
         self.calls: list[CallCost] = []
         self._labels = WeakIdKeyDictionary()
         self._stack = CallStack()
-        for path, module in model.named_modules():
+        for path, module in self.modules.items():
             for name, buffer in constant_buffers(module).items():
                 if (key := key_of(path, name)) not in tracer.buffers:
                     tracer.buffers[key] = tracer.ledger.fresh(len(buffer), Birth.FACTORY)

@@ -21,6 +21,7 @@ class FreezeReason:
         op: The torch function that froze the group, if one did.
         module: The path of the innermost module that was running.
         line: The user's line, as "model.py:41".
+        output: The path of the output that the group reaches, as `ignore_outputs` takes it.
     """
 
     kind: str
@@ -28,6 +29,7 @@ class FreezeReason:
     op: str = ""
     module: str = ""
     line: str = ""
+    output: str = ""
 
     def __str__(self) -> str:
         where = ", ".join(filter(None, [self.module and f"in '{self.module}'", self.line]))
@@ -41,4 +43,4 @@ IS_EXCLUDED = FreezeReason(EXCLUDED, "is excluded")
 
 def reaches_output(path: str) -> FreezeReason:
     """`path` leads to the tensor within what the model returns. It is empty for a bare tensor."""
-    return FreezeReason(OUTPUT, f"reaches an output of the model{f' ({path!r})' if path else ''}")
+    return FreezeReason(OUTPUT, f"reaches an output of the model{f' ({path!r})' if path else ''}", output=path)

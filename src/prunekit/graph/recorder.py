@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._results = WeakIdKeyDictionary()
-        self._needed = 0
+        self._needed = self._needed_before = 0
 
     def program(self) -> Program | None:
         """Everything up to the last layer; what follows is the loss. None if no layer ran."""
@@ -45,11 +45,21 @@ class Recorder:
             with torch.inference_mode(False):
                 return self._results.get(tensor) or tensor.detach().clone()
 
+        self._needed_before = self._needed
         self._steps.append(Step(target, *map_nested(stand_in, (tuple(args), kwargs))))
 
     def end(self, output: Any) -> None:
         for address, tensor in addressed(output):
             self._results[tensor] = Result(len(self._steps) - 1, address)
+
+    def forget_last(self) -> None:
+        """Leave out the call that has just begun. Whatever follows takes its results as constants."""
+        self._steps.pop()
+        self._needed = self._needed_before
+
+    @property
+    def last_learns(self) -> bool:
+        return self._steps[-1].learns
 
     def add_op(
         self,

@@ -1,7 +1,7 @@
 """Turning the tracer's ties and freezes into groups."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,6 +70,7 @@ def resolve_fully(tracer: Tracer, model: nn.Module) -> Resolution:
         unseen_modules(tracer, model),
     )
     _find_narrowest(graph)
+    _find_holding_outputs(graph, tracer, unit_of)
     for labels in tracer.cropped:
         for group_index in graph.groups_in(unit_of[labels]):
             groups[group_index].is_cropped = True
@@ -98,10 +99,23 @@ def _find_narrowest(graph: Graph) -> None:
         group.narrowest = int(np.gcd.reduce(channels[group.units]))
 
 
+def _find_holding_outputs(graph: Graph, tracer: Tracer, unit_of: np.ndarray) -> None:
+    if not any(reason.output for _, reason in tracer.ledger.freezes):
+        return
+    paths: dict[int, dict[str, None]] = defaultdict(dict)
+    for labels, reason in tracer.ledger.freezes:
+        for index in np.unique(graph.group_of[unit_of[labels]]).tolist():
+            paths[index][reason.output] = None
+    read = {index for layer in graph.layers.values() for index in np.unique(graph.group_of[layer.inputs]).tolist()}
+    for index, group in enumerate(graph.groups):
+        if index in read and group.is_frozen_by(OUTPUT) and all(paths[index]):
+            group.held_by = list(paths[index])
+
+
 def _mark_attention(graph: Graph, attention: Attention, unit_of: np.ndarray) -> None:
     narrows = attention.layout is Layout.HEAD_SIZE_WITH_EMBEDDING
     for layer in attention.projections:
-        if layer.kind == "linear" or attention.layout is not Layout.HEADS:
+        if not layer.rank or attention.layout is not Layout.HEADS:
             for group_index in graph.groups_in(unit_of[layer.inputs]):
                 graph.groups[group_index].is_embedding = True
                 graph.groups[group_index].narrows_attention |= narrows

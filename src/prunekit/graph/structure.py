@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from prunekit.graph.layers import DEFORMABLE, KINDS
+from prunekit.graph.layers import DEFORMABLE, KINDS, input_position
 from prunekit.graph.samples import Input, describe_inputs
 from prunekit.graph.tape import Node, Tape, Value, record
 from prunekit.program import Program
@@ -24,6 +24,7 @@ _KEEPS = DROPOUTS | {"contiguous", "clone", "to", "float"}
 _AFFINE = ADDS | MOVES | _KEEPS | {"batch_norm", "mul", "imul", "rmul", "sub", "isub", "neg"}
 _PICKS = ("getitem", "gather", "index_select", "masked_select")
 _PUTS = ("setitem", "index_add", "index_put", "index_copy", "scatter", "scatter_add", "scatter_reduce")
+# A cache of keys and values is found from the ops. Any other, such as a recurrent state, has only its name to go by.
 _CACHES = ("past_key_values", "cache", "cache_params")
 
 
@@ -58,10 +59,11 @@ class Branch:
         added_in: The path of the module whose own code adds it.
         shortcut: The layers on the other way to the add, such as a projection.
         is_identity: Whether the other way leaves the tensor as it is.
-        is_closed: Whether nothing but the add reads what it computes, and its layers run nowhere else.
+        is_closed: Whether nothing but the add reads what it computes, and its layers run nowhere but in its repeats.
         modules: The outermost modules that run within it and nowhere else, in order.
         bare_ops: Its ops that lie in none of those.
         rest_of_block: The other ops of that call of `added_in`, such as a last activation, but for the add.
+        fills_cache: Whether it leaves keys and values in a cache that the model returns. It may still be closed.
     """
 
     layers: list[str]
@@ -73,6 +75,7 @@ class Branch:
     modules: list[str]
     bare_ops: list[str]
     rest_of_block: list[str]
+    fills_cache: bool = False
 
 
 @dataclass
@@ -201,6 +204,9 @@ def structure_of(tape: Tape) -> Structure:
     structure = Structure({name: flow.edges(calls) for name, calls in tape.calls.items()}, [], [], [])
     structure.is_steered = flow.is_steered()
     structure.branches = [branch for node in tape.nodes if is_residual_add(node) and (branch := flow.branch(node))]
+    repeats = Counter(tuple(branch.layers) for branch in structure.branches if branch.is_closed)
+    for branch in structure.branches:
+        branch.is_closed = all(len(tape.calls[name]) == repeats[tuple(branch.layers)] for name in branch.layers)
     for name in structure.last_layers:
         call = tape.calls[name][0]
         if tail_of(call).add is None:
@@ -216,7 +222,7 @@ def structure_of(tape: Tape) -> Structure:
 def _output(address: Address | None, layers: list[str], value: Value, last: Node | None, *, is_head: bool) -> Output:
     """`last` is the call that last wrote to the tensor."""
     shape = list(value.shape)
-    if any(key in _CACHES for key in address or ()):
+    if value.is_cached or any(key in _CACHES for key in address or ()):
         return Output(address, layers, shape, "cache", None)
     if last is None or len(shape) < 2 or not value.dtype.is_floating_point:
         return Output(address, layers, shape, "other", None)
@@ -318,15 +324,17 @@ class _Flow:
         if start is None:
             return None
         shortcut, own = sorted(sides, key=lambda nodes: sum(_size(node)[0] for node in nodes if node.layer))
-        if not (layers := _layers(own)):
+        if not _layers(own):
             return None
-        constants = [value for node in own for value in node.inputs if value.is_static]
-        members = {*own, *(maker for value in constants for maker in value.makers())}
+        members = {*own, *self._helpers(set(own), start)}
+        layers = _layers(sorted(members, key=lambda node: node.index))
+        members |= {maker for node in members for value in node.inputs if value.is_static for maker in value.makers()}
         inside = Counter(path for node in members for path in node.paths)
         whole = {path for path, count in inside.items() if count == self._ops_in[path]}
         owners = [next((path for path in node.paths if path in whole), None) for node in own]
         is_read_outside = any(
-            value.is_returned or any(reader not in members and reader is not add for reader in value.readers)
+            (value.is_returned and not value.is_cached)
+            or any(reader not in members and reader is not add for reader in value.readers)
             for node in own
             for value in node.outputs
         )
@@ -336,11 +344,26 @@ class _Flow:
             add.paths[-1] if add.paths else "",
             _layers(shortcut),
             all(node.op in _KEEPS for node in shortcut),
-            not is_read_outside and all(call in members for name in layers for call in self.tape.calls[name]),
+            not is_read_outside,
             list(dict.fromkeys(path for path in owners if path is not None)),
             [node.op for node, owner in zip(own, owners, strict=True) if owner is None],
             [node.op for node in self._same_call(add) if node not in members and node is not add],
+            any(value.is_cached for node in members for value in node.outputs),
         )
+
+    def _helpers(self, members: set[Node], start: Value) -> set[Node]:
+        """The ops among a branch's that only serve it or its cache: masks, old keys, cross attention's layers."""
+        first, last = start.node.index + 1 if start.node else 0, max(node.index for node in members)
+        found: set[Node] = set()
+        for node in reversed(self.tape.nodes[first:last]):
+            readers = [reader for value in node.outputs for reader in value.readers]
+            ends = [value.is_cached or value.is_static for value in node.outputs if value.is_returned]
+            is_private = bool(readers or ends) and all(ends) and all(x in members or x in found for x in readers)
+            # Of the branches that read an encoder, the first stays. Without them all it would get no gradient.
+            others = (value for value in node.inputs if node.layer and value.node and not value.is_static)
+            if is_private and all(value.readers[0].index < first for value in others):
+                found.add(node)
+        return found
 
     def _same_call(self, node: Node) -> list[Node]:
         """The ops around `node` that ran within its innermost module."""
@@ -353,7 +376,8 @@ class _Flow:
 
 
 def _size(call: Node) -> tuple[int, str | None]:
-    return max(value.shape.numel() for value in call.inputs if value.is_static or value is call.inputs[1]), call.layer
+    weight = call.inputs[input_position(call.op) + 1]
+    return max(value.shape.numel() for value in call.inputs if value.is_static or value is weight), call.layer
 
 
 def _layers(nodes: list[Node]) -> list[str]:

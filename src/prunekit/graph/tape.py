@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from prunekit.graph.caches import KeysAndValues
 from prunekit.graph.layers import LayerCall, WeightSources, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
@@ -62,6 +63,7 @@ class Value:
         constant: The tensor itself, if a module holds it in some other way.
         is_static: Whether it does not depend on the inputs.
         memory: Equal for values that share their memory.
+        is_cached: Whether it is returned only as a part of a decoder's cache.
         readers: The ops that read what it holds, and not just its size or type.
     """
 
@@ -74,6 +76,7 @@ class Value:
     is_static: bool = False
     is_returned: bool = False
     source: Source = _NO_SOURCE
+    is_cached: bool = False
     readers: list["Node"] = field(default_factory=list, repr=False)
 
     def makers(self) -> list["Node"]:
@@ -212,8 +215,10 @@ def record(
         contextlib.suppress(StopForward),
     ):
         result = program.run(model)
+    cache = recording.attended.cached_in(result)
     for address, tensor in addressed(result):
         if value := recording.values.get(tensor):
+            value.is_cached = address in cache
             value.is_returned, recording.tape.returned[address] = True, value
     if visitor and visitor.wants_result:
         visitor.see_result(dict(addressed(result)))
@@ -225,7 +230,7 @@ class _Recording(OpMode):
         self, model: nn.Module, program: Program, visitor: Visitor, until: Callable[[Tape], bool] | None
     ) -> None:
         super().__init__()
-        self.until = until
+        self.until, self.attended = until, KeysAndValues()
         self.visitor, self.stack, self.values = visitor, CallStack(), WeakIdKeyDictionary()
         self._modules, self._sources = dict(model.named_modules()), WeightSources(model)
         self._memories: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -302,6 +307,7 @@ class _Recording(OpMode):
             node.answer = [output]
         if outputs or node.writes or node.answer:
             self._sources.follow(tensors, outputs)
+            self.attended.follow(name, args, tensors, outputs, self._modules[self.stack.innermost])
             self._append(node, outputs)
         if node.layer is not None and (changed := self._visit(node, {**given, node.outputs[0]: output})) is not None:
             self.values[output := changed] = node.outputs[0]

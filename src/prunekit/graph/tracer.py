@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from prunekit.graph.caches import KeysAndValues
 from prunekit.graph.findings import Findings
 from prunekit.graph.ledger import Axes
 from prunekit.graph.multihead import written_out
@@ -64,7 +65,8 @@ class Watch(PassState, OpMode):
 
     def __init__(self, tracer: Tracer, model: nn.Module, samples: int, recorder: Recorder | None) -> None:
         super().__init__(tracer, model, samples, recorder)
-        self.hidden_ops = _HiddenOps(self)
+        self.hidden_ops, self.attended = _HiddenOps(self), KeysAndValues()
+        self.cache = frozenset[Address]()  # where a program's result holds one
         self.boundaries: dict[tuple[str, bool], list[dict[Address, Axes]]] = defaultdict(list)
 
     def freeze(self, value: Any, reason: FreezeReason) -> None:
@@ -77,8 +79,8 @@ class Watch(PassState, OpMode):
                         self.tracer.ledger.freeze(labels, reason)
 
     def freeze_outputs(self, result: Any) -> None:
-        """Freeze what the model has returned, but for the outputs that may change width."""
-        for path, tensor in self.tracer.outputs.fixed(result):
+        """Freeze what the model has returned, but for its cache and the outputs that may change width."""
+        for path, tensor in self.tracer.outputs.fixed(result, self.attended.cached_in(result)):
             self.freeze(tensor, reaches_output(path))
 
     def around_forward(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -89,12 +91,17 @@ class Watch(PassState, OpMode):
             self._at_boundary(path, True, {**dict(enumerate(args)), **kwargs})
             if self.recorder and is_recorded:
                 self.recorder.begin(path, args, kwargs, self.sources)
+        cached_before = self.attended.cached_in((args, kwargs)) if is_recorded else {}
         self.tracer.called.add(path)
         output = self._stack.run(path, forward, *args, **kwargs)
         with self.pause():
             self._at_boundary(path, False, output)
             if self.recorder and is_recorded:
-                self.recorder.end(output)
+                # A call that has filled the cache which it was given, as in generation, would not repeat alike.
+                if self.attended.cached_in((args, kwargs)) != cached_before and not self.recorder.last_learns:
+                    self.recorder.forget_last()
+                else:
+                    self.recorder.end(output)
         return output
 
     def _at_boundary(self, path: str, is_input: bool, value: Any) -> None:
@@ -127,6 +134,7 @@ class Watch(PassState, OpMode):
                     self.recorder.add_op(function, args, kwargs, output, self.sources)
                 apply_rule(op)
                 self.note_use(op)
+                self.attended.follow(name, args, inputs, outputs, self.modules[self.path])
                 if name in SPLITS:
                     self._note_parts(op)
             return output

@@ -6,4 +6,5 @@
 - `build(model_class, config)`: an untrained model from the `config.json` of its folder, with no download.
 - `settings(model, config)`: the settings that decide what a model computes, as that file and as this model have them.
 - `after_resize(model, is_dense)`: update what the library records about a model that has been cut, or made dense again.
+- `side_work(module)`: what must still be done in each call once this module has been removed, or None. See `SideWork`.
 """

@@ -1,6 +1,8 @@
 """Hugging Face transformers, which saves weights under other keys than its models have."""
 
 import copy
+import functools
+import inspect
 import json
 import re
 import weakref
@@ -9,15 +11,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import Cache, EncoderDecoderCache, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import CONFIG_NAME
 
 from prunekit.integrations.peft import guard_adapters
-from prunekit.surgery.edits import edits_in, edits_of, possible_edits
+from prunekit.surgery.attribute_uses import names_read
+from prunekit.surgery.edits import SideWork, edits_in, edits_of, possible_edits
 from prunekit.utils.files import write_text
 
 _WEIGHTS_FILE = "transformers_weights"  # the one setting that only `from_pretrained` reads
+_CACHE_SHAPE = "_get_static_cache_init_shape"  # private, but nothing public stops `generate` from reading the config
 _REFUSAL = "this model is pruned, and from_pretrained would undo the cuts. Load it with prunekit.load_pruned"
 # A config may name code to fetch and run, or weights to download.
 _NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone", _WEIGHTS_FILE)
@@ -57,13 +62,53 @@ def convert_weights(model: nn.Module, weights: Mapping[str, Any]) -> Mapping[str
 
 
 def after_resize(model: nn.Module, is_dense: bool) -> None:
-    """`from_pretrained` refuses other widths, but would fill a removed module at random, and leave out a merge."""
+    if isinstance(model, Conv1D):
+        model.nx, model.nf = model.weight.shape
     if isinstance(model, PreTrainedModel):
         guard_adapters(model)
+        # A static cache must take each layer's heads from its first keys, as it mostly does, and not from the config.
+        if is_dense:
+            vars(model).pop(_CACHE_SHAPE, None)
+        elif hasattr(model, _CACHE_SHAPE):
+            vars(model)[_CACHE_SHAPE] = _unknown
+        # `from_pretrained` refuses other widths, but would fill a removed module at random, and leave out a merge.
         if edits_of(model):
             vars(model)["save_pretrained"] = _GuardedSave(model)
         elif isinstance(vars(model).get("save_pretrained"), _GuardedSave):
             del vars(model)["save_pretrained"]
+
+
+def _unknown() -> None:
+    return None
+
+
+def side_work(module: nn.Module) -> SideWork | None:
+    """For a module around one attention, whose only dealing with a cache is to `update` its own layer of it."""
+    attentions = [x for x in module.modules() if {"layer_idx", "update"} <= names_read(x)]
+    if len(attentions) != 1 or "key_states" not in _local_names(attentions[0]):
+        return None
+    return functools.partial(_keep_count, getattr(attentions[0], "layer_idx", None))
+
+
+def _local_names(module: nn.Module) -> tuple[str, ...]:
+    return inspect.unwrap(type(module).forward).__code__.co_varnames
+
+
+def _keep_count(layer: int | None, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Put one zero a position into the cache. Its length, its masks and beam search all go by every layer's."""
+    given = [*args, *kwargs.values()]
+    cache: Any = next((value for value in given if isinstance(value, Cache)), None)
+    if isinstance(cache, EncoderDecoderCache):
+        states = [value for value in given if isinstance(value, Tensor) and value.ndim == 3]
+        if len(states) == 1:
+            cache = cache.self_attention_cache
+        else:  # cross attention, which stores the encoder's positions once
+            x, is_stored, cache.is_updated[layer] = states[1], cache.is_updated.get(layer), True
+            cache = None if is_stored else cache.cross_attention_cache
+    if cache is not None:
+        zeros = x.new_zeros(len(x), 1, x.shape[1], 1)
+        cache.update(zeros, zeros, layer)
+    return (kwargs.get("position_bias"),)  # which T5 and its kin hand from layer to layer
 
 
 class _GuardedSave:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from prunekit.analysis import Analysis
 from prunekit.errors import warn
 from prunekit.pruning.calibration import Calibration, Repair
+from prunekit.pruning.risky_groups import name_holding_outputs
 from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
 from prunekit.utils.names import listing
@@ -74,6 +75,8 @@ class Driver:
 
     def adopt(self, analysis: Analysis) -> None:
         """Give the pruner a new analysis of the model. After an error it has none."""
+        if self.pruner.analysis is None and self.pruner.run.ranks.rank == 0:
+            name_holding_outputs(analysis)
         self.pruner.analysis, self.measurements = analysis, None
         try:
             self._prepare()

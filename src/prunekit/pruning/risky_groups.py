@@ -10,6 +10,7 @@ from prunekit.errors import warn
 from prunekit.graph import Group
 from prunekit.graph.reasons import HELD_EMBEDDING, RISK, FreezeReason
 from prunekit.pruning.budget import Budget
+from prunekit.utils.log import logger
 from prunekit.utils.names import listing
 
 _STARVED = 5  # a group that is left with less than one unit in so many
@@ -29,6 +30,16 @@ def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
             f"These layers or parameters were never used while the model was traced, and stay as they are: "
             f"{listing(analysis.graph.unseen)}. If they later meet pruned channels, that step will fail. "
             "To prevent it, exclude the layers that feed them."
+        )
+
+
+def name_holding_outputs(analysis: Analysis) -> None:
+    """A model may return hidden states that nobody reads. They cost it its widest groups."""
+    if held := [group for group in analysis.groups if group.held_by]:
+        paths = list(dict.fromkeys(path for group in held for path in group.held_by))
+        logger.info(
+            f"{listing([repr(group.name) for group in held])} must stay whole only because the model returns "
+            f"{'it' if len(held) == 1 else 'them'}. If nothing needs that width, pass ignore_outputs={paths}."
         )
 
 

@@ -25,7 +25,7 @@ _BUILDERS = {"Conv1d", "Conv2d", "Conv3d", "Linear", "BatchNorm1d", "BatchNorm2d
 
 _HEAD_COUNT = re.compile(r"(?!.*dim)(.*heads|(.*_)?(n|num)?head|head_(num|count)|n_?h|h)", re.IGNORECASE)
 _QUERIES = re.compile(r"(^|[._])(q|qk|qkv|query|queries|wq|in_proj)([._]|$)", re.IGNORECASE)
-_ALL_HEADS = re.compile(r"(head|attn|attention|inner|qkv)", re.IGNORECASE)
+_ALL_HEADS = re.compile(r"^(?!.*(num_|max_|window)).*(head|attn|attention|inner|qkv)", re.IGNORECASE)
 _WIDTH = re.compile(
     r"dim|width|chan|feat|hid|embe?d|planes|normalized|split|half|flat|d_model|(^|_)n?ch?\d?(_|$)", re.IGNORECASE
 )

@@ -28,6 +28,9 @@ from prunekit.utils.torch_compat import forward_hooks, own_buffers, own_children
 Edits = dict[str, list[int]]
 """The two numbers of each edit, by its buffer's state_dict key."""
 
+SideWork = Callable[..., tuple[Any, ...]]
+"""Takes a stand-in's result and its arguments, and gives the items that follow that result in a tuple."""
+
 REMOVED = "prunekit_removed"  # PASSES or ZEROS; and 1 more than the length of the tuple that it returned, if it did
 MERGED = "prunekit_merged"  # 1 more than the leading tokens that stay; and how many in MERGE_PARTS of the others go
 RESIZED = "prunekit_resized"  # the numerator and the denominator of the scale
@@ -180,7 +183,7 @@ def _stand_in(module: nn.Module, gives: int, length: int) -> nn.Module:
     if takes_one and length == 1:
         stand_in = nn.Identity() if gives == PASSES else nn.Hardshrink(math.inf)
     else:
-        stand_in = Removed(gives == ZEROS, length - 1)
+        stand_in = Removed(gives == ZEROS, length - 1, side_work_of(module))
     if isinstance(module, nn.MultiheadAttention):  # which torch's transformer layers read before they call it
         vars(stand_in).update(batch_first=module.batch_first, in_proj_bias=None)
     # Without its values, and in a tuple so that it is no child: the dense model's cost is measured by putting it back.
@@ -190,17 +193,25 @@ def _stand_in(module: nn.Module, gives: int, length: int) -> nn.Module:
     return stand_in.train(module.training)
 
 
+def side_work_of(module: nn.Module) -> SideWork | None:
+    """What the module's library needs its stand-in to do, such as to keep count of the positions in a cache."""
+    find = library_function(type(module), "side_work")
+    return find(module) if find else None
+
+
 class Removed(nn.Module):
     """Stands for a module that took several arguments or returned a tuple: it gives its first tensor, or zeros."""
 
-    def __init__(self, gives_zeros: bool, length: int) -> None:
+    def __init__(self, gives_zeros: bool, length: int, side_work: SideWork | None = None) -> None:
         super().__init__()
+        self.side_work = side_work
         self.gives_zeros, self.padding = gives_zeros, (None,) * (length - 1) if length else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         x = torch.zeros_like(x) if self.gives_zeros else x
-        return x if self.padding is None else (x, *self.padding)
+        rest = self.side_work(x, *args, **kwargs) if self.side_work else ()
+        return x if self.padding is None else (x, *(rest + self.padding)[: len(self.padding)])
 
     def extra_repr(self) -> str:
         return f"gives_zeros={self.gives_zeros}"

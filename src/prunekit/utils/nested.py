@@ -14,8 +14,8 @@ from torch import Tensor, nn
 # Where a tensor sits in a module's arguments or result: dict keys and sequence positions, outermost first.
 Address = tuple[str | int, ...]
 
-# Objects such as an ImageList are opened, but not the web of objects behind a Trainer.
-_OBJECT_DEPTH = 2
+# Objects such as an ImageList or a decoder's cache are opened, but not the web of objects behind a Trainer.
+_OBJECT_DEPTH = 3
 _MOST_SEARCHED = 100_000
 _HOLD_NO_RESULTS = (nn.Module, nn.Parameter, type, ModuleType, str, int, float)
 

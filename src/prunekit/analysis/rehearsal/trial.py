@@ -32,7 +32,7 @@ from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.forwards import StopForward
 from prunekit.utils.isolation import exact_float32, isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode
-from prunekit.utils.nested import tensors_in
+from prunekit.utils.nested import Address, tensors_in
 from prunekit.utils.ops import SIZED_RESHAPES, OpMode
 from prunekit.utils.torch_compat import put_tensor
 from prunekit.utils.user_code import line_of
@@ -50,6 +50,7 @@ class Route(NamedTuple):
     seed: int = 0
     layers: frozenset[str] = frozenset()  # that it was seen to run
     ignore_outputs: tuple[str, ...] = ()
+    cache: frozenset[Address] = frozenset()  # where its result holds one
 
 
 @dataclass
@@ -111,7 +112,8 @@ def _run(model: nn.Module, route: Route, mode: OpMode, masks: Masks) -> list[Ten
         mode,
         contextlib.suppress(StopForward),
     ):
-        return [tensor for _, tensor in OutputFilter(route.ignore_outputs).fixed(route.program.run(model))]
+        result = route.program.run(model)
+        return [tensor for _, tensor in OutputFilter(route.ignore_outputs).fixed(result, route.cache)]
     return []
 
 
@@ -228,6 +230,9 @@ class _Replay(_LayerMode):
         if self.position == len(self.results):
             raise _Mismatch("other layers run")
         weight, expected, scale, kept = self.results[self.position]
+        if call.kind == "matmul" and output.ndim > 2 and kept is not None and expected.shape[:-1] != output.shape[:-1]:
+            self.position += 1  # a table that fewer heads meet. The next layer will tell.
+            return output * scale
         if kept is not None and expected.shape != output.shape and expected.ndim == output.ndim:
             expected = expected.index_select(call.channel_axis, kept)
         if not _close(_sample(output) if kept is None else output, expected):

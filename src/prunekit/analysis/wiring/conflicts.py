@@ -44,7 +44,8 @@ def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[
     for position, left, right, reason in ledger.set_aside:
         entry, units = step.entries[position], unit_of[left]
         if right is None:
-            found = judge.frozen(units) if position in matters else None
+            is_judged = position in matters
+            found = judge.frozen(units if entry is step.failure else judge.but_last_heads(units)) if is_judged else None
         else:
             units, others = np.sort([units, unit_of[right]], axis=0)
             is_free = others >= len(analysis.alive)
@@ -60,7 +61,7 @@ def find_conflicts(step: StepLog, analysis: Analysis, model: nn.Module) -> list[
 
 def _replayed(step: StepLog, analysis: Analysis, model: nn.Module) -> "_NewOpsLedger":
     tracer = _tracer_on_units(analysis, model)
-    ledger = tracer.ledger = _NewOpsLedger(len(analysis.alive), step)
+    ledger = tracer.ledger = _NewOpsLedger(analysis, step)
     made_by: list[int] = []  # the entry behind each reshape whose ties wait for the end of the pass
 
     def begin(position: int) -> None:
@@ -106,12 +107,17 @@ def _tracer_on_units(analysis: Analysis, model: nn.Module) -> Tracer:
 class _NewOpsLedger(Ledger):
     """Sets aside what the new ops tie and freeze."""
 
-    def __init__(self, units: int, step: StepLog) -> None:
+    def __init__(self, analysis: Analysis, step: StepLog) -> None:
         super().__init__()
-        self.fresh(units - 1, Birth.LAYER)
+        self.fresh(len(analysis.alive) - 1, Birth.LAYER)
+        self._is_head = np.array([*(group.heads > 0 for group in analysis.groups), False])[analysis.graph.group_of]
         self.set_aside: list[tuple[int, Labels, Labels | None, FreezeReason | None]] = []
         self.position = -1  # of the entry that is being replayed
         self._new = set(step.new)
+
+    def is_factor(self, labels: Labels) -> bool:
+        """A unit that is a head needs no reshape to make it one."""
+        return super().is_factor(labels) or bool(self._is_head[labels[labels < len(self._is_head)]].any())
 
     def tie(self, left: Labels, right: Labels) -> None:
         if self.position not in self._new:
@@ -135,6 +141,12 @@ class _Judge:
         indices = np.unique(self.group_of[units[(units > 0) & (units < len(self.group_of))]]).tolist()
         groups = self.analysis.groups
         return [i for i in indices if self.is_cut[i] or not groups[i].freeze_reason or groups[i].is_frozen_by(RISK)]
+
+    def but_last_heads(self, units: np.ndarray) -> np.ndarray:
+        """A head that is left alone has no axis of its own, so the rules take its channels for fixed ones."""
+        left = zip(self.analysis.groups, self.analysis.counts(), strict=True)
+        last = [np.arange(group.first, group.units.stop) for group, count in left if group.heads and count == 1]
+        return units[~np.isin(units, np.concatenate([units[:0], *last]))]
 
     def frozen(self, units: np.ndarray) -> tuple[list[int], bool]:
         indices = self._groups(units)

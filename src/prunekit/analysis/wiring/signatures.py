@@ -12,7 +12,7 @@ from typing import Any
 
 from prunekit.analysis.wiring.step_log import Entry, Value, traced_key
 from prunekit.graph import Graph
-from prunekit.graph.layers import KINDS, weight_axes
+from prunekit.graph.layers import KINDS, input_position, weight_axes
 from prunekit.graph.op import RULES
 from prunekit.graph.rules.elementwise import broadcast, factory, is_pointwise, same_as_input
 from prunekit.graph.rules.reshaping import repeat, reshape
@@ -102,16 +102,18 @@ def _lineage_of_result(entry: Entry, signature: int | None, is_elementwise: bool
     if is_elementwise and alike:  # it has tied them all, and the oldest is the stream itself
         return min(alike, key=lambda value: value.serial).lineage
     weights = [value.lineage for value in known if value.is_static]
-    if weights and (entry.name in KINDS or entry.name.endswith("_norm")) and not entry.inputs[0].is_static:
+    is_layer = entry.name in KINDS or entry.name.endswith("_norm")
+    if weights and is_layer and not entry.inputs[input_position(entry.name)].is_static:
         return hash((stable_hash(entry.name), *weights))
     return signature
 
 
 def _writes_prunable(entry: Entry, graph: Graph | None) -> bool:
     """False for a layer whose outputs stay whole, so that the loss code behind a head needs no check."""
-    if entry.name not in KINDS or graph is None or len(entry.inputs) < 2 or not entry.inputs[1].weight:
+    at = input_position(entry.name) + 1
+    if entry.name not in KINDS or graph is None or len(entry.inputs) <= at or not entry.inputs[at].weight:
         return True
-    kind, axes = KINDS[entry.name], graph.tensors.get(traced_key(graph, entry.inputs[1].weight), {})
+    kind, axes = KINDS[entry.name], graph.tensors.get(traced_key(graph, entry.inputs[at].weight), {})
     return weight_axes(kind)[1] in axes or (kind == "conv_transpose" and bool(axes))
 
 

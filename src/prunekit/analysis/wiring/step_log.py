@@ -61,7 +61,8 @@ class StepLog:
 
     def ending_in_failure(self) -> "StepLog":
         assert self.failure is not None
-        return StepLog([*self.entries, self.failure], [*self.new, len(self.entries)], {self.failure.output.serial})
+        entries, new = [*self.entries, self.failure], [*self.new, len(self.entries)]
+        return StepLog(entries, new, {self.failure.output.serial}, self.failure)
 
 
 def traced_key(graph: Graph, key: str) -> str:

@@ -74,6 +74,26 @@ def write(op: Op) -> None:
         broadcast_axes(op, [(axes, shape), (op.axes(value), value.shape)], shape)
 
 
+@rule("index_add", "index_copy", "index_reduce")
+def write_along_one_axis(op: Op) -> None:
+    """As messages are summed over a graph's nodes, or keys are put into a cache."""
+    op.carry(because=_ADDRESSED, of=op.arg(2, "index"))
+    _tie_other_axes(op, [op.input, op.arg(3, "source", "tensor")])
+
+
+@rule("scatter", "scatter_add", "scatter_reduce", "gather")
+def by_index_of_each_element(op: Op) -> None:
+    """Channels pass where the index is the same for all of them, which the rehearsal shows."""
+    _tie_other_axes(op, op.inputs)
+
+
+def _tie_other_axes(op: Op, tensors: list[Tensor]) -> None:
+    dim = op.arg(1, "dim") % op.input.ndim
+    others = [axis for axis in range(op.input.ndim) if axis != dim and len({x.shape[axis] for x in tensors}) == 1]
+    columns = zip(*(op.carry(*others, because=_ADDRESSED, of=x) for x in tensors), strict=True)
+    op.label([op.tie(*column) for column in columns])
+
+
 @rule("narrow", "select", "index_select")
 def along_one_axis(op: Op) -> None:
     leading = [slice(None)] * (op.arg(1, "dim") % op.input.ndim)

@@ -12,14 +12,16 @@ from prunekit.graph.rules.products import product
 @rule(*KINDS)
 def layer(op: Op) -> None:
     call = LayerCall.of(op.name, op.args, op.kwargs)
-    if call is None or not op.is_weight(call.weight):
-        if KINDS[op.name] == "matmul":
+    if call is None or not op.is_weight(call.weight) or _is_table_for_heads(op, call):
+        if op.name == "addmm":
+            op.freeze_all("meets an `addmm` that is more than a product with a weight, plus a bias")
+        elif KINDS[op.name] == "matmul":
             product(op)
         else:
             op.freeze_all(f"meets a `{op.name}` whose weight is not a parameter or a saved buffer")
         return
     channel, (reads, writes) = call.channel_axis, call.weight_axes
-    axes = op.carry(channel, because=f"lies on an axis that `{op.name}` does not take for channels")
+    axes = op.carry(channel, because=f"lies on an axis that `{op.name}` does not take for channels", of=call.input)
     weight = op.carry(*((0, 1) if call.groups == 1 else (0,)), because="is a kernel's size", of=call.weight)
     sizes = call.input.shape[channel], op.output.shape[channel]
     if call.groups == 1:
@@ -37,6 +39,12 @@ def layer(op: Op) -> None:
     op.label(axes)
     inputs, outputs = (np.zeros(n, int) if x is None else x for x, n in zip((inputs, outputs), sizes, strict=True))
     op.record_layer(call, inputs, outputs)
+
+
+def _is_table_for_heads(op: Op, call: LayerCall) -> bool:
+    """Whether every head meets the same matrix, as queries meet relative positions. That is a part of attention."""
+    factors = [labels is not None and op.ledger.is_factor(labels) for labels in op.axes(call.input)]
+    return op.name == "matmul" and factors[-1] and any(factors[:-2])
 
 
 def _by_group(labels: Labels | None, groups: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunekit.graph.layers import LayerCall, WeightSources, is_stock_layer, layer_name
+from prunekit.graph.layers import LayerCall, WeightSources, input_position, is_stock_layer, layer_name
 from prunekit.graph.multihead import sees_into_attention
 from prunekit.graph.recurrent import unrolled
 from prunekit.utils.forwards import in_side_pass
@@ -67,7 +67,7 @@ class GradientTaps(OpMode):
         self.model, self.receive = model, receive
         self._anchor = torch.zeros((), requires_grad=True)  # gives a frozen input a gradient
         self._is_answered = False
-        self._running: list[tuple[str, nn.Module]] = []
+        self._running: list[tuple[str, nn.Module, Any]] = []  # each with its first argument
 
     @functools.cached_property
     def _sources(self) -> WeightSources:
@@ -101,7 +101,7 @@ class GradientTaps(OpMode):
             args = (self._tap(path, args[0], learns), *args[1:])
         elif "input" in kwargs:
             kwargs["input"] = self._tap(path, kwargs["input"], learns)
-        self._running.append((path, module))
+        self._running.append((path, module, None))
         try:
             return forward(*args, **kwargs)
         finally:
@@ -111,19 +111,30 @@ class GradientTaps(OpMode):
         with ExitStack() as stack:
             if not self._running and torch.is_grad_enabled():
                 stack.enter_context(self)
-            self._running.append((path, module))
+            self._running.append((path, module, args[0] if args else None))
             stack.callback(self._running.pop)
             return forward(*args, **kwargs)
 
     @sees_into_attention
     def run_op(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        path, module = self._running[-1]
+        path, module, given = self._running[-1]
         if is_stock_layer(module):
             return function(*args, **kwargs)
         call = LayerCall.of(name, args, kwargs)
-        if call and args and (key := self._sources.key(call.weight)):
-            args = (self._tap(layer_name(path, module, key, call.kind), args[0], call.weight.requires_grad), *args[1:])
+        if call and len(args) > (at := input_position(name)) and (key := self._sources.key(call.weight)):
+            tap = functools.partial(self._tap, layer_name(path, module, key, call.kind))
+            if _is_flattened(given, x := call.input):  # it is still scored sample by sample
+                x = tap(x.view(given.shape), call.weight.requires_grad).view(x.shape)
+            else:
+                x = tap(x, call.weight.requires_grad)
+            args = (*args[:at], x, *args[at + 1 :])
         output = function(*args, **kwargs)
         if isinstance(output, Tensor | tuple | list):
             self._sources.follow(tensors_in((args, kwargs)), tensors_in(output))
         return output
+
+
+def _is_flattened(given: Any, rows: Tensor) -> bool:
+    """Whether a module has made `rows` of the tokens that it was given."""
+    has_tokens = isinstance(given, Tensor) and not given.is_nested and given.ndim > 2
+    return has_tokens and rows.shape == (given.shape[:-1].numel(), given.shape[-1])

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -171,9 +172,7 @@ class WiringCheck:
 
     def conflicts(self, step: StepLog) -> list[Conflict]:
         new = [position for position in step.new if step.entries[position].signature not in self.known]
-        return (
-            find_conflicts(StepLog(step.entries, new, step.results), self.pruner.analysis, self.module) if new else []
-        )
+        return find_conflicts(replace(step, new=new), self.pruner.analysis, self.module) if new else []
 
     def _explain(self, step: StepLog, method: str, error: Exception) -> None:
         """Raise a WiringError in place of the error of an op that got pruned channels."""

@@ -19,6 +19,7 @@ from prunekit.surgery.edits import (
     ZEROS,
     Edits,
     removed_paths,
+    side_work_of,
 )
 from prunekit.surgery.parent_attributes import key_of
 from prunekit.utils.computed_weights import computed_weights
@@ -39,12 +40,16 @@ def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
     names = Counter(module for _, module in stage.model.named_modules(remove_duplicate=False))
     needed = [*stage.excluded, *stage.tapped, *(site.name for site in others)]
 
+    caching = {path for x in branches if x.fills_cache for path in (x.added_in, *_with_weights(stage, x)[-1:])}
+
     def can_go(path: str) -> bool:
         module = stage.modules[path]
         hooks = [hook for inner in module.modules() for own in forward_hooks(inner) for hook in own.values()]
         is_watched = any(not (isinstance(hook, Hook) or type(hook).__module__.startswith("torch.")) for hook in hooks)
         is_needed = any(_is_inside(other, path) for other in needed) or path in stage.excluded
-        return bool(path) and names[module] == 1 and not (is_watched or is_needed or _fills_cache(module))
+        # A decoder counts its position by what its attention has put into the cache, so a stand-in must keep count.
+        loses_count = (path in caching or _may_fill_cache(module)) and not side_work_of(module)
+        return bool(path) and names[module] == 1 and not (is_watched or is_needed or loses_count)
 
     def site(branch: Branch, removed: list[str], gives: int) -> Site | None:
         edits: Edits = {}
@@ -68,9 +73,7 @@ def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
         return site(branch, [branch.added_in], PASSES) if branch.is_identity and {*inside} == {*branch.layers} else None
 
     def as_modules(branch: Branch) -> Site | None:
-        with_weights = [index for index, path in enumerate(branch.modules) if stage.modules[path].state_dict()]
-        # What follows the last weights, such as dropout, costs nothing on zeros.
-        return site(branch, branch.modules[: with_weights[-1] + 1], ZEROS) if with_weights else None
+        return site(branch, modules, ZEROS) if (modules := _with_weights(stage, branch)) else None
 
     found: list[Site] = []
     for form in (as_block, as_modules):
@@ -81,6 +84,12 @@ def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
         sorted(found, key=lambda site: site.layers[0])
         or "no residual branch can be replaced by modules that do nothing"
     )
+
+
+def _with_weights(stage: Stage, branch: Branch) -> list[str]:
+    """Its modules up to the last that has weights. What follows, such as dropout, costs nothing on zeros."""
+    ends = [index + 1 for index, path in enumerate(branch.modules) if stage.modules[path].state_dict()]
+    return branch.modules[: max(ends, default=0)]
 
 
 def _closed_branches(stage: Stage) -> list[Branch]:
@@ -98,8 +107,8 @@ def _closed_branches(stage: Stage) -> list[Branch]:
     return [branch for branch, own in zip(branches, layers, strict=True) if not any(other < own for other in layers)]
 
 
-def _fills_cache(module: nn.Module) -> bool:
-    """A decoder counts its position by what its attention has put into the cache, in calls that no trace may show."""
+def _may_fill_cache(module: nn.Module) -> bool:
+    """In calls that no trace shows, as training runs without a cache. Only the arguments' names can tell that."""
     for inner in module.modules():
         names = () if isinstance(inner, torch.jit.ScriptModule) else inspect.signature(inner.forward).parameters
         if any("cache" in name or "past" in name for name in names) and getattr(inner, "is_causal", True):

@@ -21,7 +21,7 @@ from prunekit.surgery.edits import (
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode, working_copy
-from prunekit.utils.nested import tensors_in
+from prunekit.utils.nested import addressed, tensors_in
 
 _TOLERANCE = 1e-4
 
@@ -72,7 +72,7 @@ class Stage:
                 )
                 hooks.callback(hook.remove)
             result = route.program.run(model)
-            return found + tensors_in(result)
+            return found + [tensor for address, tensor in addressed(result) if address not in route.cache]
         return None
 
     def keeps_shapes(self, edits: Edits) -> bool:
