@@ -21,6 +21,7 @@ HOMES = {
     "torch._ops:OpOverloadPacket": "_qualified_op_name",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks",
+    "torch.export:ExportedProgram": "_guards_code",
     "torch.mps": "_is_in_bad_fork",
     "torch.nn:Module": "_parameters _buffers _modules _non_persistent_buffers_set _forward_hooks _forward_pre_hooks "
     "_state_dict_pre_hooks _compiled_call_impl _metadata",
@@ -39,7 +40,7 @@ HOMES = {
     "torch.utils.data:DataLoader": "_iterator",
     "torchvision.models.detection": "_utils",
     "torchvision.models.detection.transform": "_resize_image_and_masks",
-    "huggingface_hub:ModelHubMixin": "_hub_mixin_config",
+    "huggingface_hub:ModelHubMixin": "_hub_mixin_config _save_pretrained",
     "pytorch_lightning:LightningModule": "_trainer _fabric _compiler_ctx _set_hparams "
     "_current_fx_name _metric_attributes",
     "pytorch_lightning.callbacks:ModelCheckpoint": "_last_checkpoint_saved _last_global_step_saved _link_checkpoint "

@@ -5,7 +5,7 @@ import copy
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, WeightAveraging
+from pytorch_lightning.callbacks import BaseFinetuning, ModelCheckpoint, WeightAveraging
 from torch import nn
 
 from prunekit import AutoPruningCallback, DistillationCallback, FLOPsReportCallback, Plan, Term, count, load_pruned
@@ -112,3 +112,53 @@ def test_max_drop_brings_a_removed_block_back_and_its_checkpoint_resumes(tmp_pat
     torch.testing.assert_close(load_pruned(conv_net(), saver.best_model_path)(TEST), module.eval()(TEST))
     fit(resumed := CountsBlocks(conv_net()), callbacks(), 13, saver.best_model_path)
     assert Plan.of(resumed).edits == Plan.of(module).edits
+
+
+class GroupForEachLayer(Task):
+    def configure_optimizers(self):
+        layers = [layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d | nn.Linear)]
+        optimizer = torch.optim.Adam({"params": x.parameters(), "lr": 1e-3 * 0.8**n} for n, x in enumerate(layers))
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)]
+
+
+class HeadFirst(Task):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[4].parameters())
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        """Nothing, since a resumed run would leave it frozen."""
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 0:
+            self.unfreeze_and_add_param_group(module.net[:2], optimizer)
+
+
+@pytest.mark.parametrize(("task", "others"), [(GroupForEachLayer, []), (HeadFirst, [Unfreezing])])
+def test_optimizer_groups_that_were_made_for_the_dense_model_resume(task, others, tmp_path):
+    modules = task(conv_net()), task(conv_net())
+    for module, ckpt_path in zip(modules, (None, tmp_path / "epoch=0.ckpt"), strict=True):
+        pruning = AutoPruningCallback(0.6, cuts=("depth",), start_step=1, samples=32)
+        saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        fit(module, [pruning, saver, *(build() for build in others)], 2, ckpt_path)
+        assert isinstance(module.net[1][1], nn.Identity)
+    torch.testing.assert_close(*(module.state_dict() for module in modules))
+
+
+def test_a_block_that_the_loss_reaches_into_stays():
+    class Regularised(Task):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.net[1][1].norm.eps
+
+    fit(module := Regularised(conv_net()), [AutoPruningCallback(0.6, start_step=0, samples=32)], 1)
+    assert [isinstance(block, nn.Identity) for block in module.net[1][1:3]] == [False, True]
+
+
+def test_a_hook_that_reaches_into_a_removed_block_is_told_what_to_exclude():
+    class Logging(Task):
+        def on_train_epoch_end(self):
+            self.log("norm", self.net[1][1].first.weight.norm())
+
+    with pytest.raises(AttributeError, match=r"exclude=\['net.1.1'\]"):
+        fit(Logging(conv_net()), [AutoPruningCallback(0.6, start_step=0, samples=32)], 1)

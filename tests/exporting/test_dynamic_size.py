@@ -133,6 +133,24 @@ def test_a_branch_that_only_skips_needless_work_is_no_error():
         torch.testing.assert_close(run_file("m.onnx", x), net(x))
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_program_takes_the_one_size_with_a_short_cut_if_that_changes_nothing(factor):
+    class Positions(nn.Conv2d):
+        def forward(self, x):
+            x, table = super().forward(x), torch.arange(64.0).view(1, 1, 8, 8)
+            is_usual = x.shape[2] * x.shape[3] == 64 and x.shape[2] == x.shape[3]
+            return x + (factor * table if is_usual else F.interpolate(table, x.shape[2:], mode="bilinear"))
+
+    model, usual = Positions(3, 4, 1), torch.rand(2, 3, 8, 8)
+    if factor == 2:
+        with pytest.raises(ExportError, match="disagrees"):
+            prunekit.export(model, usual, "model.pt2", dynamic_size=True)
+        return
+    prunekit.export(model, usual, "model.pt2", dynamic_size=True)
+    for x in (usual, torch.rand(3, 3, 5, 20)):
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(x), model(x))
+
+
 def test_a_file_refuses_the_sizes_beyond_a_branch_that_is_too_far_to_try():
     net = Then(lambda y: y[..., None].expand(-1, -1, -1, -1, 2048).mean(-1) * (2 if y.shape[-1] > 2000 else 1))
     assert prunekit.export(net, torch.rand(1, 3, 4, 4), "m.onnx", dynamic_size=True).limits == {"input_width": 2000}

@@ -128,8 +128,43 @@ class AttentionBlock(nn.Module):
         return x + mixed if self.skips else mixed
 
 
+# Each takes a block and its input. Only some leave the input as it is where the branch gives zeros.
+JOINS = {
+    "plain": lambda block, x: x + block.branch(x),
+    "in place": lambda block, x: block.branch(x).add_(x),
+    "relu": lambda block, x: F.relu(block.branch(x) + x),
+    "tanh": lambda block, x: (x + block.branch(x)).tanh(),
+    "post-norm": lambda block, x: block.norm(x + block.branch(x)),
+    "norm of the stream": lambda block, x: (x := block.norm(x)) + block.branch(x),
+    "scaled branch": lambda block, x: x + block.scale * block.branch(x),
+    "scaled shortcut": lambda block, x: x / 2 + block.branch(x),
+    "ops around": lambda block, x: x + block.branch(x.sin().mT).mT.sigmoid(),
+    "read twice": lambda block, x: (x + (y := block.branch(x))) * y.cos(),
+    "run twice": lambda block, x: x + block.branch(x + block.branch(x)),
+    "gated": lambda block, x: x + x * block.branch(x).sigmoid(),
+}
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, choose, width):
+        super().__init__()
+        self.join, self.branch, inner = choose(list(JOINS)), nn.Sequential(), width
+        for _ in range(choose([0, 1, 2])):
+            self.branch.extend([random_layer(choose, inner), choose([nn.ReLU, nn.Sigmoid, nn.Identity])()])
+            inner = self.branch(torch.ones(2, width, 4, 4)).shape[1]
+        self.branch.extend([nn.Conv2d(inner, width, 1), choose([nn.BatchNorm2d, nn.Identity])(width)])
+        self.norm = nn.BatchNorm2d(width) if "norm" in self.join else None
+        self.scale = nn.Parameter(torch.randn(width, 1, 1)) if self.join == "scaled branch" else None
+
+    def forward(self, x):
+        return JOINS[self.join](self, x)
+
+    def extra_repr(self):
+        return self.join
+
+
 class RandomGraph(nn.Module):
-    def __init__(self, seed, attention=False):
+    def __init__(self, seed, attention=False, residual=False):
         super().__init__()
         generator = random.Random(seed)
         torch.manual_seed(seed)
@@ -141,6 +176,9 @@ class RandomGraph(nn.Module):
             width, kind = values[first].shape[1], generator.random()
             if attention and (kind < 0.15 or not self.nodes):
                 self.layers.append(AttentionBlock(generator.choice, width))
+                node = ("layer", len(self.layers) - 1, first, None)
+            elif residual and (kind < 0.35 or not self.nodes):
+                self.layers.append(ResidualBlock(generator.choice, width))
                 node = ("layer", len(self.layers) - 1, first, None)
             elif kind < 0.5:
                 self.layers.append(random_layer(generator.choice, width))

@@ -6,8 +6,16 @@ import torch
 
 import prunekit
 from prunekit.pruning.risky_groups import release_held_groups
-from tests.graph.random_graphs import RandomGraph
-from tests.oracles import assert_equals_twin, kept_twin, randomized, torch_macs
+from tests.graph.random_graphs import RandomGraph, ResidualBlock
+from tests.oracles import assert_equals_twin, flat, kept_twin, randomized, torch_macs
+
+
+def random_units(analysis, generator):
+    """The prunable groups, and some units of each."""
+    release_held_groups(analysis.groups)
+    free = [group for group in analysis.groups if not group.frozen_because]
+    gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
+    return free, np.concatenate(gone)
 
 
 def check(seed, with_cost=False, attention=False):
@@ -15,10 +23,8 @@ def check(seed, with_cost=False, attention=False):
     model = randomized(RandomGraph(seed, attention))
     dense, x = copy.deepcopy(model), torch.randn(3, 3, 4, 4)
     analysis, generator = prunekit.trace(model, x), np.random.default_rng(seed)
-    release_held_groups(analysis.groups)
-    free = [group for group in analysis.groups if not group.frozen_because]
-    gone = [g.first + generator.permutation(g.size)[generator.integers(g.fewest, g.size + 1) :] for g in free]
-    analysis.remove(model, np.concatenate(gone))
+    free, gone = random_units(analysis, generator)
+    analysis.remove(model, gone)
     try:
         # A norm over a nearly constant map would magnify float32's rounding.
         pair = (copy.deepcopy(net).double() for net in (model, dense)) if attention else (model, dense)
@@ -53,3 +59,36 @@ def test_random_graphs_with_attention_equal_their_twins():
 @pytest.mark.parametrize("first", range(0, 2000, 100))
 def test_two_thousand_random_graphs_with_attention_equal_their_twins(first):
     assert share_with_fewer_heads(range(first, first + 100)) > 0.4
+
+
+def check_branches(seed):
+    """Remove random branches, alone and then with random units. Returns how many."""
+    dense = randomized(RandomGraph(seed, attention=seed % 4 == 0, residual=True)).double()
+    x, generator = torch.randn(3, 3, 4, 4).double(), np.random.default_rng(seed)
+    analysis = prunekit.AutoPruner(dense, x, keep=1, cuts=("width", "depth")).analysis
+    levels = (generator.random(len(analysis.levels)) < 0.7).astype(int)
+    shallow, narrow, twin = (copy.deepcopy(dense) for _ in range(3))
+    copy.copy(analysis).remove(shallow, np.zeros(0, int), levels=levels)
+    analysis.remove(narrow, random_units(analysis, generator)[1], levels=levels)
+    for zeroed, left in zip(twin.layers, shallow.layers, strict=True):
+        if len(list(left.parameters())) < len(list(zeroed.parameters())):
+            for parameter in (zeroed.branch if isinstance(zeroed, ResidualBlock) else zeroed).parameters():
+                parameter.detach().zero_()
+    try:
+        for training in (False, True):
+            torch.testing.assert_close(*(flat(copy.deepcopy(net).train(training)(x)) for net in (shallow, twin)))
+        assert_equals_twin(narrow, shallow, prunekit.Plan.of(narrow), x, tolerance=1e-3, twin_of=kept_twin)
+        assert analysis.share("flops") == pytest.approx(torch_macs(narrow, x) / torch_macs(dense, x))
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {dense.nodes} of {dense.layers}") from error
+    return levels.sum()
+
+
+def test_random_graphs_without_some_branches_equal_their_twins():
+    assert np.mean([check_branches(seed) for seed in range(10)]) > 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 1000, 100))
+def test_a_thousand_random_graphs_without_some_branches_equal_their_twins(first):
+    assert np.mean([check_branches(seed) for seed in range(first, first + 100)]) > 0.7

@@ -15,6 +15,7 @@ import prunekit
 from prunekit.errors import CheckpointError
 from prunekit.utils.nested import tensors_in
 from tests.graph.attention_models import LIBRARY_MODELS, transformers_model
+from tests.residual import conv_net
 
 pytestmark = pytest.mark.integrations
 
@@ -91,6 +92,24 @@ def test_an_smp_folder_needs_no_download_of_the_encoder(monkeypatch):
     model.save_pretrained("folder")
     monkeypatch.setattr(smp.encoders, "hf_hub_download", lambda *args, **kwargs: pytest.fail("a download"))
     assert_same(prunekit.load_pruned(smp.DeepLabV3Plus, "folder"), model)
+
+
+def test_a_hub_mixins_folder_without_some_blocks_loads_and_from_pretrained_refuses_it():
+    class Net(nn.Module, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.net = conv_net()
+
+        def forward(self, x):
+            return self.net(x)
+
+    prunekit.prune(model := Net().eval(), X, keep=0.6, data=[X] * 8, cuts=("depth",))
+    for saved in (model, copy.deepcopy(model)):
+        Net().save_pretrained("folder")
+        saved.save_pretrained("folder")
+        assert_same(prunekit.load_pruned(Net(), "folder"), model)
+        with pytest.raises(FileNotFoundError):
+            Net.from_pretrained("folder")
 
 
 def test_an_integration_is_imported_only_for_its_own_models():

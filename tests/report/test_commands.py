@@ -212,7 +212,8 @@ def test_int8_is_calibrated_on_what_the_network_gets_from_training_batches(capsy
     torch.save(Scaling().state_dict(), "dense.pt")
     argv = f"export --model {HERE}.Scaling --ckpt_path dense.pt --part net -o memory://b/m.onnx --int8 20 --evaluate"
     assert main([*argv.split(), "--dynamic_size", "--trainer.accelerator", "cpu"]) == 0
-    printed = capsys.readouterr().out
+    printed, logged = capsys.readouterr()
+    assert "layers in INT8" not in logged
     assert "input [batch, 3, input_height, input_width]" in printed
     assert "With 5 layers in INT8, calibrated on 24 samples" in printed
     in_torch, in_int8 = scores(printed)["val_loss"]

@@ -1,6 +1,6 @@
 """The places where a model can be cut in other ways than by width, as plain data, and what each cut leaves to run."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +32,18 @@ class Site:
     sizes: list[int] = field(default_factory=list)
     scales: np.ndarray | None = field(default=None, repr=False)
     channels: np.ndarray | None = field(default=None, repr=False)
+
+
+def passing(sites: list[Site], holds: Callable[[list[Site]], bool]) -> list[Site]:
+    """The sites that pass a test. Most do, so they are tried all at once, and then by halves."""
+    if not sites or holds(sites):
+        return sites
+    half = len(sites) // 2
+    return passing(sites[:half], holds) + passing(sites[half:], holds) if half else []
+
+
+def furthest_edits(sites: list[Site]) -> Edits:
+    return {key: numbers for site in sites for key, numbers in site.edits[-1].items()}
 
 
 @dataclass

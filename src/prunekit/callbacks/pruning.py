@@ -145,7 +145,7 @@ class PruningCallback(RestorePrunedCallback):
         )
         if pruner.needs_data and not self.done:
             self._calibrator = Calibrator(trainer, self._tracker, pruner.calibration_data)
-            pruner.run.calibrate = self._calibrator.collect
+            pruner.run.calibrate, pruner.run.runs_with = self._calibrator.collect, self._calibrator.runs_with
         if pruner.needs_gradients:
             self._gradients = GradientFeed(trainer, pruner)
         self._is_between_steps = True

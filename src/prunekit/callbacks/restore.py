@@ -14,16 +14,16 @@ from prunekit.checkpoint.keys import may_be_absent
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.resizing import resize_to_match, resizing_on_load, stored_edits
 from prunekit.errors import CheckpointError
-from prunekit.surgery.edits import edits_in, trying_edits
+from prunekit.surgery.edits import REMOVED, edits_in, edits_of, removed_paths, trying_edits, with_removed_modules
 from prunekit.surgery.tensors import named_tensors
 from prunekit.trainer.copies.pairs import held_by_user
 from prunekit.trainer.copies.shadows import Shadows
 from prunekit.trainer.distributed import return_pruned_model_to_parent
-from prunekit.trainer.other_callbacks import averaged_copies, callbacks_of
-from prunekit.utils.failures import raise_machine_failure
+from prunekit.trainer.other_callbacks import averaged_copies, callbacks_of, update_finetuning_state
+from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.files import PathLike, is_file
 from prunekit.utils.hooks import WrappedMethod, wrap_method
-from prunekit.utils.names import listing
+from prunekit.utils.names import listing, without_compile_wrapper
 
 
 class RestorePrunedCallback(PrunekitCallback):
@@ -70,6 +70,10 @@ class RestorePrunedCallback(PrunekitCallback):
             self._resize(trainer, pl_module, checkpoint, source)
         self._inherited = set(weights) if plan else set()
         self._on_weights_replaced()
+        if checkpoint.get("optimizer_states") and removed_paths(edits_of(pl_module)):
+            saved = [_group_sizes(state["param_groups"]) for state in checkpoint["optimizer_states"]]
+            around = functools.partial(_optimizers_as_saved, saved)
+            self._cleanup.callback(wrap_method(trainer.strategy, "setup_optimizers", around))
 
     def _resize(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any, source: str) -> None:
         plan, weights = stored_plan(checkpoint, source), checkpoint["state_dict"]
@@ -126,6 +130,15 @@ class RestorePrunedCallback(PrunekitCallback):
 
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         store_plan(checkpoint, pl_module, self.plan.input_shapes)
+        update_finetuning_state(trainer, checkpoint)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if isinstance(exception, AttributeError) and exception.args:
+            for path, module in pl_module.named_modules():
+                if module is exception.obj and hasattr(module, REMOVED):
+                    advice = f"Prune with exclude={[without_compile_wrapper(path)]}, or with cuts=('width',)."
+                    exception.args = (f"{exception.args[0]}: pruning has removed '{path}'. {advice}",)
 
 
 def _save_completed(trainer: pl.Trainer, save: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,6 +146,20 @@ def _save_completed(trainer: pl.Trainer, save: Callable[..., Any], checkpoint: A
     for callback in callbacks_of(trainer, RestorePrunedCallback):
         callback._add_refitted(trainer.lightning_module, checkpoint)
     return save(checkpoint, *args, **kwargs)
+
+
+def _optimizers_as_saved(saved: list[list[int]], build: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
+    """The first run may have built them before its modules were removed: by their names, or with a group for each."""
+    with suppress_model_errors():
+        build(trainer)
+        if [_group_sizes(optimizer.param_groups) for optimizer in trainer.optimizers] == saved:
+            return
+    with with_removed_modules(trainer.lightning_module, lambda: trainer.optimizers):
+        build(trainer)
+
+
+def _group_sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def _explain_damage(load: Callable[..., Any], path: PathLike, *args: Any, **kwargs: Any) -> Any:

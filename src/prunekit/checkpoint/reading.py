@@ -16,7 +16,8 @@ from prunekit.utils.files import PathLike, file_name, is_file, is_folder, join, 
 from prunekit.utils.names import listing
 
 # The files of a `save_pretrained` folder. Weights that are split into shards have an index in their place.
-FOLDER_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+EDITED_WEIGHTS = "pruned.safetensors"  # hides them from a library that would load them without their edits
+FOLDER_WEIGHTS = ("model.safetensors", EDITED_WEIGHTS, "pytorch_model.bin")
 FOLDER_CONFIG = "config.json"
 FOLDER_PLAN = "prunekit_plan.json"
 _INDEX = ".index.json"
@@ -143,7 +144,7 @@ def _weight_files(folder: PathLike) -> list[str]:
             return [name]
         raise CheckpointError(f"{folder} holds two saves, {name} and the shards of {name}{_INDEX}. Delete the older.")
     raise CheckpointError(
-        f"There is no checkpoint file at {folder}: it is a folder without {' or '.join(FOLDER_WEIGHTS)}. "
+        f"There is no checkpoint file at {folder}: it is a folder without {FOLDER_WEIGHTS[0]} or {FOLDER_WEIGHTS[-1]}. "
         "Give a file, or a folder that save_pretrained wrote."
     )
 

@@ -12,10 +12,10 @@ from prunekit.commands import Parser
 from prunekit.commands.shared.arguments import check_not_an_input
 from prunekit.commands.shared.loading import Loaded, add_model_options, add_shape_option, load, noise_for
 from prunekit.errors import ConfigError, nearest, warn
-from prunekit.exporting import Exported, check_target, export
+from prunekit.exporting import Exported, check_target, describe_inputs, export_quietly
 from prunekit.exporting.evaluation import LOADERS, forward_through_file
 from prunekit.exporting.int8 import describe
-from prunekit.report.numbers import shapes, short
+from prunekit.report.numbers import short
 from prunekit.report.table import aligned
 from prunekit.utils.files import file_name, file_size
 from prunekit.utils.forwards import has_forward
@@ -43,7 +43,8 @@ def main(argv: Sequence[str]) -> None:
     network = _part(loaded, options.part, must_run=is_graph)
     example = noise_for(network, options.input_shape) if options.input_shape else loaded.example_input()
     batches = _calibration_batches(loaded, network, options.int8) if options.int8 else None
-    exported = export(network, example, path, getattr(loaded.module, "classes", None), options.dynamic_size, batches)
+    classes = getattr(loaded.module, "classes", None)
+    exported = export_quietly(network, example, path, classes, options.dynamic_size, batches)
     show("\n".join(_summary(path, exported)))
     if options.evaluate:
         ours = loaded.evaluate(options.evaluate)
@@ -81,7 +82,7 @@ def _summary(path: str, exported: Exported) -> list[str]:
     if exported.checked:
         which = "The float file" if exported.int8 else "Reloaded, it"
         lines += [
-            "inputs:  " + "; ".join(f"{name} [{shapes([shape], ', ')}]" for name, shape in exported.inputs.items()),
+            f"inputs:  {describe_inputs(exported)}",
             "outputs: " + ", ".join(exported.outputs),
             f"{which} agrees with the model on {exported.checked} inputs, to {exported.difference:.1g}.",
         ]

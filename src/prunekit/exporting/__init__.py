@@ -7,13 +7,13 @@ from torch import nn
 
 from prunekit.errors import ConfigError, ExportError
 from prunekit.exporting import onnx_file, pt2_file, safetensors_file
-from prunekit.exporting.int8 import quantize
+from prunekit.exporting.int8 import describe, quantize
 from prunekit.exporting.prepared import PreparedModel, metadata
 from prunekit.exporting.result import Exported, Quantized
 from prunekit.utils.files import PathLike, atomic_path, file_name, is_folder
 from prunekit.utils.log import logger
 
-__all__ = ["Exported", "Quantized", "check_target", "export"]
+__all__ = ["Exported", "Quantized", "check_target", "describe_inputs", "export", "export_quietly"]
 
 _GRAPH_WRITERS = {".onnx": onnx_file.write, ".pt2": pt2_file.write}
 _SUFFIXES = (*_GRAPH_WRITERS, ".safetensors")
@@ -40,6 +40,23 @@ def export(
         int8: Quantise the ONNX file, with the ranges that these batches give. Each is like `example_input`, or a
             loader's `(input, target)`.
     """
+    exported = export_quietly(model, example_input, path, classes, dynamic_size, int8)
+    if exported.checked and (dynamic_size or exported.limits):
+        logger.info(f"The file takes {describe_inputs(exported)}.")
+    if exported.int8:
+        logger.info(f"With {exported.int8.layers} layers in INT8, {describe(exported.int8)}")
+    return exported
+
+
+def export_quietly(
+    model: nn.Module,
+    example_input: Any,
+    path: PathLike,
+    classes: Sequence[str] | None,
+    dynamic_size: bool,
+    int8: Iterable[Any] | None,
+) -> Exported:
+    """`export`, for a caller that describes the result itself."""
     suffix = check_target(path, int8=int8 is not None)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"export takes a torch.nn.Module first, not a {type(model).__name__}.")
@@ -52,8 +69,6 @@ def export(
             prepared = PreparedModel(model, example_input)
             entry = metadata(model, example_input, classes)
             exported = _GRAPH_WRITERS[suffix](prepared, draft, entry, dynamic_size)
-            if dynamic_size or exported.limits:
-                logger.info(_describe_inputs(exported))
             if int8 is not None:
                 exported.int8 = quantize(prepared, draft, exported, int8)
             return exported
@@ -61,9 +76,9 @@ def export(
         raise ExportError(f"{path} cannot be written: {error.strerror or error}. Choose another path.") from error
 
 
-def _describe_inputs(exported: Exported) -> str:
+def describe_inputs(exported: Exported) -> str:
     inputs = "; ".join(f"{name} [{', '.join(map(str, shape))}]" for name, shape in exported.inputs.items())
-    return f"The file takes {inputs}{''.join(f', with {name} up to {size}' for name, size in exported.limits.items())}."
+    return inputs + "".join(f", with {name} up to {size}" for name, size in exported.limits.items())
 
 
 def check_target(path: PathLike, *, int8: bool = False) -> str:

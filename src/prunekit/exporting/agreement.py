@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from prunekit.errors import ExportError, warn
 from prunekit.exporting.free_axes import Sizes, at_sizes
 from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel
 from prunekit.exporting.result import Exported
+from prunekit.surgery.edits import merges_tokens
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.nested import map_nested, tensors_in
 
@@ -23,6 +25,7 @@ _FEWEST_FOR_A_RANGE = 8
 # Rounding may tip a box over a threshold or reorder two, and NMS then keeps other boxes.
 _MOST_UNMATCHED = 0.1
 _TIE = 1e-5
+_TRIES_AFTER_A_TIE = 3
 
 
 class Disagreement(ExportError):
@@ -59,7 +62,19 @@ def compare(prepared: PreparedModel, run: Runner, sizes: Sizes | None) -> float 
 
     Returns None if the model refuses that input, and raises a `Disagreement` if they are too far apart.
     """
-    probe = prepared.example if sizes is None else _perturbed(at_sizes(prepared.example, sizes), sum(sizes.values()))
+    resized, seed = at_sizes(prepared.example, sizes or {}), sum((sizes or {}).values())
+    try:
+        return _compare_on(resized if sizes is None else _perturbed(resized, seed), prepared, run, sizes)
+    except Disagreement as error:
+        # Where two pairs of tokens are equally close, rounding says which is merged. A fault shows on any values.
+        if not error.is_refusal and merges_tokens(prepared.model):
+            for turn in range(1, _TRIES_AFTER_A_TIE + 1):
+                with suppress(Disagreement):
+                    return _compare_on(_perturbed(resized, seed + turn), prepared, run, sizes)
+        raise
+
+
+def _compare_on(probe: Sequence[Tensor], prepared: PreparedModel, run: Runner, sizes: Sizes | None) -> float | None:
     which = "the example" if sizes is None else f"another input, of shape {[list(tensor.shape) for tensor in probe]}"
     try:
         expected = prepared.run(probe)

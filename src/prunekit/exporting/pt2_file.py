@@ -1,6 +1,7 @@
 """torch.export's format. The loaded module is called as the model is."""
 
 import io
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,8 +17,12 @@ from prunekit.exporting.capture import Draft, exported_program, first_that_agree
 from prunekit.exporting.guards import boundaries
 from prunekit.exporting.prepared import BATCH, SIZE, Free, PreparedModel, has_torchscript
 from prunekit.exporting.result import Exported
+from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.model_copies import scratch_copy
 from prunekit.utils.nested import tensors_in
+from prunekit.utils.torch_compat import size_guards
+
+_ONE_SIZE_LEFT_OUT = re.compile(r" != (?![01]$)")  # torch.export's own short cuts, for 0 and 1, are not checked
 
 
 def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -> Exported:
@@ -32,6 +37,9 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
             if isinstance(graph, torch.fx.GraphModule):
                 for node in graph.graph.nodes:
                     node.meta.pop("stack_trace", None)  # it holds the paths of this machine
+        if SIZE in free and not _takes_example(program, prepared):
+            # Code may have a short cut for its usual size. The checks show whether the graph gives the same there.
+            size_guards(program)[:] = [code for code in size_guards(program) if not _ONE_SIZE_LEFT_OUT.search(code)]
         torch.export.save(program, content, extra_files={ENTRY: entry})
         path.write_bytes(content.getbuffer())  # torch's own writer does not raise OSError on a full disk
         ends = boundaries(program, traced_sizes(prepared, free))
@@ -48,6 +56,13 @@ def write(prepared: PreparedModel, path: Path, entry: str, dynamic_size: bool) -
 
 def load(path: Path, prepared: PreparedModel) -> Runner:
     return _runner(torch.export.load(path).module(), prepared)
+
+
+def _takes_example(program: torch.export.ExportedProgram, prepared: PreparedModel) -> bool:
+    with suppress_model_errors():
+        _runner(program.module(), prepared)([tensor.clone() for tensor in prepared.example])
+        return True
+    return False
 
 
 def _runner(module: Callable[..., Any], prepared: PreparedModel) -> Runner:

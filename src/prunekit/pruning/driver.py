@@ -14,6 +14,7 @@ from prunekit.pruning.calibration import Calibration, Repair
 from prunekit.pruning.risky_groups import name_holding_outputs
 from prunekit.surgery import apply_cut
 from prunekit.surgery.cut import Cut
+from prunekit.surgery.edits import Edits
 from prunekit.utils.names import listing
 from prunekit.utils.ranks import Ranks
 
@@ -35,6 +36,7 @@ class Run:
         calibrate: Reads calibration samples from the loop's own data, given `samples=` or `batches=`.
         tapped: The paths of the modules whose tensors a distillation term compares with a teacher's.
         needs_keys: Why the model must keep the keys of its state_dict just now, if it must.
+        runs_with: Whether the loop's own step still runs on a model with these edits.
     """
 
     first_step: int = 0
@@ -46,6 +48,7 @@ class Run:
     calibrate: Callable[..., Calibration] | None = None
     tapped: Collection[str] = ()
     needs_keys: Callable[[], str | None] | None = None
+    runs_with: Callable[[Edits], bool] | None = None
 
 
 class Driver:

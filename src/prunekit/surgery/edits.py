@@ -23,7 +23,7 @@ from prunekit.surgery.parent_attributes import key_of
 from prunekit.surgery.tensors import named_tensors
 from prunekit.utils.libraries import library_function
 from prunekit.utils.model_copies import scratch_copy
-from prunekit.utils.torch_compat import forward_hooks, own_buffers, own_children, put_tensor
+from prunekit.utils.torch_compat import forward_hooks, outdate_compiled_graphs, own_buffers, own_children, put_tensor
 
 Edits = dict[str, list[int]]
 """The two numbers of each edit, by its buffer's state_dict key."""
@@ -64,6 +64,10 @@ def removed_paths(edits: Iterable[str]) -> tuple[str, ...]:
     return tuple(key.removesuffix(REMOVED) for key in edits if key.endswith(REMOVED))
 
 
+def merges_tokens(model: nn.Module) -> bool:
+    return any(key.endswith(MERGED) for key in edits_of(model))
+
+
 def check_edits(model: nn.Module, edits: Edits, source: str) -> None:
     """Raise unless `set_edits` can make them."""
     paths = {path for path, _ in model.named_modules(remove_duplicate=False)}
@@ -84,11 +88,13 @@ def check_edits(model: nn.Module, edits: Edits, source: str) -> None:
 def set_edits(model: nn.Module, edits: Edits, optimizers: Iterable[Optimizer] = ()) -> None:
     """Make these the model's only edits. A module that comes back has the widths that it left with, and no values."""
     today, before = edits_of(model), set(model.parameters())
-    for key in today:
-        if today[key] != edits.get(key):
+    # Again and again, since a module that comes back may bring the edits that it had.
+    while unwanted := [key for key, numbers in edits_of(model).items() if numbers != edits.get(key)]:
+        for key in unwanted:
             _undo(model, key)
+    made = edits_of(model)
     for key, numbers in edits.items():
-        if numbers != today.get(key):
+        if key not in made:
             _make(model, key, numbers)
     for optimizer in optimizers:
         drop_parameters(optimizer, before - set(model.parameters()))
@@ -105,19 +111,30 @@ def tell_library(module: nn.Module) -> None:
 
 
 @contextmanager
+def with_removed_modules(model: nn.Module, optimizers: Callable[[], Iterable[Optimizer]]) -> Iterator[None]:
+    """Inside the block they are back, without their values. Afterwards they leave the `optimizers` too."""
+    edits = edits_of(model)
+    set_edits(model, {key: numbers for key, numbers in edits.items() if not key.endswith(REMOVED)})
+    try:
+        yield
+    finally:
+        set_edits(model, edits, optimizers())
+
+
+@contextmanager
 def trying_edits(model: nn.Module, edits: Edits, source: str) -> Iterator[None]:
     """`set_edits`, undone with every module and value as it was if the block raises."""
     if edits == (today := edits_of(model)):
         yield
         return
     check_edits(model, edits, source)
-    children = [(own_children(module), dict(own_children(module))) for module in model.modules()]
+    children = {module: dict(own_children(module)) for module in model.modules()}
     try:
         set_edits(model, edits)
         yield
     except BaseException:
-        for own, before in children:
-            own.update(before)
+        for module, before in children.items():
+            own_children(module).update(before)
         set_edits(model, today)
         raise
 
@@ -135,6 +152,7 @@ def _make(model: nn.Module, key: str, numbers: list[int]) -> None:
             _replace(model, path, module := _stand_in(module, *numbers))
         else:
             module.register_forward_pre_hook(_HOOKS[kind])
+            outdate_compiled_graphs(module)
     module.register_buffer(kind, marker)
 
 
@@ -152,6 +170,7 @@ def _undo(model: nn.Module, key: str) -> None:
     del own_buffers(module)[kind]
     hooks = forward_hooks(module)[0]
     del hooks[next(handle for handle, hook in hooks.items() if hook is _HOOKS[kind])]
+    outdate_compiled_graphs(module)
 
 
 def _replace(model: nn.Module, path: str, module: nn.Module) -> None:
@@ -234,6 +253,8 @@ def merge_tokens(x: Tensor, special: int, parts: int) -> Tensor:
     """
     if has_torch_function((x,)):  # one op to the tracer, which has a rule for it
         return handle_torch_function(merge_tokens, (x,), x, special, parts)
+    if isinstance(x.shape[1], int) and x.shape[1] - special < 2:  # a small image; an exporter's sizes are no ints
+        return x
     mean = x[:, special:].mean(1, keepdim=True)
     tokens = x[:, special:] - mean
     lengths = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True)
@@ -252,7 +273,8 @@ def _pairs(tokens: Tensor, lengths: Tensor, gone: int) -> tuple[Tensor, Tensor, 
     """Among the even tokens, those that merge; their partners among the odd ones; and the even ones that stay."""
     unit = lengths.mean(1, keepdim=True).clamp(min=_TINY)  # in which the squares fit half precision
     tokens, halves = tokens / unit, (lengths / unit).square() / 2
-    nearness, partner = (tokens[:, ::2] @ tokens[:, 1::2].mT - halves[:, 1::2].mT).max(-1, keepdim=True)
+    products = tokens[:, ::2] @ tokens[:, 1::2].transpose(1, 2)
+    nearness, partner = (products - halves[:, 1::2].transpose(1, 2)).max(-1, keepdim=True)
     order = (nearness - halves[:, ::2]).argsort(dim=1, descending=True)
     return order[:, :gone], partner.gather(1, order[:, :gone]), order[:, gone:]
 

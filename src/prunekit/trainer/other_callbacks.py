@@ -101,6 +101,18 @@ def sparsity_waits(trainer: pl.Trainer, until: Callable[[], bool]) -> Iterator[N
         yield
 
 
+def update_finetuning_state(trainer: pl.Trainer, checkpoint: Mapping[str, Any]) -> None:
+    """BaseFinetuning rebuilds the optimizers' groups from names that it noted earlier, perhaps of removed modules."""
+    names = {parameter: name for name, parameter in trainer.lightning_module.named_parameters()}
+    for callback in _callbacks(trainer, "BaseFinetuning"):
+        state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        for noted, optimizer in zip(
+            state.get("internal_optimizer_metadata", {}).values(), trainer.optimizers, strict=False
+        ):
+            for group, note in zip(optimizer.param_groups, noted, strict=False):
+                note["params"] = [names[parameter] for parameter in group["params"]]
+
+
 def checkpoint_folder(trainer: pl.Trainer) -> str:
     return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
 

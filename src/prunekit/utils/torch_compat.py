@@ -233,6 +233,23 @@ def shape_as_tensor(tensor: Tensor) -> Tensor:
     return torch._shape_as_tensor(tensor)
 
 
+def outdate_compiled_graphs(module: nn.Module) -> None:
+    """Call it with each hook that a module gains or loses. `torch.compile` does not look for new hooks, and would go on
+    running what it compiled for any model of this class without one. It does check the types of these two dicts.
+    """
+    for name in ("_parameters", "_modules"):
+        held = vars(module)[name]
+        vars(module)[name] = OrderedDict(held) if type(held) is dict else dict(held)
+
+
+def size_guards(program: Any) -> list[str]:
+    """The conditions on its inputs that a torch.export program checks, as code. Nothing public lets one go."""
+    return getattr(program, "_guards_code", [])
+
+
+HUB_SAVE = "_save_pretrained"  # huggingface_hub's mixin writes its weights through this, for a folder and for a push
+
+
 def hub_config(model: nn.Module) -> Any:
     """What a `PyTorchModelHubMixin` writes to its `config.json`. The mixin has no public accessor."""
     return getattr(model, "_hub_mixin_config", None)

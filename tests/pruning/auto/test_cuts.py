@@ -151,6 +151,81 @@ def test_tokens_merge_only_behind_the_last_use_of_their_positions():
     assert list(sites_of(AddsPositionsAgain(), "tokens")[1]) == ["blocks.1", "blocks.2"]
 
 
+class PoolsByAttention(Transformer):
+    def __init__(self):
+        super().__init__()
+        self.query, self.pool = nn.Parameter(torch.randn(1, 1, 16)), nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x):
+        x = self.blocks(self.tokens(x))
+        return self.head(self.pool(self.query.expand(len(x), -1, -1), x, x)[0][:, 0])
+
+
+def test_tokens_merge_ahead_of_a_pooling_by_attention_and_cost_no_more_than_their_price():
+    analysis, sites = sites_of(model := PoolsByAttention().eval(), "tokens")
+    cut_at(model, analysis, {sites["blocks.1"]: 10})
+    assert 0.9 < count(model, EXAMPLE).flops / analysis.cost("flops") <= 1
+
+
+def test_a_model_that_checks_its_inputs_range_has_its_sites():
+    class Checking(Transformer):
+        def forward(self, x):
+            assert 0 <= x.min() <= x.max() <= 1
+            return super().forward(x)
+
+    for kind in ("depth", "tokens"):
+        assert sites_of(Checking(), kind, EXAMPLE.sigmoid())[1] == sites_of(Transformer(), kind)[1]
+
+
+def test_a_branch_stays_if_a_parameter_outside_it_would_get_no_gradient():
+    class Shifted(nn.Linear):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.plain, self.shifted, self.head = (
+                nn.Linear(4, 8),
+                nn.Linear(8, 8),
+                Shifted(8, 8),
+                nn.Linear(8, 2),
+            )
+            self.shift = nn.Parameter(torch.ones(8))
+
+        def forward(self, x):
+            x = self.stem(x)
+            x = x + self.plain(x)
+            return self.head(x + self.shifted(x, self.shift))
+
+    assert list(sites_of(Net(), "depth", torch.ones(2, 4))[1]) == ["plain"]
+
+
+def test_a_single_token_is_left_as_it_is():
+    assert torch.equal(merge_tokens(x := torch.randn(2, 2, 8), 1, 32), x)
+
+
+@pytest.mark.parametrize(("kind", "site"), [("tokens", "blocks.1"), ("resolution", "0")])
+def test_a_cut_model_does_not_run_what_was_compiled_for_the_dense_one(kind, site):
+    model, dense = CASES[kind][0](), CASES[kind][0]()
+    analysis, sites = sites_of(model, kind)
+    compiled = torch.compile(model, backend="eager")
+    compiled(TEST)
+    cut_at(model, analysis, {sites[site]: 2})
+    assert not torch.equal(model(TEST), dense(TEST))
+    assert torch.equal(compiled(TEST), model(TEST))
+    assert torch.equal(torch.compile(dense, backend="eager")(TEST), dense(TEST))
+
+
+def test_dense_weights_load_into_a_block_that_went_in_two_halves(tmp_path):
+    model = Transformer()
+    for name in ("blocks.1.mlp", "blocks.1"):
+        analysis, sites = sites_of(model, "depth")
+        cut_at(model, analysis, {sites[name]: 1})
+    torch.save(Transformer().state_dict(), tmp_path / "dense.pt")
+    assert torch.equal(load_pruned(model, tmp_path / "dense.pt")(TEST), Transformer()(TEST))
+
+
 def test_a_lower_resolution_is_a_resize_inside_the_model():
     model = conv_net()
     analysis, _ = sites_of(model, "resolution")
@@ -227,6 +302,14 @@ def test_a_cut_model_exports(kind, suffix, tmp_path):
     else:
         found = (torch.export.load(path).module() if suffix == ".pt2" else load_pruned(CASES[kind][0](), path))(TEST)
     torch.testing.assert_close(found, model(TEST), atol=1e-4, rtol=1e-4)
+
+
+def test_tokens_that_are_equally_close_do_not_fail_an_exports_check(tmp_path):
+    model, angles = Transformer(), torch.arange(64.0)[:, None] * torch.linspace(0.1, 1, 8)
+    model.positions.data = torch.cat([angles.sin(), angles.cos()], 1)[None]  # on a blank image, all neighbours tie
+    analysis, sites = sites_of(model, "tokens")
+    cut_at(model, analysis, {sites["blocks.0"]: 1})
+    assert prunekit.export(model, torch.zeros(2, 3, 16, 16), tmp_path / "model.onnx").difference < 1e-4
 
 
 def test_weights_of_another_model_leave_it_untouched(tmp_path):

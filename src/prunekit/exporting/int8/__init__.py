@@ -74,7 +74,6 @@ def quantize(prepared: PreparedModel, path: Path, exported: Exported, batches: I
         run([tensor * 0 if tensor.is_floating_point() else tensor for tensor in prepared.example])  # no objects
     result.float_layers = [name for layer, name in quantizer.layers.items() if layer not in layers]
     result.speedup, seconds = _speedup(run, run_float, prepared.example)
-    logger.info(f"With {result.layers} layers in INT8, {describe(result)}")
     if prepared.is_detector and result.agreement is None:
         warn("The float file finds no object in the calibration images, so the INT8 file could not be compared.")
     if not (result.error <= _MOST_ERROR and (result.agreement is None or result.agreement >= _LEAST_AGREEMENT)):

@@ -9,7 +9,7 @@ from torch import nn
 
 from prunekit.analysis import Analysis
 from prunekit.analysis.rehearsal.sites import find_sites
-from prunekit.analysis.sites import DEFAULT_CUTS, DEPTH, KINDS, WIDTH
+from prunekit.analysis.sites import DEFAULT_CUTS, DEPTH, KINDS, WIDTH, furthest_edits, passing
 from prunekit.errors import BudgetError, ConfigError
 from prunekit.pruning.auto import method
 from prunekit.pruning.budget import Budget
@@ -91,6 +91,18 @@ class AutoPruner(OneShotPruner):
             raise BudgetError(f'None of cuts={self.cuts!r} applies to this model ({reasons}). Add "width".')
         analysis.sites, analysis.levels = sites, np.zeros(len(sites.sites), int)
 
+    def _drop_sites_that_break_the_step(self) -> None:
+        analysis, sites, runs_with = self.analysis, self.analysis.sites, self.run.runs_with
+        self.run.runs_with = None  # once is enough
+        if runs_with is None or sites is None or analysis.levels.any():
+            return
+        staying = self.run.ranks.from_first(passing, sites.sites, lambda some: runs_with(furthest_edits(some)))
+        if len(staying) < len(sites.sites):
+            for kind in {site.kind for site in sites.sites} - {site.kind for site in staying}:
+                sites.passed_over[kind] = "training_step fails after such a cut"
+            sites.sites, analysis.levels = staying, np.zeros(len(staying), int)
+            self.prepare()
+
     def choose(self, step: int) -> Repair:
         with self.calibrate(samples=self.samples) as calibration, Progress(self.run.progress) as progress:
             analysis, budget, share = self.analysis, self.allowed_budget(), self.target()
@@ -101,12 +113,10 @@ class AutoPruner(OneShotPruner):
         return repair
 
     def allowed_budget(self) -> Budget:
-        """The budget, for widths alone if the loop needs the model's keys."""
-        analysis, budget, reasons = (
-            self.analysis,
-            self.budget,
-            self.run.ranks.gathered(self.run.needs_keys and self.run.needs_keys()),
-        )
+        """The budget, without the cuts that the loop around the pruner cannot take."""
+        self._drop_sites_that_break_the_step()
+        analysis, budget = self.analysis, self.budget
+        reasons = self.run.ranks.gathered(self.run.needs_keys and self.run.needs_keys())
         if not any(reasons) or not (budget.furthest(analysis)[len(analysis.groups) :] > analysis.levels).any():
             return budget
         reason, budget = next(filter(None, reasons)), replace(budget, cuts=tuple({WIDTH} & {*self.cuts}))

@@ -17,6 +17,7 @@ from torch.utils.data import DistributedSampler
 from prunekit.errors import ConfigError, UnsupportedError
 from prunekit.program import Program
 from prunekit.pruning.calibration import Calibration
+from prunekit.surgery.edits import Edits, edits_of, set_edits
 from prunekit.trainer.compat import batches_ahead, combined_as_in_training, count_optimizer_step, training_loaders
 from prunekit.trainer.distributed import ranks_of
 from prunekit.trainer.dry_run import TRAINING_HOOKS, DryRun, take_on_attributes
@@ -124,6 +125,7 @@ class Calibrator:
         self._prepared: Calibration | None = None
         self._loss = _CountedPositions()
         self._weights: set[str] | None = None  # those that a step is known to run, if it runs to its end
+        self._whole_batch: Any = None  # the first on which a step did
 
     @contextmanager
     def prepared(self, samples: int) -> Iterator[Calibration]:
@@ -160,6 +162,17 @@ class Calibrator:
                 self._record(dry, first[0], next(seeds))
         return calibration
 
+    def runs_with(self, edits: Edits) -> bool:
+        """Whether the step still runs. Its loss may read what no trace shows, such as an attribute of a layer."""
+        if self._whole_batch is None:
+            return True
+        dry = DryRun(self.trainer, TRAINING_HOOKS)
+        set_edits(dry.module, edits_of(dry.module) | edits)
+        with suppress_model_errors():
+            dry.training_batch(self._whole_batch, self.data.seed)
+            return True
+        return False
+
     def _own_share(self, samples: int | None) -> Iterable[Any]:
         trainer, given = self.trainer, self.given
         assert given is not None
@@ -187,6 +200,8 @@ class Calibrator:
                 ) from error
         else:
             self._weights = self._weights or _weights_of(self.tracker.program)
+            if self._whole_batch is None and self.tracker.program:
+                self._whole_batch = copy_batch(batch)
         count_optimizer_step(dry.trainer)
         return self.tracker.program and replace(self.tracker.program, counted=self._loss.counted)
 

@@ -11,7 +11,9 @@ from prunekit.analysis.rehearsal.sites.stage import Stage
 from prunekit.analysis.rehearsal.trial import Route
 from prunekit.analysis.sites import DEPTH, RESOLUTION, TOKENS, Sites
 from prunekit.graph import Graph
+from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.isolation import exact_float32, isolated
+from prunekit.utils.user_code import raised_at
 
 
 @isolated()
@@ -35,8 +37,12 @@ def find_sites(
     branches = graph.structure.branches if graph.structure else []
     for kind, find in ((TOKENS, token_sites), (RESOLUTION, resolution_sites), (DEPTH, depth_sites)):
         if kind in kinds:
-            needs_branches = kind != RESOLUTION and not branches
-            found = "the model has no residual branch" if needs_branches else find(stage(), sites.sites)
+            try:
+                can_apply = branches or kind == RESOLUTION
+                found = find(stage(), sites.sites) if can_apply else "the model has no residual branch"
+            except Exception as error:
+                raise_machine_failure(error)
+                found = f"the model fails in its rehearsal ({type(error).__name__}{raised_at(error)})"
             if isinstance(found, str):
                 sites.passed_over[kind] = found
             else:

@@ -3,15 +3,14 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prunekit.analysis.rehearsal.sites.stage import Stage, are_close
 from prunekit.analysis.rehearsal.trial import Route
-from prunekit.analysis.sites import DEPTH, Site
+from prunekit.analysis.sites import DEPTH, Site, furthest_edits, passing
 from prunekit.graph.structure import Branch, describe
 from prunekit.surgery.edits import (
     PASSES,
@@ -30,7 +29,7 @@ from prunekit.utils.model_copies import set_mode
 from prunekit.utils.nested import tensors_in
 from prunekit.utils.torch_compat import forward_hooks
 
-T = TypeVar("T")
+_NONE, _SOME, _ALL = range(3)
 
 
 def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
@@ -79,7 +78,7 @@ def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
     for form in (as_block, as_modules):
         done = {int(site.layers[0]) for site in found}
         waiting = [branch for branch in branches if stage.positions.get(branch.layers[0]) not in done]
-        found += _passing(list(filter(None, map(form, waiting))), functools.partial(_equal_their_twin, stage))
+        found += passing(list(filter(None, map(form, waiting))), functools.partial(_equal_their_twin, stage))
     return (
         sorted(found, key=lambda site: site.layers[0])
         or "no residual branch can be replaced by modules that do nothing"
@@ -117,7 +116,7 @@ def _may_fill_cache(module: nn.Module) -> bool:
 
 
 def _equal_their_twin(stage: Stage, sites: list[Site]) -> bool:
-    edits = {key: numbers for site in sites for key, numbers in site.edits[1].items()}
+    edits = furthest_edits(sites)
     weights = {layer.weight for layer in stage.graph.layers.values()}
     gone = removed_paths(edits)
     # A block that goes whole may hold a norm of the stream itself, which the twin keeps.
@@ -129,8 +128,8 @@ def _equal_their_twin(stage: Stage, sites: list[Site]) -> bool:
     }
     copy = stage.edited(edits)
     for route in stage.routes:
-        if route.training:  # which draws other random numbers, and must have a backward pass
-            if not _learns(copy, route) and _learns(stage.model, route):
+        if route.training:  # which draws other random numbers, and must learn as well as before
+            if (learning := _learning(copy, route)) < _ALL and learning < _learning(stage.model, route):
                 return False
             continue
         with computed_weights(stage.model, zeroed):
@@ -140,21 +139,14 @@ def _equal_their_twin(stage: Stage, sites: list[Site]) -> bool:
     return True
 
 
-def _learns(model: nn.Module, route: Route) -> bool:
+def _learning(model: nn.Module, route: Route) -> int:
+    """Which parameters get a gradient. DDP fails for one that only a removed module read."""
     set_mode(model, training=True)
     with suppress_model_errors(), isolated(route.seed), torch.enable_grad():
         total = [x.sum() for x in tensors_in(route.program.run(model)) if x.requires_grad]
-        torch.autograd.grad(total, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
-        return True
-    return False
-
-
-def _passing(candidates: list[T], holds: Callable[[list[T]], bool]) -> list[T]:
-    """Most pass, so they are tried all at once, and then by halves."""
-    if not candidates or holds(candidates):
-        return candidates
-    half = len(candidates) // 2
-    return _passing(candidates[:half], holds) + _passing(candidates[half:], holds) if half else []
+        gradients = torch.autograd.grad(total, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+        return _SOME if any(gradient is None for gradient in gradients) else _ALL
+    return _NONE
 
 
 def _is_inside(path: str, outer: str) -> bool:

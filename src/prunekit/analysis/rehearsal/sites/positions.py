@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunekit.analysis.rehearsal.sites.stage import Stage, are_close, noisy
+from prunekit.analysis.rehearsal.sites.stage import Stage, are_close
 from prunekit.analysis.sites import RESOLUTION, TOKENS, Site
 from prunekit.surgery.edits import (
     MERGE_PARTS,
@@ -21,6 +21,7 @@ from prunekit.surgery.edits import (
     Edits,
     edits_of,
     merged_count,
+    merges_tokens,
 )
 from prunekit.surgery.parent_attributes import key_of
 
@@ -31,14 +32,14 @@ _LOWEST_SCALE, _RESOLUTIONS = 0.35, 10
 
 def token_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
     program = stage.routes[0].program
-    if any(key.endswith(MERGED) for key in edits_of(stage.model)):
+    if merges_tokens(stage.model):
         return "the model merges tokens already"
     if not any(x.is_floating_point() for x in program.tensors()[:1]) or any(x.is_mask for x in stage.structure.inputs):
         return "the model takes ids or a mask, whose positions would no longer be those of its tokens"
     blocks = [path for path in dict.fromkeys(_blocks(stage)) if path and path not in stage.excluded]
     inputs = [
         {path: calls[0][0][0] for path, calls in stage.calls(blocks, each).items() if len(calls) == 1 and calls[0][0]}
-        for each in (program, noisy(program))
+        for each in (program, stage.varied(stage.routes[0]).program)
     ]
     sites, special, reason = [], dict[int, int](), "no block takes a batch of tokens"
     for path in blocks:
@@ -80,8 +81,10 @@ def _token_site(stage: Stage, path: str, tokens: int, special: int) -> Site | st
     if not routes or not all(are_close(stage.outputs(shuffled, x), stage.outputs(stage.model, x)) for x in routes):
         return "the order of the tokens matters, as with relative positions"
     left, sizes = tokens - merged_count(tokens - special, _MERGE_LEVELS[-1]), stage.sizes(stage.edited(levels[-1]))
-    fewer = [name for name, size in stage.dense_sizes.items() if sizes.get(name) != size and name in stage.positions]
-    if not fewer or any(sizes.get(name, 0) * tokens != stage.dense_sizes[name] * left for name in fewer):
+    # A layer that also runs on other tokens, as on a pooling's query, is priced as if it saved nothing.
+    dense = {name: size for name, size in stage.dense_sizes.items() if name in stage.positions}
+    fewer = [name for name, size in dense.items() if sizes.get(name, 0) * tokens == size * left]
+    if not fewer or any(sizes.get(name, 0) > size for name, size in dense.items()):
         return "the layers behind a block do not run token by token"
     graph, units = stage.graph, stage.graph.layers[fewer[0]].inputs
     channels = np.bincount(graph.group_of[units], minlength=len(graph.groups) + 1)

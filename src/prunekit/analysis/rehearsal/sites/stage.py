@@ -47,8 +47,19 @@ class Stage:
                 parameter.requires_grad_()
                 if parameter.numel() == 1 or not parameter.std() > 1e-4:  # as a new scale, or a table of positions
                     parameter.add_(torch.randn_like(parameter), alpha=0.2)
-        self.routes = [route._replace(program=noisy(route.program)) for route in routes]
-        self.routes = [route for route in self.routes if self.outputs(self.model, route) is not None]
+        self.routes = [self.varied(route) for route in routes]
+
+    def varied(self, route: Route) -> Route:
+        """With noise on its first input, which may be all zeros. A mask or a detector's boxes stay what they are."""
+        first = next(iter(route.program.tensors()), None)
+        if first is None or not first.is_floating_point():
+            return route
+        # The second stays within the example's range, on which a model may insist.
+        for values in (first + torch.rand_like(first), first.lerp(first.mean(), torch.rand_like(first))):
+            varied = route._replace(program=route.program.mapped(lambda x, new=values: new if x is first else x))
+            if self.outputs(self.model, varied) is not None:
+                return varied
+        return route
 
     def indices(self, layers: Collection[str]) -> np.ndarray:
         return np.array([self.positions[name] for name in layers if name in self.positions], int)
@@ -111,9 +122,3 @@ def are_close(ours: list[Tensor] | None, theirs: list[Tensor] | None) -> bool:
         return False
     pairs = ([x.float().nan_to_num(0, 0, 0) for x in pair] for pair in zip(ours, theirs, strict=True))
     return all((x - y).norm() <= _TOLERANCE * y.norm() for x, y in pairs)
-
-
-def noisy(program: Program) -> Program:
-    """An example may be all zeros. A float mask, or a detector's boxes, must stay what they are."""
-    first = program.tensors()[0]
-    return program.mapped(lambda x: x + torch.rand_like(x) if x is first and x.is_floating_point() else x)
