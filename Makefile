@@ -56,6 +56,7 @@ lint: $(VENV)/.dev
 zoo: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.zoo zoo
 	$(BIN)/python -m benchmarks.zoo transformers
+	$(BIN)/python -m benchmarks.zoo sequences
 
 zoo-further: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.zoo fisher

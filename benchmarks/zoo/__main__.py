@@ -1,4 +1,4 @@
-"""python -m benchmarks.zoo [zoo | transformers | fisher | further] [--only NAME ...] [--resume]"""
+"""python -m benchmarks.zoo [zoo | transformers | sequences | fisher | further] [--only NAME ...] [--resume]"""
 
 import argparse
 import json
@@ -10,13 +10,16 @@ import torch
 
 from benchmarks.zoo import tables
 from benchmarks.zoo.check import by_fisher, by_magnitude, check, with_defaults
+from benchmarks.zoo.check_fit import check_fit
 from benchmarks.zoo.models import FURTHER, ONE_OF_EACH_FAMILY, ZOO
+from benchmarks.zoo.sequence_models import SEQUENCES
 from benchmarks.zoo.transformer_models import TRANSFORMERS
 from prunekit.utils.files import write_text
 
 SWEEPS = {
     "zoo": (ZOO, by_magnitude),
     "transformers": (TRANSFORMERS, with_defaults),
+    "sequences": (SEQUENCES, None),
     "fisher": (ONE_OF_EACH_FAMILY, by_fisher),
     "further": (FURTHER, by_magnitude),
 }
@@ -37,7 +40,7 @@ def main():
         if options.resume and records.get(name, {}).get("result") == "pass":
             continue
         try:
-            records[name] = check(name, method)
+            records[name] = check(name, method) if method else check_fit(name)
         except Exception as error:
             records[name] = {"model": name, "result": "BROKEN", "note": f"{type(error).__name__}: {error}"[:300]}
         print(*(f"{key}={value}" for key, value in records[name].items()), flush=True)

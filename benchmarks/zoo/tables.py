@@ -1,4 +1,4 @@
-"""The recorded sweeps, and the tables of the two that the results page shows."""
+"""The recorded sweeps, and the tables of those that the results page shows."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ def read(sweep):
 def cells(record):
     if record["result"] != "pass":
         return [f"{record['result']}: {record['note']}".replace("|", "/"), "", ""]
-    return [f"{record['macs']:.1%}", record["twin"], f"{record['seconds']:.1f}"]
+    return [f"{record['macs']:.1%}", record.get("twin", ""), f"{record['seconds']:.1f}"]
 
 
 def heads(record):
@@ -31,3 +31,5 @@ def write():
     put("zoo", markdown_table(HEADER, [[name, *cells(record)] for name, record in read("zoo").items()]))
     rows = [[name, *cells(record), heads(record)] for name, record in read("transformers").items()]
     put("transformers", markdown_table([*HEADER, "Heads kept"], rows))
+    rows = [[name, *cells(record)[::2]] for name, record in read("sequences").items()]
+    put("sequences", markdown_table(["Model", "MACs kept", "Seconds"], rows))

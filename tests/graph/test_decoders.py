@@ -85,8 +85,9 @@ def test_keys_that_come_without_their_values_keep_their_width():
     assert "reaches an output" in second.frozen_because
 
 
-def test_attention_by_whose_cache_a_decoder_counts_is_not_removed():
-    module = Language(Decoder())
+@pytest.mark.parametrize("shows_cache", [True, False])
+def test_attention_by_whose_cache_a_decoder_counts_is_not_removed(shows_cache):
+    module = Language(Decoder(returns_memory=shows_cache))
     with torch.no_grad():
         for parameter in module.net.blocks[0].attention.out.parameters():
             parameter.mul_(1e-3)
@@ -95,6 +96,7 @@ def test_attention_by_whose_cache_a_decoder_counts_is_not_removed():
     edits = prunekit.Plan.of(module).edits
     assert edits
     assert all(".mlp" in key for key in edits)
+    module.net.returns_memory = True
     assert_generates_alike(module.net)
 
 

@@ -136,12 +136,11 @@ class WithStates(nn.Module):
         return {"logits": self.head(self.second(states).relu()), "states": states}
 
 
-def test_one_line_names_the_outputs_that_alone_keep_a_group_whole(caplog):
+def test_one_line_names_the_outputs_that_keep_a_group_whole(caplog):
     x = torch.randn(2, 4)
     with caplog.at_level(logging.INFO, "prunekit"):
         prunekit.prune(WithStates(), x, keep=0.5)
         (line,) = caplog.messages
-        assert "'first'" in line
         assert "ignore_outputs=['states']" in line
         prunekit.prune(model := WithStates(), x, keep=0.2, ignore_outputs=["states"])
     assert caplog.messages == [line]

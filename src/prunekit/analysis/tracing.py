@@ -103,10 +103,10 @@ def _follow_batches(
     calls, sums, samples = list[CallCost](), np.zeros(3), 0
     for programs in batches:
         cost, program, training = measure(copy, whole_batches(programs, copy))
-        own = _follow(tracer, copy, Route(program, training)).calls
-        if (layers := frozenset(call.layer for call in own if call.macs)) - {c.layer for c in calls if c.macs}:
-            paths.append(Route(program, training, layers=layers))
-        calls += own
+        watch = _follow(tracer, copy, Route(program, training))
+        if (layers := frozenset(call.layer for call in watch.calls if call.macs)) - {c.layer for c in calls if c.macs}:
+            paths.append(Route(program, training, layers=layers, cache=watch.cache))
+        calls += watch.calls
         sums += program.samples * np.array([cost.macs, cost.params, cost.activations])
         samples += program.samples
     return Cost(*(sums / samples).round().astype(int).tolist()), calls, samples

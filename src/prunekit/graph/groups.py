@@ -39,7 +39,7 @@ class Group:
         is_embedding: Whether attention reads them. With `heads`, each head takes its share of the embedding along.
         narrows_attention: Whether they are an embedding that takes the channels within attention heads with it.
         is_exact: Whether cutting them equals zeroing the weights that read them. Not so under a LayerNorm.
-        held_by: The paths of the outputs that they reach, if nothing else freezes them.
+        held_by: The paths of the outputs that they reach, if layers read them and the step does not.
     """
 
     name: str

@@ -104,8 +104,9 @@ def _find_holding_outputs(graph: Graph, tracer: Tracer, unit_of: np.ndarray) -> 
         return
     paths: dict[int, dict[str, None]] = defaultdict(dict)
     for labels, reason in tracer.ledger.freezes:
-        for index in np.unique(graph.group_of[unit_of[labels]]).tolist():
-            paths[index][reason.output] = None
+        if reason.kind == OUTPUT or not reason.module:  # an op outside the modules is the step's own, which reads them
+            for index in np.unique(graph.group_of[unit_of[labels]]).tolist():
+                paths[index][reason.output] = None
     read = {index for layer in graph.layers.values() for index in np.unique(graph.group_of[layer.inputs]).tolist()}
     for index, group in enumerate(graph.groups):
         if index in read and group.is_frozen_by(OUTPUT) and all(paths[index]):

@@ -329,6 +329,8 @@ class _Flow:
         members = {*own, *self._helpers(set(own), start)}
         layers = _layers(sorted(members, key=lambda node: node.index))
         members |= {maker for node in members for value in node.inputs if value.is_static for maker in value.makers()}
+        if (cast := start.node) and cast.op in _KEEPS and cast.paths == own[0].paths != add.paths:
+            members.add(cast)  # a norm's, which handed the stream back as it was
         inside = Counter(path for node in members for path in node.paths)
         whole = {path for path, count in inside.items() if count == self._ops_in[path]}
         owners = [next((path for path in node.paths if path in whole), None) for node in own]

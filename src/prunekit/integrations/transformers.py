@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import json
 import re
 import weakref
@@ -23,6 +22,7 @@ from prunekit.utils.files import write_text
 
 _WEIGHTS_FILE = "transformers_weights"  # the one setting that only `from_pretrained` reads
 _CACHE_SHAPE = "_get_static_cache_init_shape"  # private, but nothing public stops `generate` from reading the config
+_OTHER_STATE = re.compile("^update_|shared")  # a recurrent state, or keys that later layers read
 _REFUSAL = "this model is pruned, and from_pretrained would undo the cuts. Load it with prunekit.load_pruned"
 # A config may name code to fetch and run, or weights to download.
 _NOT_FROM_A_FILE = ("auto_map", "custom_pipelines", "trust_remote_code", "use_pretrained_backbone", _WEIGHTS_FILE)
@@ -84,14 +84,11 @@ def _unknown() -> None:
 
 def side_work(module: nn.Module) -> SideWork | None:
     """For a module around one attention, whose only dealing with a cache is to `update` its own layer of it."""
-    attentions = [x for x in module.modules() if {"layer_idx", "update"} <= names_read(x)]
-    if len(attentions) != 1 or "key_states" not in _local_names(attentions[0]):
+    attentions = [inner for inner in module.modules() if {"layer_idx", "update"} <= names_read(inner)]
+    names = (name for inner in module.modules() for name in names_read(inner))
+    if len(attentions) != 1 or "Attention" not in type(attentions[0]).__name__ or any(map(_OTHER_STATE.search, names)):
         return None
     return functools.partial(_keep_count, getattr(attentions[0], "layer_idx", None))
-
-
-def _local_names(module: nn.Module) -> tuple[str, ...]:
-    return inspect.unwrap(type(module).forward).__code__.co_varnames
 
 
 def _keep_count(layer: int | None, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -35,11 +35,10 @@ def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
 
 def name_holding_outputs(analysis: Analysis) -> None:
     """A model may return hidden states that nobody reads. They cost it its widest groups."""
-    if held := [group for group in analysis.groups if group.held_by]:
-        paths = list(dict.fromkeys(path for group in held for path in group.held_by))
+    if paths := list(dict.fromkeys(path for group in analysis.groups for path in group.held_by)):
         logger.info(
-            f"{listing([repr(group.name) for group in held])} must stay whole only because the model returns "
-            f"{'it' if len(held) == 1 else 'them'}. If nothing needs that width, pass ignore_outputs={paths}."
+            f"Hidden layers keep their width because the model returns {listing(list(map(repr, paths)))}. "
+            f"If you do not need that width, pass ignore_outputs={paths}."
         )
 
 

@@ -39,21 +39,17 @@ def depth_sites(stage: Stage, others: list[Site]) -> list[Site] | str:
     names = Counter(module for _, module in stage.model.named_modules(remove_duplicate=False))
     needed = [*stage.excluded, *stage.tapped, *(site.name for site in others)]
 
-    caching = {path for x in branches if x.fills_cache for path in (x.added_in, *_with_weights(stage, x)[-1:])}
-
     def can_go(path: str) -> bool:
         module = stage.modules[path]
         hooks = [hook for inner in module.modules() for own in forward_hooks(inner) for hook in own.values()]
         is_watched = any(not (isinstance(hook, Hook) or type(hook).__module__.startswith("torch.")) for hook in hooks)
         is_needed = any(_is_inside(other, path) for other in needed) or path in stage.excluded
-        # A decoder counts its position by what its attention has put into the cache, so a stand-in must keep count.
-        loses_count = (path in caching or _may_fill_cache(module)) and not side_work_of(module)
-        return bool(path) and names[module] == 1 and not (is_watched or is_needed or loses_count)
+        return bool(path) and names[module] == 1 and not (is_watched or is_needed)
 
     def site(branch: Branch, removed: list[str], gives: int) -> Site | None:
         edits: Edits = {}
         for path in removed:
-            if not can_go(path) or len(calls.get(path, ())) != 1:
+            if not can_go(path) or _loses_cache(stage, branch, stage.modules[path]) or len(calls.get(path, ())) != 1:
                 return None
             result = calls[path][0][1]
             edits[key_of(path, REMOVED)] = [PASSES if edits else gives, len(result) + 1 if type(result) is tuple else 1]
@@ -106,11 +102,24 @@ def _closed_branches(stage: Stage) -> list[Branch]:
     return [branch for branch, own in zip(branches, layers, strict=True) if not any(other < own for other in layers)]
 
 
-def _may_fill_cache(module: nn.Module) -> bool:
-    """In calls that no trace shows, as training runs without a cache. Only the arguments' names can tell that."""
+def _loses_cache(stage: Stage, branch: Branch, module: nn.Module) -> bool:
+    """A decoder counts its position by what its attention has put into the cache, so a stand-in must keep count.
+
+    Training often runs without the cache. Then any attention between ids and tokens may have one, if it takes more
+    than its input, and so may any module whose arguments' names say so.
+    """
+    if side_work_of(module):
+        return False
+    graph, structure = stage.graph, stage.structure
+    written = (graph.layers[name].outputs for name in branch.layers if name in graph.layers)
+    attends = any(group.heads and group.first in units for units in written for group in graph.groups)
+    takes_ids = any("int" in x.dtype and len(x.shape) == 2 for x in structure.inputs)
+    decodes = attends and takes_ids and any(output.kind == "tokens" for output in structure.outputs)
     for inner in module.modules():
-        names = () if isinstance(inner, torch.jit.ScriptModule) else inspect.signature(inner.forward).parameters
-        if any("cache" in name or "past" in name for name in names) and getattr(inner, "is_causal", True):
+        is_stock = isinstance(inner, torch.jit.ScriptModule) or type(inner).__module__.startswith("torch.")
+        names = () if is_stock else inspect.signature(inner.forward).parameters
+        may_cache = (decodes and len(names) > 1) or any("cache" in name or "past" in name for name in names)
+        if (branch.fills_cache and len(names) > 1) or (may_cache and getattr(inner, "is_causal", True)):
             return True
     return False
 
