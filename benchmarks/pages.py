@@ -15,7 +15,10 @@ def markdown_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def put(name: str, text: str, page: Path | None = None) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in the results page."""
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in the results page, or else print it."""
     page, start, end = page or PAGE, f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, rest = page.read_text(encoding="utf-8").split(start)
-    write_text(page, f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+    before, found, rest = page.read_text(encoding="utf-8").partition(start)
+    if found:
+        write_text(page, f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+    else:
+        print(text)

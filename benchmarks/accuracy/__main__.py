@@ -78,8 +78,9 @@ def main(arguments: list[str] | None = None) -> int:
             parser.error(f"{options.results} has no results yet. Run without --only docs.")
         all_results = [json.loads(file.read_text(encoding="utf-8")) for file in files]
         tables.fill(options.page, all_results)
-        if fine_tuned := list(filter(tables.is_fine_tuned, all_results)):
-            plot.draw(fine_tuned, options.page.with_suffix(".png"))
+        by_name = {results["problem"]: results for results in all_results}
+        drawn = [by_name[name] for name in plot.TITLES if name in by_name] or all_results
+        plot.draw(drawn, options.page.with_suffix(".png"))
     except PrunekitError as error:
         print(error, file=sys.stderr)
         return 2

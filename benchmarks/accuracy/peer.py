@@ -74,7 +74,7 @@ def prune_with_peer(
         for ending, count in _ATTENTION.items()
         if hasattr(module, f"q_{ending}")
         for part in "qkv"
-    }
+    } | {module.qkv: module.num_heads for module in scored.modules() if hasattr(module, "qkv")}
 
     def finished(removed: Removed) -> nn.Module:
         net = _cut(problem, dense, removed)
@@ -133,4 +133,8 @@ def _cut(problem: Problem, dense: nn.Module, removed: Removed) -> nn.Module:
     net = copy.deepcopy(dense).eval()
     graph = tp.DependencyGraph().build_dependency(net, problem.example(), forward_fn=problem.raw_outputs)
     graph.load_pruning_history([(*root, list(channels)) for root, channels in removed if channels])
+    for module in net.modules():
+        if hasattr(module, "qkv"):  # timm's attention reads its sizes from attributes
+            module.attn_dim = module.proj.in_features
+            module.num_heads = module.attn_dim // module.head_dim
     return net

@@ -65,6 +65,20 @@ def encoder(seed=0):
     return nn.TransformerEncoderLayer(16, 4, 16, dropout=0.0, batch_first=True).eval()
 
 
+class Patches(nn.Module):
+    """A small ViT, which every kind of cut applies to."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed, self.head = nn.Conv2d(3, 8, 1), nn.Linear(8, 3)
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True) for _ in range(2)))
+        self.eval()
+
+    def forward(self, x):
+        return self.head(self.blocks(self.embed(x).flatten(2).mT).mean(1))
+
+
 def fit(module, callbacks, epochs, ckpt_path=None):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(callbacks=callbacks, max_epochs=epochs, accelerator="cpu", enable_checkpointing=False, **quiet)

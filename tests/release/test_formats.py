@@ -115,6 +115,16 @@ def test_plan_and_export_give_the_encoder_with_fewer_heads(release, name):
         torch.testing.assert_close(model(runs.TOKENS).tolist(), release.results[name], rtol=1e-3, atol=1e-4)
 
 
+@each_fixture("edits")
+def test_plan_and_export_keep_removed_branches_merges_and_the_resolution(release, name):
+    edits = release.results[name]["edits"]
+    assert {key.rpartition("_")[2] for key in edits} == {"removed", "merged", "resized"}
+    planned = prunekit.Plan.load(release.file(name, ".json")).apply(runs.Patches())
+    assert prunekit.Plan.of(planned).edits == edits
+    exported = prunekit.load_pruned(runs.Patches(1), release.file(name, ".safetensors"))
+    assert_outputs(exported, release.results[name]["outputs"])
+
+
 @each_release
 def test_class_paths_of_saved_configurations_and_checkpoints_resolve(release):
     for path in release.results["class paths"]:

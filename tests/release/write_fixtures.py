@@ -97,6 +97,16 @@ def write_encoder():
     return model(runs.TOKENS).tolist()
 
 
+def write_edits():
+    """Each kind in a cut of its own, so that all are there. Format 3 is the first that has them."""
+    model = runs.Patches()
+    for kind in ("tokens", "resolution", "depth"):
+        plan = prunekit.prune(model, runs.IMAGES[:1], keep=0.85, data=[runs.IMAGES], cuts=(kind,))
+    plan.save(fixture("edits", ".json"))
+    prunekit.export(model, runs.IMAGES[:1], fixture("edits", ".safetensors"))
+    return {"edits": plan.edits, "outputs": runs.outputs(model)}
+
+
 def write_task(name, recipe):
     Path("recipe.yaml").write_text(recipe)
     cli = build_cli("fit", ["-c", "recipe.yaml"])
@@ -146,6 +156,8 @@ def main():
         runs.write_data()
         results = {name: write_run(name, run) for name, run in runs.RUNS.items()}
         results["encoder"] = write_encoder()
+        if options.format >= 3:
+            results["edits"] = write_edits()
         results["classifier"] = write_task("classifier", CLASSIFIER)
         results["detector"] = write_task("detector", DETECTOR)
         results["class paths"] = stored_class_paths()

@@ -21,7 +21,8 @@ from prunekit.utils.options import check_choice, check_whole, excluded_paths, pl
 from prunekit.utils.progress import Progress
 
 _MOST_RECOUNTS = 4
-_CLEAR_GAIN = 0.95  # a cut beyond width must leave less than this share of the loss of width alone
+# A cut beyond width must leave less than this share of the loss of width alone: 64 samples tell it to about a tenth.
+_CLEAR_GAIN = 0.85
 _SURE_GAIN = 0.5  # with less than this share of what width alone is expected to lose, that need not be tried
 
 
