@@ -72,7 +72,8 @@ class AutoPruner(OneShotPruner):
     def _find_sites(self) -> None:
         self.budget = replace(self.budget, cuts=self.cuts)
         analysis, kinds = self.analysis, set(self.cuts) - {WIDTH}
-        if analysis.sites is not None or not analysis.routes or not kinds:
+        # In a fit, rank 0 alone has traced, and so has routes.
+        if analysis.sites is not None or not kinds or not self.run.ranks.agree(bool(analysis.routes)):
             return
         barred = {DEPTH: "min_group_keep keeps a part of every group"} if self.budget.min_group_keep else {}
         if self.resource and not self.resource.prices_sites:
