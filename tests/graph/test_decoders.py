@@ -85,7 +85,7 @@ def test_keys_that_come_without_their_values_keep_their_width():
     assert "reaches an output" in second.frozen_because
 
 
-@pytest.mark.parametrize("shows_cache", [True, False])
+@pytest.mark.parametrize("shows_cache", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_attention_by_whose_cache_a_decoder_counts_is_not_removed(shows_cache):
     module = Language(Decoder(returns_memory=shows_cache))
     with torch.no_grad():
@@ -108,6 +108,19 @@ def test_another_attention_kernel_and_generation_are_no_new_wiring(keep, validat
     fit(module, callback, data=data, val=val, max_epochs=1, num_sanity_val_steps=int(validates_first))
     assert min(block.attention.out.in_features for block in module.net.blocks) < WIDTH
     assert torch.equal(*module.generated[-1])
+
+
+def test_blocks_that_are_dropped_at_random_after_heads_are_cut_are_no_new_wiring():
+    class Drops(Language):
+        def training_step(self, ids, batch_idx):
+            x = self.net.words(ids)
+            for block in self.net.blocks[batch_idx == 3 :]:
+                x = F.layer_norm(block(x, None, ids != 0)[0], x.shape[-1:])
+            return F.cross_entropy(self.net.head(x).flatten(0, 1), ids.flatten())
+
+    module, callback = Drops(Decoder()), GroupFisherPruningCallback(keep=0.5, round_to=1, interval=1, end_step=2)
+    assert fit(module, callback, data=[texts()] * 4, max_epochs=1).global_step == 4
+    assert module.net.blocks[1].attention.out.in_features < WIDTH
 
 
 def test_a_kernel_that_mixes_two_blocks_heads_is_a_wiring_error():

@@ -10,6 +10,7 @@ import prunekit
 from benchmarks.zoo.check_fit import CACHES, Trained, assert_generates_alike, check_fit, fit, generated, macs
 from benchmarks.zoo.sequence_models import SEQUENCES, to_continue
 from prunekit.analysis.rehearsal.sites import find_sites
+from prunekit.errors import BudgetError
 from prunekit.surgery.edits import set_edits
 from tests.graph.attention_models import detr
 from tests.oracles import assert_equals_twin, kept_twin, randomized, torch_macs, zeroed_twin
@@ -88,6 +89,16 @@ def test_validation_generates_with_every_cache_after_fisher_has_cut_heads(name, 
     assert any("attn" in key.lower() or "Attention" in key for key in prunekit.Plan.of(model).kept)
 
 
+def test_a_fit_that_generates_removes_cross_attention_and_refits_the_one_that_stays():
+    model, batch = built("T5")
+    with torch.no_grad():
+        model.decoder.block[1].layer[1].EncDecAttention.o.weight.mul_(1e-3)
+    callback = prunekit.AutoPruningCallback(0.8, cuts=("depth",), start_step=0)
+    fit(Trained(model), [callback], [SEQUENCES["T5"][1](8) for _ in range(4)], [batch])
+    assert "decoder.block.1.layer.1.prunekit_removed" in prunekit.Plan.of(model).edits
+    assert_generates_alike(model, batch)
+
+
 @pytest.mark.parametrize("paddings", [(3, 3, 3, 0), (0, 0, 0, 3)])
 def test_llama_changes_its_kernel_with_the_padding_after_heads_are_cut(paddings):
     model, _ = built("Llama")
@@ -117,14 +128,20 @@ def test_sams_encoder_loses_heads_beside_its_relative_positions(kernel):
     assert_equals_twin(model, dense, plan, x)
 
 
-def test_eva02_tiny_reaches_a_quarter():
+@pytest.mark.parametrize("classes", [5, 0])
+def test_eva02_tiny_reaches_a_quarter_and_without_a_head_says_how(classes):
     import timm
 
-    model, x = timm.create_model("eva02_tiny_patch14_224", depth=2, num_classes=5).eval(), torch.randn(1, 3, 224, 224)
-    dense, plan = copy.deepcopy(model), prunekit.prune(model, x, keep=0.25)
+    model = timm.create_model("eva02_tiny_patch14_224", depth=2, num_classes=classes).eval()
+    dense, x = copy.deepcopy(model), torch.randn(1, 3, 224, 224)
+    if not classes:
+        with pytest.raises(BudgetError, match=r"ignore_outputs=\['\*'\]"):
+            prunekit.prune(model, x, keep=0.25)
+    plan = prunekit.prune(model, x, keep=0.25, ignore_outputs=[] if classes else ["*"])
     assert torch_macs(model, x) <= 0.25 * torch_macs(dense, x)
     assert model.blocks[0].attn.num_heads == 1
-    assert_equals_twin(model, dense, plan, x, twin_of=kept_twin)
+    if classes:
+        assert_equals_twin(model, dense, plan, x, twin_of=kept_twin)
 
 
 def test_one_line_names_the_states_that_detr_returns_and_its_step_does_not_read(caplog):

@@ -1,7 +1,7 @@
 """Turning the tracer's ties and freezes into groups."""
 
 import copy
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -100,17 +100,18 @@ def _find_narrowest(graph: Graph) -> None:
 
 
 def _find_holding_outputs(graph: Graph, tracer: Tracer, unit_of: np.ndarray) -> None:
-    if not any(reason.output for _, reason in tracer.ledger.freezes):
-        return
-    paths: dict[int, dict[str, None]] = defaultdict(dict)
+    def indices(units: Units) -> set[int]:
+        return set(np.unique(graph.group_of[units[units > 0]]).tolist())
+
+    hidden = set[int]().union(*(indices(layer.inputs) for layer in graph.layers.values()))
     for labels, reason in tracer.ledger.freezes:
-        if reason.kind == OUTPUT or not reason.module:  # an op outside the modules is the step's own, which reads them
-            for index in np.unique(graph.group_of[unit_of[labels]]).tolist():
-                paths[index][reason.output] = None
-    read = {index for layer in graph.layers.values() for index in np.unique(graph.group_of[layer.inputs]).tolist()}
-    for index, group in enumerate(graph.groups):
-        if index in read and group.is_frozen_by(OUTPUT) and all(paths[index]):
-            group.held_by = list(paths[index])
+        if reason.kind != OUTPUT and not reason.module:  # an op outside the modules is the step's own
+            hidden -= indices(unit_of[labels])
+    for labels, reason in tracer.ledger.freezes:
+        if reason.kind == OUTPUT:
+            for group in (graph.groups[index] for index in hidden & indices(unit_of[labels])):
+                if group.is_frozen_by(OUTPUT) and reason.output not in group.held_by:
+                    group.held_by.append(reason.output)
 
 
 def _mark_attention(graph: Graph, attention: Attention, unit_of: np.ndarray) -> None:

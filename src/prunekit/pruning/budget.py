@@ -91,6 +91,11 @@ class Budget:
                 f"{len(frozen)} of {len(counts)} groups are frozen; the largest is '{group.name}', "
                 f"which {group.frozen_because}."
             )
+        if returned := next((group for group in analysis.groups if group.held_by), None):
+            lines.append(
+                f"'{returned.name}' stays whole because the model returns it, and so do any heads that must add up to "
+                f"it: ignore_outputs={[path or '*' for path in returned.held_by]} lets them narrow."
+            )
         loosened = {"round_to": replace(self, round_to=1), "min_group_keep": replace(self, min_group_keep=0)}
         for option, budget in loosened.items():
             if (further := budget.smallest(analysis)) < smallest:

@@ -35,7 +35,7 @@ def choose_prunable_groups(analysis: Analysis, budget: Budget) -> None:
 
 def name_holding_outputs(analysis: Analysis) -> None:
     """A model may return hidden states that nobody reads. They cost it its widest groups."""
-    if paths := list(dict.fromkeys(path for group in analysis.groups for path in group.held_by)):
+    if paths := list(dict.fromkeys(path for group in analysis.groups for path in group.held_by if path)):
         logger.info(
             f"Hidden layers keep their width because the model returns {listing(list(map(repr, paths)))}. "
             f"If you do not need that width, pass ignore_outputs={paths}."

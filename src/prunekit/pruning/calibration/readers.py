@@ -212,6 +212,9 @@ class _ReaderFinder:
         self.slots = named_tensors(model)
         self.tensors = {key: slot.tensor for key, slot in self.slots.items()}
         self.users = self._users()
+        # Layers that a depth cut may part, as those of two cross attentions, are readers of their own.
+        closed = sorted((each.layers for each in structure.branches if each.is_closed), key=len, reverse=True)
+        self.branch_of = {name: layers[0] for layers in closed for name in layers}
 
     def _users(self) -> dict[str, set[str | None]]:
         """By key, the layers that use each of the model's tensors, and None for any other use."""
@@ -236,7 +239,7 @@ class _ReaderFinder:
         for name in names:
             reader = self._reader(name, training, samples)
             patches = [self.parts[call].patches for call in self.tape.calls[name]]
-            kind = bool(reader.weights), reader.is_computed, bool(reader.shifts)
+            kind = bool(reader.weights), reader.is_computed, bool(reader.shifts), self.branch_of.get(name)
             if (first := found.setdefault((*patches, kind), reader)) is not reader:
                 first.layers += reader.layers
                 first.weights += reader.weights
