@@ -28,13 +28,16 @@ def _rows(keep: float, peers: list[Method], suffix: str = "") -> list[Row]:
     ]
 
 
-_TAYLOR = [_peer("taylor", "uniform"), _peer("taylor", "global"), _peer("taylor", "uniform", whole_embedding=False)]
-_PEERS = [*_TAYLOR, _peer("magnitude", "uniform")]
+_GLOBAL, _NARROW = _peer("taylor", "global"), _peer("taylor", "uniform", whole_embedding=False)
+_MAGNITUDE = _peer("magnitude", "uniform")
+_PEERS = [_peer("taylor", "uniform"), _GLOBAL, _NARROW, _MAGNITUDE, _peer("magnitude", "global")]
+_PEERS += [_peer(importance, "isomorphic", whole_embedding=False) for importance in ("taylor", "magnitude")]
+# A fit starts from two of the peer's cuts: the best with a whole embedding, and the best with a narrower one.
 CASES: dict[type[Text], list[Row]] = {
     Sentiment: _rows(0.2, _PEERS),
-    SentimentInt8: _rows(0.2, _TAYLOR, " + distillation"),
+    SentimentInt8: _rows(0.2, [_GLOBAL, _NARROW], " + distillation"),
     Shakespeare: _rows(0.7, _PEERS),
-    ShakespeareFit: _rows(0.7, _TAYLOR, " + distillation"),
+    ShakespeareFit: _rows(0.7, [_MAGNITUDE, _NARROW], " + distillation"),
 }
 _INT8 = {
     "test_int8": ("accuracy in INT8", "{:.1f}"),
@@ -46,13 +49,14 @@ _INT8 = {
 def table(results: dict[str, Any], metric: str) -> str:
     runs = {row["label"]: row["runs"][0] for row in results["rows"]}
     dense = runs["dense"]
-    columns = {"test": (metric, "{:.1f}"), **(_INT8 if "test_int8" in dense else {}), "cpu_s": ("CPU s", "{:.0f}")}
+    int8 = {key: column for key, column in _INT8.items() if any(key in run for run in runs.values())}
+    columns = {"test": (metric, "{:.1f}"), **int8, "cpu_s": ("CPU s", "{:.0f}")}
     lines = [
         [
             label,
             f"{run['flops'] / dense['flops']:.1%}",
             f"{run['params'] / 1e6:.1f}M",
-            *(form.format(run[key]) for key, (_, form) in columns.items()),
+            *(form.format(run[key]) if key in run else "" for key, (_, form) in columns.items()),
         ]
         for label, run in runs.items()
     ]

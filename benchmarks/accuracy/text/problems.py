@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, nn
 
 import prunekit
+from benchmarks.accuracy.meters import flops
 from benchmarks.accuracy.problems import Problem
 from benchmarks.sessions import timed_session
 
@@ -149,6 +150,8 @@ class SentimentInt8(Sentiment):
     name, rates = "sentiment_int8", (1e-4, 3e-4)
 
     def test_figures(self, net: nn.Module) -> dict[str, float]:
+        if flops(self, net) == flops(self, self.network()):  # the dense model, whose float file is the baseline
+            return super().test_figures(net)
         session = self._session(net, int8=self.calibration_batches(0)[:4])
         figures = {f"{split}_int8": self._accuracy(_runner(session), split) for split in ("val", "test")}
         alone = [unlabelled(_padded([text])) for text in self.splits["val"][:32]]
