@@ -46,9 +46,9 @@ def test_a_classifier_learns_and_its_folder_serves_a_pipeline(library):
 
 
 def test_a_language_model_learns_and_its_folder_generates(library):
-    Path("text.txt").write_text("very good film " * 400)
+    Path("text.txt").write_text("very good film " * 300)
     dense = library.GPT2LMHeadModel(library.GPT2Config(bos_token_id=2, eos_token_id=3, **SIZES))
-    run(library, dense, "text.txt", "--length", "16", "--lr", "1e-2", "--epochs", "8")
+    run(library, dense, "text.txt", "--length", "8", "--batch", "4", "--lr", "1e-2")
     loaded, ids = prunekit.load_pruned(type(dense), "pruned"), torch.tensor([[7, 5]])
     assert prunekit.count(loaded, ids).flops <= 0.55 * prunekit.count(dense, ids).flops
     assert loaded.generate(ids, max_new_tokens=3).tolist() == [[7, 5, 8, 7, 5]]
