@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 import torch.nn.functional as F
+from pytorch_lightning.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import prunekit
 from prunekit.errors import DataError, TrainingError, UnsupportedError
 from prunekit.utils.ranks import Ranks
-from tests.modules import Residual, dataset, fit
-from tests.trainer.ddp_runs import module
+from tests import residual
+from tests.modules import Residual, dataset, fit, trainer
+from tests.trainer.ddp_runs import SaveEachRank, module
 from tests.trainer.test_wiring import Scheduled, assert_twin_on, fisher
 
 X, Y = dataset(8).tensors
@@ -139,3 +141,13 @@ def test_average_that_only_rank_zero_updates_shrinks_on_both_ranks(start_step):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert [x.shape for x in first_average] == [x.shape for x in second_average] == [x.shape for x in first]
     assert prunekit.count(module.ema, X).flops <= 0.5 * prunekit.count(Residual(), X).flops
+
+
+def test_both_ranks_remove_the_same_branches_and_merge_the_same_tokens():
+    pruner = prunekit.AutoPruningCallback(0.15, cuts=("depth", "tokens"), start_step=0, samples=32)
+    strategy = DDPStrategy(start_method="fork", timeout=datetime.timedelta(seconds=100))
+    fitting = trainer(pruner, SaveEachRank("rank"), max_steps=3, strategy=strategy, devices=2)
+    fitting.fit(task := residual.Task(residual.Transformer()).train(), residual.batches())
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(f"rank-{rank}.pt")[0], task.state_dict(), atol=0, rtol=0)
+    assert {key.rpartition("_")[2] for key in prunekit.Plan.of(task).edits} == {"removed", "merged"}

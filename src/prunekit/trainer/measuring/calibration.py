@@ -125,7 +125,8 @@ class Calibrator:
         self._prepared: Calibration | None = None
         self._loss = _CountedPositions()
         self._weights: set[str] | None = None  # those that a step is known to run, if it runs to its end
-        self._whole_batch: Any = None  # the first on which a step did
+        self._batch: Any = None  # of the last dry step. No other is held, since each adds to a step's memory
+        self._has_run = False  # whether that step ran to its end
 
     @contextmanager
     def prepared(self, samples: int) -> Iterator[Calibration]:
@@ -146,30 +147,29 @@ class Calibrator:
             stack.enter_context(self.tracker.following(dry))
             self._loss.watch(dry)
             training = stack.enter_context(self.data.batches(own_samples if self.given is None else 1))
-            first = list(itertools.islice(training, 1))
-            source: Iterable[Any] = itertools.chain(first, training)
-            if self.given is not None and first:
-                self._record(dry, first[0], next(seeds))
+            source: Iterable[Any] = training
+            if self.given is not None and (like := next(training, None)) is not None:
+                self._record(dry, like, next(seeds))
                 stack.enter_context(forked_rng(self.data.seed))
-                source = (_completed(batch, first[0]) for batch in self._own_share(own_samples))
+                source = (_completed(batch, like) for batch in self._own_share(own_samples))
             recorded = filter(None, (self._record(dry, batch, next(seeds)) for batch in source))
             programs = itertools.islice(recorded, batches)
             start = list(itertools.islice(programs, 1))
             model = scratch_copy(self.trainer.lightning_module, share_parameters=True)
             take_on_attributes(model, dry.module)
             calibration = Calibration(model, itertools.chain(start, programs), samples, ranks)
-            while first and self.tracker.awaits_layers():  # a few large batches may not have taken every path
-                self._record(dry, first[0], next(seeds))
+            while self.tracker.awaits_layers():  # a few large batches may not have taken every path
+                self._record(dry, self._batch, next(seeds))
         return calibration
 
     def runs_with(self, edits: Edits) -> bool:
         """Whether the step still runs. Its loss may read what no trace shows, such as an attribute of a layer."""
-        if self._whole_batch is None:
+        if not self._has_run:
             return True
         dry = DryRun(self.trainer, TRAINING_HOOKS)
         set_edits(dry.module, edits_of(dry.module) | edits)
         with suppress_model_errors():
-            dry.training_batch(self._whole_batch, self.data.seed)
+            dry.training_batch(self._batch, self.data.seed)
             return True
         return False
 
@@ -183,7 +183,7 @@ class Calibrator:
 
     def _record(self, dry: DryRun, batch: Any, seed: int) -> Program | None:
         """None if the step skips this batch."""
-        self.tracker.program = None
+        self.tracker.program, self._batch, self._has_run = None, batch, False
         try:
             dry.training_batch(batch, seed)
         except Exception as error:
@@ -200,8 +200,7 @@ class Calibrator:
                 ) from error
         else:
             self._weights = self._weights or _weights_of(self.tracker.program)
-            if self._whole_batch is None and self.tracker.program:
-                self._whole_batch = copy_batch(batch)
+            self._has_run = True
         count_optimizer_step(dry.trainer)
         return self.tracker.program and replace(self.tracker.program, counted=self._loss.counted)
 
