@@ -1,4 +1,4 @@
-"""PyTorch Lightning callbacks that make a trained vision model smaller and faster."""
+"""PyTorch Lightning callbacks that make a trained model smaller and faster."""
 
 from typing import TYPE_CHECKING
 

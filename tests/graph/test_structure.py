@@ -30,7 +30,6 @@ def test_a_resnet_s_edges_and_branches():
     second, third = found.branches[1:3]
     assert (second.added_in, second.starts_at, second.is_closed) == ("layer1.1", stream[:2], True)
     assert second.modules == [f"layer1.1.{name}" for name in ("conv1", "bn1", "conv2", "bn2")]
-    assert (second.bare_ops, second.rest_of_block) == (["relu"], ["relu"])  # one ReLU module serves twice
     assert (third.layers, third.shortcut) == (["layer2.0.conv1", "layer2.0.conv2"], ["layer2.0.downsample.0"])
     assert [(out.layers, out.kind, out.shape) for out in found.outputs] == [(["fc"], "logits", [1, 1000])]
 
@@ -41,7 +40,7 @@ def test_both_halves_of_a_transformer_block_are_branches_before_or_behind_their_
         found = structure(block, torch.zeros(5, 3, 8))
         attention, mlp = found.branches
         assert attention.modules == [*["norm1"] * norm_first, "self_attn", "dropout1"]
-        assert (mlp.layers, mlp.bare_ops) == (["linear1", "linear2"], ["relu"])
+        assert mlp.layers == ["linear1", "linear2"]
         assert all(branch.is_closed and branch.is_identity for branch in found.branches)
         assert [(out.address, out.kind, out.channel_axis) for out in found.outputs] == [((), "tokens", 2)]
         assert found.inputs[0].batch_axis == 1

@@ -126,11 +126,10 @@ class Analysis:
         """A phrase for each kind that has been cut, if that is more than width."""
         if self.sites is None or not self.levels.any():
             return []
-        narrowed = int((self.counts() < self.full_counts()).sum())
-        return [
-            *self.sites.describe(self.levels),
-            *[f"channels, in {narrowed} of {len(self.groups)} groups"] * bool(narrowed),
-        ]
+        phrases = self.sites.describe(self.levels)
+        if narrowed := int((self.counts() < self.full_counts()).sum()):
+            phrases.append(f"channels, in {narrowed} of {len(self.groups)} groups")
+        return phrases
 
     def describe_input(self) -> str:
         """What the cost is counted on, if that is a sequence or a mean."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from prunekit.surgery.edits import Edits, merged_count
+from prunekit.surgery.edits import Edits
+from prunekit.surgery.merging import merged_count
 from prunekit.utils.names import listing, without_compile_wrapper
 
 WIDTH, DEPTH, TOKENS, RESOLUTION = KINDS = ("width", "depth", "tokens", "resolution")

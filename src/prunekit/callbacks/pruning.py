@@ -375,7 +375,9 @@ class PruningCallback(RestorePrunedCallback):
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Any) -> None:
         """Take over from another pruning callback, whose budget was a share of the same dense model."""
         states = checkpoint.get("callbacks", {})
-        for state in states.values() if self.state_key not in states else ():
+        if self.state_key in states:
+            return
+        for state in states.values():
             if isinstance(state, dict) and {"analysis", "history", "version"} <= state.keys():
                 self.load_state_dict(
                     {**state, "is_due": False, "scoreboard": {**state.get("scoreboard", {}), "has_cut": False}}

@@ -61,8 +61,6 @@ class Branch:
         is_identity: Whether the other way leaves the tensor as it is.
         is_closed: Whether nothing but the add reads what it computes, and its layers run nowhere but in its repeats.
         modules: The outermost modules that run within it and nowhere else, in order.
-        bare_ops: Its ops that lie in none of those.
-        rest_of_block: The other ops of that call of `added_in`, such as a last activation, but for the add.
         fills_cache: Whether it leaves keys and values in a cache that the model returns. It may still be closed.
     """
 
@@ -73,8 +71,6 @@ class Branch:
     is_identity: bool
     is_closed: bool
     modules: list[str]
-    bare_ops: list[str]
-    rest_of_block: list[str]
     fills_cache: bool = False
 
 
@@ -348,8 +344,6 @@ class _Flow:
             all(node.op in _KEEPS for node in shortcut),
             not is_read_outside,
             list(dict.fromkeys(path for path in owners if path is not None)),
-            [node.op for node, owner in zip(own, owners, strict=True) if owner is None],
-            [node.op for node in self._same_call(add) if node not in members and node is not add],
             any(value.is_cached for node in members for value in node.outputs),
         )
 
@@ -366,15 +360,6 @@ class _Flow:
             if is_private and all(value.readers[0].index < first for value in others):
                 found.add(node)
         return found
-
-    def _same_call(self, node: Node) -> list[Node]:
-        """The ops around `node` that ran within its innermost module."""
-        nodes, first, last = self.tape.nodes, node.index, node.index
-        while first and nodes[first - 1].paths[: len(node.paths)] == node.paths:
-            first -= 1
-        while last + 1 < len(nodes) and nodes[last + 1].paths[: len(node.paths)] == node.paths:
-            last += 1
-        return nodes[first : last + 1]
 
 
 def _size(call: Node) -> tuple[int, str | None]:

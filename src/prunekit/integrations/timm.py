@@ -16,6 +16,11 @@ def build(model_class: type, config: Mapping[str, Any]) -> NoReturn:
     )
 
 
+def folds_children(module: Any) -> bool:
+    """By the methods that timm's `reparameterize_model` looks for."""
+    return any(hasattr(module, name) for name in ("fuse", "reparameterize", "switch_to_deploy"))
+
+
 def settings(model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     architecture = getattr(model, "pretrained_cfg", {}).get("architecture")
     if not architecture or "architecture" not in config:

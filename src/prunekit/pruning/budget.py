@@ -74,7 +74,7 @@ class Budget:
     def _explain(self, analysis: Analysis) -> str:
         noun, smallest = self.noun, self.smallest(analysis)
         reach = f"the smallest model has {math.ceil(smallest * 1000) / 10:g}% of the {noun}"
-        counts, cause = analysis.counts(), "nothing is prunable, so " * (smallest == 1)
+        counts, cause = analysis.counts(), "nothing is prunable, so " if smallest == 1 else ""
         if self.resource == "latency" and smallest > 0.95 and (self.floors(analysis) < counts).any():
             cause = "the time goes to launching the layers, not to their arithmetic, so "
         lines = [f"keep={self.keep:g} cannot be reached: {cause}{reach}."]

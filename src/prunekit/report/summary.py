@@ -25,7 +25,7 @@ def _speed(report: Report, arrow: str) -> Headline:
     dense, pruned, flops = report.dense.latency_ms, report.pruned.latency_ms, f"{report.kept():.1%} of the FLOPs"
     if not (dense and pruned):
         return Headline("Speed", flops, "not timed: set latency=True, or run prunekit report")
-    unsure = ", within the timing's noise" * (pruned[1] <= dense[2] and dense[1] <= pruned[2])
+    unsure = ", within the timing's noise" if pruned[1] <= dense[2] and dense[1] <= pruned[2] else ""
     detail = f"{dense[0]:.2f} {arrow} {pruned[0]:.2f} ms{unsure}; {flops}"
     return Headline("Speed", f"{dense[0] / pruned[0]:.2f}x as fast", detail)
 

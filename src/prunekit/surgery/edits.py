@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import handle_torch_function, has_torch_function
 
 from prunekit.errors import CheckpointError
+from prunekit.surgery.merging import MERGE_PARTS, merge_tokens
 from prunekit.surgery.optimizers import drop_parameters
 from prunekit.surgery.origins import has_dense_shapes
 from prunekit.surgery.parent_attributes import key_of
@@ -34,10 +34,9 @@ SideWork = Callable[..., tuple[Any, ...]]
 REMOVED = "prunekit_removed"  # PASSES or ZEROS; and 1 more than the length of the tuple that it returned, if it did
 MERGED = "prunekit_merged"  # 1 more than the leading tokens that stay; and how many in MERGE_PARTS of the others go
 RESIZED = "prunekit_resized"  # the numerator and the denominator of the scale
-PASSES, ZEROS, MERGE_PARTS = 1, 2, 64
+PASSES, ZEROS = 1, 2
 
 _ORIGINAL = "_prunekit_original"
-_TINY = 1e-4
 
 
 def is_edit(key: str) -> bool:
@@ -236,55 +235,12 @@ class Removed(nn.Module):
         return f"gives_zeros={self.gives_zeros}"
 
 
-# Tokens.
-
-
-def merged_count(tokens: int, parts: int) -> int:
-    """How many of these tokens, which are not special, a merge removes."""
-    return tokens * parts // MERGE_PARTS
-
-
-def merge_tokens(x: Tensor, special: int, parts: int) -> Tensor:
-    """Average the closest pairs among the tokens of `x` (samples, tokens, channels), but for the `special` first.
-
-    Each token at an even position is matched with one at an odd position (Bolya et al., ICLR 2023). Two things make up
-    for leaving attention as it is. They are matched by distance, not by angle, so the tokens that stand out stay. And
-    an average is put as far from the mean token as its members were.
-    """
-    if has_torch_function((x,)):  # one op to the tracer, which has a rule for it
-        return handle_torch_function(merge_tokens, (x,), x, special, parts)
-    if isinstance(x.shape[1], int) and x.shape[1] - special < 2:  # a small image; an exporter's sizes are no ints
-        return x
-    mean = x[:, special:].mean(1, keepdim=True)
-    tokens = x[:, special:] - mean
-    lengths = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True)
-    merging, into, staying = _pairs(tokens.detach(), lengths.detach(), merged_count(tokens.shape[1], parts))
-    # Each with its length and a count, so that one sum serves all three.
-    tokens = torch.cat([tokens, lengths, torch.ones_like(lengths)], -1)
-    even, odd, width = tokens[:, ::2], tokens[:, 1::2], x.shape[-1]
-    sums = odd.scatter_add(1, into.expand(-1, -1, width + 2), even.gather(1, merging.expand(-1, -1, width + 2)))
-    sums, lengths, counts = sums.split([width, 1, 1], -1)
-    merged = F.normalize(sums, dim=-1, eps=_TINY) * (lengths / counts)
-    tokens = torch.cat([even.gather(1, staying.expand(-1, -1, width)), merged], 1) + mean
-    return torch.cat([x[:, :special], tokens.to(x.dtype)], 1)
-
-
-def _pairs(tokens: Tensor, lengths: Tensor, gone: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Among the even tokens, those that merge; their partners among the odd ones; and the even ones that stay."""
-    unit = lengths.mean(1, keepdim=True).clamp(min=_TINY)  # in which the squares fit half precision
-    tokens, halves = tokens / unit, (lengths / unit).square() / 2
-    products = tokens[:, ::2] @ tokens[:, 1::2].transpose(1, 2)
-    nearness, partner = (products - halves[:, 1::2].transpose(1, 2)).max(-1, keepdim=True)
-    order = (nearness - halves[:, ::2]).argsort(dim=1, descending=True)
-    return order[:, :gone], partner.gather(1, order[:, :gone]), order[:, gone:]
+# Tokens and resolution.
 
 
 def _merge_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     special, parts = getattr(module, MERGED).shape
     return merge_tokens(args[0], special - 1, parts), *args[1:]
-
-
-# Resolution.
 
 
 def _resize_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -13,3 +13,8 @@ def without_compile_wrapper(key: str) -> str:
 def listing(keys: Collection[str], most: int = 6) -> str:
     shown = ", ".join(list(keys)[:most])
     return shown if len(keys) <= most else f"{shown} and {len(keys) - most} more"
+
+
+def is_within(path: str, outer: str) -> bool:
+    """Whether a module's path is `outer`, or lies below it."""
+    return not outer or f"{path}.".startswith(f"{outer}.")

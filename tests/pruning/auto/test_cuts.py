@@ -14,7 +14,7 @@ import prunekit
 from prunekit import AutoPruner, Plan, count, load_pruned, prune
 from prunekit.errors import BudgetError, CheckpointError, ConfigError
 from prunekit.pruning.allocation import Options, allocate
-from prunekit.surgery.edits import merge_tokens
+from prunekit.surgery.merging import merge_tokens
 from tests.residual import CASES, Transformer, conv_net, images
 
 EXAMPLE, TEST = images(1), images(32, seed=9)

@@ -16,6 +16,7 @@ from prunekit.graph.groups import Units
 from prunekit.graph.resolve import Resolution
 from prunekit.surgery import attribute_uses as uses
 from prunekit.surgery.parent_attributes import key_of, numbers_of
+from prunekit.utils.names import is_within
 
 _MOST_CHANGES, _MOST_KINDS = 3, 4  # in one attempt, and among all attempts for one group
 
@@ -51,7 +52,7 @@ class AttributeSearch:
             for name, value in numbers_of(module).items():
                 options = dict(_within(path, by_length.get(value, [])))
                 if options and key_of(path, name) not in self._buffers:
-                    readers = [other for above, other in modules.items() if _is_within(path, above)]
+                    readers = [other for above, other in modules.items() if is_within(path, above)]
                     is_read = any(uses.attribute_of(name) in uses.names_read(reader) for reader in readers)
                     splits_heads = any(self._heads(units) for _, units in resolution.parts.get(path, []))
                     first = self._first_guess(module, name, options, splits_heads)
@@ -132,11 +133,7 @@ def _axes(resolution: Resolution) -> Iterator[tuple[Source, Units]]:
             yield from (((path, "input" if is_input else "output", axis), units) for axis, units in axes.items())
 
 
-def _is_within(path: str, above: str) -> bool:
-    return f"{path}.".startswith(key_of(above, ""))
-
-
 def _within(path: str, axes: list[tuple[Source, Units]]) -> Iterator[tuple[Source, Units]]:
     for (owner, kind, index), units in axes:
-        if _is_within(owner, path):
+        if is_within(owner, path):
             yield (owner.removeprefix(path).removeprefix("."), kind, index), units

@@ -107,7 +107,9 @@ class Shadows:
 
     def _follow(self, shadow: _Shadow) -> None:
         shadow.follows, tensors, changes = True, named_tensors(self.model), self._changes(shadow)
-        for index, key in shadow.keys.items() if changes else ():
+        if not changes:
+            return
+        for index, key in shadow.keys.items():
             tensor = _unmark(shadow.container[index])
             if index in changes and tensor.shape != changes[index][0]:
                 tensor.data = select(tensor, changes[index][1])  # in place, since a loop over them may be under way

@@ -105,8 +105,9 @@ class UpdateDetector:
             self.conclude()
             return forward(*args, **kwargs)
 
-        for module in itertools.chain(*self.pair.views) if undo else ():
-            self._during_trial.callback(wrap_method(module, "forward", concluding))
+        if undo:
+            for module in itertools.chain(*self.pair.views):
+                self._during_trial.callback(wrap_method(module, "forward", concluding))
 
     def conclude(self) -> None:
         """See what the function that listed both has done. Call it before either module runs."""

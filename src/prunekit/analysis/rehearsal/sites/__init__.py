@@ -7,7 +7,7 @@ from torch import nn
 
 from prunekit.analysis.rehearsal.sites.depth import depth_sites
 from prunekit.analysis.rehearsal.sites.positions import resolution_sites, token_sites
-from prunekit.analysis.rehearsal.sites.stage import Stage
+from prunekit.analysis.rehearsal.sites.trial import SiteTrial
 from prunekit.analysis.rehearsal.trial import Route
 from prunekit.analysis.sites import DEPTH, RESOLUTION, TOKENS, Sites
 from prunekit.graph import Graph
@@ -32,14 +32,14 @@ def find_sites(
         excluded: The paths of modules that stay as they are.
         tapped: Those of modules that must go on running, on tensors of the same sizes.
     """
-    stage = functools.cache(lambda: Stage(model, graph, routes, excluded, tapped))
+    trial = functools.cache(lambda: SiteTrial(model, graph, routes, excluded, tapped))
     sites = Sites([], len(graph.layers), len(graph.groups), {})
     branches = graph.structure.branches if graph.structure else []
     for kind, find in ((TOKENS, token_sites), (RESOLUTION, resolution_sites), (DEPTH, depth_sites)):
         if kind in kinds:
             try:
                 can_apply = branches or kind == RESOLUTION
-                found = find(stage(), sites.sites) if can_apply else "the model has no residual branch"
+                found = find(trial(), sites.sites) if can_apply else "the model has no residual branch"
             except Exception as error:
                 raise_machine_failure(error)
                 found = f"the model fails in its rehearsal ({type(error).__name__}{raised_at(error)})"

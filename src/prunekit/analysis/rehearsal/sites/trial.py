@@ -13,11 +13,7 @@ from prunekit.analysis.rehearsal.trial import Route
 from prunekit.graph import Graph
 from prunekit.graph.tape import record
 from prunekit.program import Program
-from prunekit.surgery.edits import (
-    Edits,
-    edits_of,
-    set_edits,
-)
+from prunekit.surgery.edits import Edits, edits_of, set_edits
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.isolation import isolated
 from prunekit.utils.model_copies import scratch_copy, set_mode, working_copy
@@ -26,7 +22,7 @@ from prunekit.utils.nested import addressed, tensors_in
 _TOLERANCE = 1e-4
 
 
-class Stage:
+class SiteTrial:
     """A copy to rehearse on, whose weights and inputs are varied enough to show any dependence."""
 
     def __init__(
