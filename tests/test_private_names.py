@@ -16,7 +16,7 @@ COMPAT = [ROOT / "utils" / "torch_compat.py", ROOT / "trainer" / "compat.py"]
 
 # Where each name is defined. It must be an attribute or a submodule of that object, or be set by its source.
 HOMES = {
-    "torch": "_C _ops _dynamo _check _lazy_clone _shape_as_tensor",
+    "torch": "_C _ops _dynamo _functorch _check _lazy_clone _shape_as_tensor",
     "torch._C": "_current_graph_task_id _is_fwd_grad_enabled",
     "torch._ops:OpOverloadPacket": "_qualified_op_name",
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",

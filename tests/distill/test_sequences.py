@@ -222,6 +222,28 @@ def test_a_term_that_the_tasks_gradient_cannot_be_asked_for_says_that_it_counts_
     assert found["distill_norm"] == pytest.approx(F.mse_loss(ours, theirs).item())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::prunekit.PrunekitWarning")
+def test_padding_is_skipped_where_the_loss_is_compiled_for_any_length():
+    class WithLoss(Transformer):
+        def forward(self, ids, mask, labels):
+            return F.cross_entropy(super().forward(ids, mask)[0].mT, labels)
+
+    def terms(wrap):
+        student, found = wrap(net := seeded(0, WithLoss)), []
+        with Distiller(student) as distiller:
+            for extra in range(3):
+                with distiller.watch():
+                    loss = student(*padded(extra))
+                found += distiller.losses(loss).values()
+                sum(found[-2:], loss).backward()
+                net.norm.bias.data += 0.1
+        return found
+
+    compiled = terms(lambda net: torch.compile(net, backend="aot_eager", dynamic=True))
+    torch.testing.assert_close(compiled, terms(lambda net: net))
+
+
 def test_the_search_for_padding_leaves_fishers_scores_alone():
     def kept(**options):
         net = seeded(

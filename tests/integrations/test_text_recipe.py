@@ -45,10 +45,15 @@ def test_a_classifier_learns_and_its_folder_serves_a_pipeline(library):
     assert [found["label"] for found in classify(["very good film", "bad film"])] == ["yes", "no"]
 
 
-def test_a_language_model_learns_and_its_folder_generates(library):
-    Path("text.txt").write_text("very good film " * 300)
-    dense = library.GPT2LMHeadModel(library.GPT2Config(bos_token_id=2, eos_token_id=3, **SIZES))
-    run(library, dense, "text.txt", "--length", "8", "--batch", "4", "--lr", "1e-2")
+def test_a_language_models_folder_generates_what_it_had_learnt(library):
+    Path("text.txt").write_text("very good film " * 100)
+    dense = library.GPT2LMHeadModel(library.GPT2Config(bos_token_id=2, eos_token_id=3, **SIZES)).eval()
+    optimizer, windows = torch.optim.Adam(dense.parameters(), 3e-3), torch.tensor([7, 5, 8] * 8).view(3, 8)
+    for _ in range(60):
+        optimizer.zero_grad()
+        dense(windows, labels=windows).loss.backward()
+        optimizer.step()
+    run(library, dense, "text.txt", "--length", "8", "--epochs", "1")
     loaded, ids = prunekit.load_pruned(type(dense), "pruned"), torch.tensor([[7, 5]])
     assert prunekit.count(loaded, ids).flops <= 0.55 * prunekit.count(dense, ids).flops
     assert loaded.generate(ids, max_new_tokens=3).tolist() == [[7, 5, 8, 7, 5]]

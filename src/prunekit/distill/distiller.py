@@ -23,7 +23,7 @@ from prunekit.utils.files import PathLike
 from prunekit.utils.isolation import eager
 from prunekit.utils.log import logger
 from prunekit.utils.ranks import Ranks
-from prunekit.utils.torch_compat import is_compiled
+from prunekit.utils.torch_compat import is_compiled, repeatable_backward
 
 _STEPS_BEFORE_WARNING = 10  # a term on a branch that is taken at random has recorded by then
 
@@ -237,6 +237,8 @@ class Distiller:
                 # Compiled code notices neither the coming of hooks nor their going.
                 torch.compiler.reset()
                 hooks.callback(torch.compiler.reset)
+                if any(term.skip_padding for term in self.terms):
+                    hooks.enter_context(repeatable_backward())
             recording.attach(hooks)
             self._hooks = hooks.pop_all()
 

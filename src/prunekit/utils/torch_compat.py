@@ -209,6 +209,13 @@ def is_compiler_loaded() -> bool:
     return COMPILER_PACKAGE in sys.modules
 
 
+def repeatable_backward() -> Any:
+    """The context in which to compile a backward that runs twice. Only this setting stops it overwriting its inputs."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
 def compiled_graphs() -> int:
     """How many graphs have been compiled so far. No public hook tells of a recompilation."""
     from torch._dynamo.utils import counters
