@@ -36,7 +36,7 @@ class Input:
 def describe_inputs(program: Program, model: nn.Module) -> list[Input]:
     """The tensors of the program's first call that has any. It runs the start of `model`, which must be a copy."""
     size, axis, is_list = _batch_layout(program, model)
-    inputs = []
+    inputs: list[Input] = []
     for address, tensor in addressed(_first_arguments(program)):
         has_batch = axis is not None and not (is_list and len(address) > 1)
         axes = [at for at in (axis, 0) if has_batch and at is not None and tensor.shape[at : at + 1] == (size,)]

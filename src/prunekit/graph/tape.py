@@ -314,7 +314,7 @@ class _Recording(OpMode):
         return output
 
     def _source(self, node: Node) -> Source:
-        sources = [each.source for each in (*node.inputs, *node.follows)]
+        sources = [value.source for value in node.inputs] + [earlier.source for earlier in node.follows]
         source = max(sources, key=lambda source: source.rank, default=_NO_SOURCE)
         if source.is_raw and (node.layer is not None or node.op == "embedding"):
             return source._replace(rank=self._ranks.setdefault(source.position, len(self._ranks) + 1))

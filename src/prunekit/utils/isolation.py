@@ -19,7 +19,8 @@ class RandomState:
 
     def __init__(self) -> None:
         kind = accelerator_in_use()
-        self.backend: Any = kind and torch.get_device_module(kind)
+        backend: Any = kind and torch.get_device_module(kind)
+        self.backend = backend
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         # A generator's state lies on the host, so reading it claims no memory on the cards of other processes.
         devices = range(self.backend.device_count()) if self.backend else ()

@@ -50,10 +50,13 @@ class SiteTrial:
         first = next(iter(route.program.tensors()), None)
         if first is None or not first.is_floating_point():
             return route
+
+        def starting_with(values: Tensor) -> Route:
+            return route._replace(program=route.program.mapped(lambda x: values if x is first else x))
+
         # The second stays within the example's range, on which a model may insist.
         for values in (first + torch.rand_like(first), first.lerp(first.mean(), torch.rand_like(first))):
-            varied = route._replace(program=route.program.mapped(lambda x, new=values: new if x is first else x))
-            if self.outputs(self.model, varied) is not None:
+            if self.outputs(self.model, varied := starting_with(values)) is not None:
                 return varied
         return route
 
