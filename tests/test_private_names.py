@@ -41,6 +41,7 @@ HOMES = {
     "torchvision.models.detection": "_utils",
     "torchvision.models.detection.transform": "_resize_image_and_masks",
     "huggingface_hub:ModelHubMixin": "_hub_mixin_config _save_pretrained",
+    "transformers:GenerationMixin": "_get_static_cache_init_shape",
     "pytorch_lightning:LightningModule": "_trainer _fabric _compiler_ctx _set_hparams "
     "_current_fx_name _metric_attributes",
     "pytorch_lightning.callbacks:ModelCheckpoint": "_last_checkpoint_saved _last_global_step_saved _link_checkpoint "
@@ -139,6 +140,7 @@ def test_every_gathered_name_has_its_home_listed(trees):
 
 @pytest.mark.parametrize("home", HOMES)
 def test_private_names_have_not_moved(home):
+    pytest.importorskip(re.split("[.:]", home)[0])
     owner = pkgutil.resolve_name(home)
     for name in HOMES[home].split():
         if inspect.ismodule(owner):

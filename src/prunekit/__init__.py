@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from prunekit.pruning.fisher import GroupFisherPruner as GroupFisherPruner
     from prunekit.pruning.lasso import LassoPruner as LassoPruner
     from prunekit.pruning.latency import Latency as Latency
-    from prunekit.pruning.magnitude import prune as prune
+    from prunekit.pruning.prune import prune as prune
     from prunekit.pruning.pruner import Pruner as Pruner
     from prunekit.pruning.resources import Resource as Resource
     from prunekit.pruning.sweep import sweep as sweep
@@ -61,7 +61,7 @@ _HOMES = {
     "export": "exporting",
     "least_busy_gpus": "utils.devices",
     "load_pruned": "checkpoint",
-    "prune": "pruning.magnitude",
+    "prune": "pruning.prune",
     "sweep": "pruning.sweep",
     "trace": "analysis",
 }

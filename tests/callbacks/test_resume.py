@@ -31,6 +31,10 @@ def lasso():
     return prunekit.LassoPruningCallback(keep=0.5, start_step=6, samples=16, round_to=1)
 
 
+def auto(*cuts, keep=0.6):
+    return prunekit.AutoPruningCallback(keep, cuts=cuts, start_step=6, samples=32, round_to=1)
+
+
 def distiller():
     return prunekit.DistillationCallback(terms=[prunekit.Term("net.fc", "net.fc", KLDivergence())], stop_step=14)
 
@@ -40,6 +44,9 @@ CALLBACKS = {
     "fisher with repair": lambda: [fisher(repair=True)],
     "fisher with an average": lambda: [fisher(), WeightAveraging()],
     "lasso": lambda: [lasso()],
+    "auto": lambda: [auto("width")],
+    "depth": lambda: [auto("depth", keep=0.9)],
+    "resolution": lambda: [auto("resolution")],
     "distillation": lambda: [distiller()],
     "report": lambda: [prunekit.FLOPsReportCallback()],
     "fisher and distillation": lambda: [distiller(), fisher()],

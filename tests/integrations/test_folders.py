@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import prunekit
-from prunekit.errors import CheckpointError
+from prunekit.errors import CheckpointError, ConfigError
 from prunekit.utils.nested import tensors_in
 from tests.graph.attention_models import LIBRARY_MODELS, transformers_model
 from tests.residual import conv_net
@@ -136,6 +136,8 @@ def test_a_folder_with_cuts_beyond_width_loads_and_from_pretrained_refuses_it(ki
         saved.save_pretrained("cut")
         with pytest.raises(ValueError, match="load_pruned"):
             type(model).from_pretrained("cut")
+    with pytest.raises(ConfigError, match=r"model\.push_to_hub"):
+        model.save_pretrained("cut", push_to_hub=True)
     for dense in (type(model), vit(num_hidden_layers=2), type(model)(type(model.config).from_pretrained("cut"))):
         assert_same(prunekit.load_pruned(dense, "cut"), model)
 

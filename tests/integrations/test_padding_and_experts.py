@@ -5,6 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import prunekit
+from prunekit.errors import BudgetError
 from tests.pruning.lasso.support import assert_same_weights
 
 pytestmark = [pytest.mark.integrations, pytest.mark.filterwarnings("ignore:Some groups have lost")]
@@ -41,7 +42,7 @@ def mixtral(experts):
 
 
 def test_experts_in_one_grouped_product_are_refused_with_the_reason():
-    with pytest.raises(prunekit.BudgetError, match="grouped_mm"):
+    with pytest.raises(BudgetError, match="grouped_mm"):
         prunekit.prune(mixtral("grouped_mm"), batches(0)[0], keep=0.5, data=batches(0))
 
 

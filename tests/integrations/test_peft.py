@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import prunekit
+from prunekit.errors import CheckpointError
 from tests.distill.support import fit, seeded
 
 pytestmark = pytest.mark.integrations
@@ -104,6 +105,18 @@ def test_adapters_that_are_added_after_the_cut_are_saved_with_their_base(peft, b
         with pytest.raises(KeyError, match="load_pruned"):
             load()
     assert_same(prunekit.load_pruned(with_adapters(dense()), "adapter"), model)
+
+
+def test_the_dense_bases_folder_is_not_saved_over(peft):
+    dense().save_pretrained("base")
+    model = peft.get_peft_model(dense(), config())
+    prunekit.prune(model, IDS[:1], keep=0.7, data=IDS.split(16), **ONLY_MLPS)
+    with pytest.raises(CheckpointError, match="folder of their own"):
+        model.save_pretrained("base")
+    assert_same(type(dense()).from_pretrained("base"), dense())
+    for _ in range(2):
+        model.save_pretrained("own")
+    assert_same(prunekit.load_pruned(peft.get_peft_model(dense(), config()), "own"), model)
 
 
 def test_adapters_on_a_plain_torch_model_are_saved_with_their_base(peft):

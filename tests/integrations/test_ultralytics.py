@@ -10,6 +10,7 @@ import prunekit
 from prunekit.commands.recipes import bundled
 from prunekit.errors import ConfigError
 from prunekit.surgery import regrow
+from prunekit.utils.nested import tensors_in
 from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.integrations
@@ -63,6 +64,24 @@ def test_a_pruned_yolo_survives_its_own_save_and_export(yolo, name):
     session = onnxruntime.InferenceSession(loaded.export(format="onnx", imgsz=64, batch=8, simplify=False))
     (output,) = session.run(None, {"images": images.numpy()})
     torch.testing.assert_close(torch.from_numpy(output), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["yolov8n-seg", "yolov8n-pose"])
+def test_masks_and_keypoints_survive_the_automatic_cut_and_the_librarys_save_and_export(yolo, name):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, images = yolo(f"{name}.yaml"), torch.rand(32, 3, 64, 64)
+    dense = copy.deepcopy(net := settle_norms(model.model, images))
+    prunekit.prune(net, images[:1], keep=0.6, data=images.split(8), ignore_outputs=["*feats*"])
+    assert prunekit.count(net, images).flops <= 0.6 * prunekit.count(dense, images).flops
+
+    model.save("pruned.pt")
+    file = yolo("pruned.pt").export(format="onnx", imgsz=64, batch=32, simplify=False)
+    found = map(torch.from_numpy, onnxruntime.InferenceSession(file).run(None, {"images": images.numpy()}))
+    for output, ours, theirs in zip(
+        found, *(tensors_in(x(images)[0]) for x in (net.half().float(), dense)), strict=True
+    ):
+        assert output.shape == theirs.shape
+        torch.testing.assert_close(output, ours.detach(), rtol=1e-2, atol=1e-2)
 
 
 def test_the_guide_runs_and_its_file_is_never_rebuilt_dense(yolo, monkeypatch):

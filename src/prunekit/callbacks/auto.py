@@ -52,7 +52,7 @@ class AutoPruningCallback(PruningCallback):
         exclude: Globs on module paths. These modules keep their input and output widths.
         min_group_keep: The least share of its width that each group keeps.
         ignore_outputs: Globs on the paths of the model's outputs, for those that may change width.
-        example_input: The input on which cost is measured; by default the first sample of the first batch.
+        example_input: The input on which cost is measured; by default a calibration sample of the median size.
     """
 
     def __init__(

@@ -17,7 +17,8 @@ from prunekit.utils.names import listing
 
 # The files of a `save_pretrained` folder. Weights that are split into shards have an index in their place.
 EDITED_WEIGHTS = "pruned.safetensors"  # hides them from a library that would load them without their edits
-FOLDER_WEIGHTS = ("model.safetensors", EDITED_WEIGHTS, "pytorch_model.bin")
+HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+FOLDER_WEIGHTS = (HUB_WEIGHTS[0], EDITED_WEIGHTS, HUB_WEIGHTS[1])
 FOLDER_CONFIG = "config.json"
 FOLDER_PLAN = "prunekit_plan.json"
 _INDEX = ".index.json"
@@ -144,7 +145,7 @@ def _weight_files(folder: PathLike) -> list[str]:
             return [name]
         raise CheckpointError(f"{folder} holds two saves, {name} and the shards of {name}{_INDEX}. Delete the older.")
     raise CheckpointError(
-        f"There is no checkpoint file at {folder}: it is a folder without {FOLDER_WEIGHTS[0]} or {FOLDER_WEIGHTS[-1]}. "
+        f"There is no checkpoint file at {folder}: it is a folder without {' or '.join(HUB_WEIGHTS)}. "
         "Give a file, or a folder that save_pretrained wrote."
     )
 

@@ -45,7 +45,7 @@ def resize_to_match(
 
 
 def stored_edits(model: nn.Module, edits: Edits, match: PrefixMatch | None = None) -> Edits:
-    """Those of a file's `edits` that lie in the part of it that `match` gives the model, by the model's keys."""
+    """The `edits` that lie in the part of a file that `match` gives the model, by the model's keys."""
     back = (match or PrefixMatch()).reversed()
     own = {without_compile_wrapper(key): key for key in possible_edits(model, edits)}
     inside = {

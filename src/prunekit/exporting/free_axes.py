@@ -50,7 +50,7 @@ def at_sizes(tensors: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
 def find_free_axes(
     example: Mapping[str, Tensor], candidates: Sequence[Position], takes: Callable[[Sizes], bool]
 ) -> list[FreeAxis]:
-    """Those of `candidates` that the model `takes` at other sizes: alone, or else with the fewest of equal size."""
+    """The `candidates` that the model `takes` at other sizes: alone, or else with the fewest of equal size."""
     tensors = list(example.values())
     by_size: dict[int, list[Position]] = {}
     for index, axis in candidates:

@@ -20,6 +20,16 @@ _SCALES = ("mul", "rmul", "div", "truediv")
 Contents = frozenset[int]  # a number for each computed tensor that is held, wholly or in part
 
 
+def is_named_as_cache(address: Address) -> bool:
+    """A cache that holds no keys and values, such as a recurrent state, has only its name to go by."""
+    return any(key in ("past_key_values", "cache", "cache_params") for key in address)
+
+
+def may_name_cache(argument: str) -> bool:
+    """Training often runs without the cache, so that only the name of an argument tells of it."""
+    return "cache" in argument or "past" in argument
+
+
 class KeysAndValues:
     """Follows one pass, op by op."""
 

@@ -53,7 +53,7 @@ class LayerCall(NamedTuple):
 
     @property
     def channel_axis(self) -> int:
-        """Of the input and the output alike, counted from the end."""
+        """The axis of channels in the input and the output alike, counted from the end."""
         return 1 - self.weight.ndim
 
     @property

@@ -36,7 +36,7 @@ class ChannelStatistics:
         return bool(self._all)
 
     def channels(self) -> list[Labels]:
-        """Those that any statistic has been taken over."""
+        """The channels that any statistic has been taken over."""
         return [statistic.labels for statistic in self._all]
 
     def add(self, labels: Labels, reason: FreezeReason, results: Sequence[Tensor]) -> None:

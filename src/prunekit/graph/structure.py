@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from prunekit.graph.caches import is_named_as_cache
 from prunekit.graph.layers import DEFORMABLE, KINDS, input_position
 from prunekit.graph.samples import Input, describe_inputs
 from prunekit.graph.tape import Node, Tape, Value, record
@@ -24,8 +25,6 @@ _KEEPS = DROPOUTS | {"contiguous", "clone", "to", "float"}
 _AFFINE = ADDS | MOVES | _KEEPS | {"batch_norm", "mul", "imul", "rmul", "sub", "isub", "neg"}
 _PICKS = ("getitem", "gather", "index_select", "masked_select")
 _PUTS = ("setitem", "index_add", "index_put", "index_copy", "scatter", "scatter_add", "scatter_reduce")
-# A cache of keys and values is found from the ops. Any other, such as a recurrent state, has only its name to go by.
-_CACHES = ("past_key_values", "cache", "cache_params")
 
 
 @dataclass
@@ -114,7 +113,7 @@ class Structure:
 
     @cached_property
     def last_layers(self) -> list[str]:
-        """Those that no other layer reads, but to pick its rows: a proposal network's heads are among them."""
+        """The layers that no other reads, but to pick its rows: a proposal network's heads are among them."""
         read = {
             source
             for name, edges in self.edges.items()
@@ -125,7 +124,7 @@ class Structure:
 
     @property
     def outputs(self) -> list[Output]:
-        """Those that matter: the heads, since a detector returns picked boxes, and what a backbone returns."""
+        """The outputs that matter: the heads, since a detector returns picked boxes, and what a backbone returns."""
         if self.heads and len(self.heads) == len(self.last_layers):
             return self.heads
         heads = {head.layers[0] for head in self.heads}
@@ -218,7 +217,7 @@ def structure_of(tape: Tape) -> Structure:
 def _output(address: Address | None, layers: list[str], value: Value, last: Node | None, *, is_head: bool) -> Output:
     """`last` is the call that last wrote to the tensor."""
     shape = list(value.shape)
-    if value.is_cached or any(key in _CACHES for key in address or ()):
+    if value.is_cached or is_named_as_cache(address or ()):
         return Output(address, layers, shape, "cache", None)
     if last is None or len(shape) < 2 or not value.dtype.is_floating_point:
         return Output(address, layers, shape, "other", None)
@@ -227,6 +226,16 @@ def _output(address: Address | None, layers: list[str], value: Value, last: Node
     axes = (1, -1) if last.op == DEFORMABLE or KINDS[last.op].startswith("conv") else (-1, 1)
     axis = next((axis for axis in axes if shape[axis] == last.outputs[0].shape[axes[0]]), None)
     return Output(address, layers, shape, "maps" if (axis or axes[0]) == 1 else "tokens", axis and axis % len(shape))
+
+
+def _reads_lengths(node: Node) -> bool:
+    """Whether it reads only the batch sizes of a packed sequence, which no layer has had a say in."""
+    return bool(node.inputs) and all(
+        value.node
+        and not value.dtype.is_floating_point
+        and (value.node.op == "pack_padded_sequence" or (value.node.op == "getitem" and _reads_lengths(value.node)))
+        for value in node.inputs
+    )
 
 
 class _Flow:
@@ -271,7 +280,7 @@ class _Flow:
 
     def is_steered(self) -> bool:
         last = max((calls[-1].index for calls in self.tape.calls.values()), default=0)
-        steers = (node.may_steer for node in self.tape.nodes[:last] if self._nearest[node])
+        steers = (node.may_steer for node in self.tape.nodes[:last] if self._nearest[node] and not _reads_lengths(node))
         return any(steers) and not any("roi_" in node.op for node in self._sampled)
 
     def _is_computed_index(self, value: Value) -> bool:
@@ -399,7 +408,7 @@ def _ways_to(add: Node) -> tuple[Value | None, list[list[Node]]]:
 
 
 def _descendants(start: Value, latest_first: list[Node]) -> list[Node]:
-    """Those of the ops that depend on `start`, in order. The others make masks and their like."""
+    """The ops that depend on `start`, in order. The others make masks and their like."""
     found: dict[Node, None] = {}
     for node in reversed(latest_first):
         if any(value is start or value.node in found for value in node.operands):

@@ -1,6 +1,5 @@
 """Models with huggingface_hub's mixin, such as segmentation_models_pytorch's, whose config holds their arguments."""
 
-import copy
 import dataclasses
 import re
 import weakref
@@ -38,11 +37,8 @@ class _SaveUnderAnotherName:
         if (file := Path(folder, FOLDER_WEIGHTS[0])).is_file():
             file.replace(file.with_name(EDITED_WEIGHTS))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return type(self)(copy.deepcopy(self._model(), memo))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._model(), HUB_SAVE)  # so that a pickle needs no prunekit
+        return type(self), (self._model(),)
 
 
 def settings(model: nn.Module, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

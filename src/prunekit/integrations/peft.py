@@ -12,6 +12,7 @@ from torch import nn
 
 from prunekit.checkpoint.plan import Plan
 from prunekit.checkpoint.reading import FOLDER_PLAN, FOLDER_WEIGHTS
+from prunekit.errors import CheckpointError
 from prunekit.utils.files import atomic_path, write_text
 from prunekit.utils.hooks import WrappedMethod, wrap_method
 from prunekit.utils.torch_compat import state_dict_pre_hooks
@@ -57,10 +58,16 @@ class _Guard:
 
 
 def _save_with_base(owner: Any, save_config: Callable[..., None], /, save_directory: Any, **options: Any) -> None:
-    save_config(save_directory, **options)
     model, folder = owner(), Path(save_directory)
     if model is None or (plan := Plan.of(model)).is_empty:
+        save_config(save_directory, **options)
         return
+    if not (folder / _TRUE_CONFIG).is_dir() and any(any(folder.glob(f"{name}*")) for name in FOLDER_WEIGHTS):
+        raise CheckpointError(
+            f"{folder} holds a model's weights, and these adapters are saved with their pruned base, which would "
+            "replace those. Save them to a folder of their own."
+        )
+    save_config(save_directory, **options)
     save_config(folder / _TRUE_CONFIG, **options)
     # peft looks this name up, and raises a KeyError.
     write_text(folder / _CONFIG, json.dumps(json.loads((folder / _CONFIG).read_bytes()) | {"peft_type": _REFUSAL}))

@@ -15,13 +15,14 @@ from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import CONFIG_NAME
 
+from prunekit.errors import ConfigError
 from prunekit.integrations.peft import guard_adapters
 from prunekit.surgery.attribute_uses import names_read
 from prunekit.surgery.edits import SideWork, edits_in, edits_of, possible_edits
 from prunekit.utils.files import write_text
+from prunekit.utils.torch_compat import STATIC_CACHE_SHAPE
 
 _WEIGHTS_FILE = "transformers_weights"  # the one setting that only `from_pretrained` reads
-_CACHE_SHAPE = "_get_static_cache_init_shape"  # private, but nothing public stops `generate` from reading the config
 _OTHER_STATE = re.compile("^update_|shared")  # a recurrent state, or keys that later layers read
 _REFUSAL = "this model is pruned, and from_pretrained would undo the cuts. Load it with prunekit.load_pruned"
 # A config may name code to fetch and run, or weights to download.
@@ -68,18 +69,14 @@ def after_resize(model: nn.Module, is_dense: bool) -> None:
         guard_adapters(model)
         # A static cache must take each layer's heads from its first keys, as it mostly does, and not from the config.
         if is_dense:
-            vars(model).pop(_CACHE_SHAPE, None)
-        elif hasattr(model, _CACHE_SHAPE):
-            vars(model)[_CACHE_SHAPE] = _unknown
+            vars(model).pop(STATIC_CACHE_SHAPE, None)
+        elif hasattr(model, STATIC_CACHE_SHAPE):
+            vars(model)[STATIC_CACHE_SHAPE] = type(None)  # which gives None, and pickles without prunekit
         # `from_pretrained` refuses other widths, but would fill a removed module at random, and leave out a merge.
         if edits_of(model):
             vars(model)["save_pretrained"] = _GuardedSave(model)
         elif isinstance(vars(model).get("save_pretrained"), _GuardedSave):
             del vars(model)["save_pretrained"]
-
-
-def _unknown() -> None:
-    return None
 
 
 def side_work(module: nn.Module) -> SideWork | None:
@@ -118,6 +115,11 @@ class _GuardedSave:
         return type(self), (self._model(),)
 
     def __call__(self, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("push_to_hub"):
+            raise ConfigError(
+                "push_to_hub=True would upload a config with which from_pretrained undoes this model's cuts. "
+                "Call model.push_to_hub instead."
+            )
         model: Any = self._model()
         type(model).save_pretrained(model, save_directory, is_main_process, *args, **kwargs)
         has_written = getattr(model, "should_save_on_this_rank", bool)(is_main_process)

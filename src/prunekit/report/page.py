@@ -80,7 +80,7 @@ def page(report: Report) -> str:
 
 
 def _compared_metrics(report: Report) -> list[str]:
-    """Of the metrics known at two costs or more: the final model's main one, and the run's if that is another."""
+    """The final model's main metric, and the run's if that is another, where they are known at two costs or more."""
     scored = stages(report)
     known = [name for stage in scored for name in stage.metrics]
     sources = (report.pruned.metrics, [name for point in report.timeline for name in point.metrics], known)

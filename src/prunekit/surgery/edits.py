@@ -44,7 +44,7 @@ def is_edit(key: str) -> bool:
 
 
 def edits_in(state: Mapping[str, Any]) -> Edits:
-    """Those that these weights were saved with."""
+    """The edits that these weights were saved with."""
     return {key: list(value.shape) for key, value in state.items() if is_edit(key) and isinstance(value, Tensor)}
 
 

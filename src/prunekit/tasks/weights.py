@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from prunekit.checkpoint import read_weights
 from prunekit.checkpoint.keys import may_be_absent, weights_for
-from prunekit.checkpoint.reading import FOLDER_WEIGHTS
+from prunekit.checkpoint.reading import HUB_WEIGHTS
 from prunekit.errors import CheckpointError, warn
 from prunekit.tasks.networks import NON_BOX_BRANCHES
 from prunekit.utils.failures import raise_machine_failure
@@ -58,7 +58,7 @@ def _download(repository: str) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     failures = []
-    for name in FOLDER_WEIGHTS:
+    for name in HUB_WEIGHTS:
         try:
             return str(hf_hub_download(repository, name))
         except errors.GatedRepoError as error:
@@ -78,7 +78,7 @@ def _download(repository: str) -> str:
                 failures.append(error)
     if not failures:
         raise CheckpointError(
-            f"Hugging Face's {repository!r} has neither {' nor '.join(FOLDER_WEIGHTS)}. Download its weights, and give "
+            f"Hugging Face's {repository!r} has neither {' nor '.join(HUB_WEIGHTS)}. Download its weights, and give "
             "their path."
         )
     cause = failures[0].__cause__ or failures[0]

@@ -123,7 +123,7 @@ def unused_path(trainer: pl.Trainer, folder: str, name: str) -> str:
 
 
 def model_checkpoints(trainer: pl.Trainer) -> list[Any]:
-    """Those that save a best model."""
+    """The callbacks that save a best model."""
     return (
         []
         if getattr(trainer, "fast_dev_run", False)

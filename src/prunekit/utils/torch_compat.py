@@ -255,6 +255,8 @@ def size_guards(program: Any) -> list[str]:
 
 
 HUB_SAVE = "_save_pretrained"  # huggingface_hub's mixin writes its weights through this, for a folder and for a push
+# Nothing public stops transformers' `generate` from sizing a static cache by the config.
+STATIC_CACHE_SHAPE = "_get_static_cache_init_shape"
 
 
 def hub_config(model: nn.Module) -> Any:

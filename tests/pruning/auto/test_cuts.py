@@ -125,6 +125,12 @@ def test_class_and_register_tokens_stay_and_the_cost_of_merges_is_exact():
     assert count(model, EXAMPLE).flops == round(analysis.cost("flops"))
 
 
+def test_tokens_merge_behind_an_excluded_first_block():
+    analysis, sites = sites_of(Transformer(), "tokens", exclude=["blocks.0"])
+    assert list(sites) == ["blocks.1", "blocks.2"]
+    assert [site.sizes for site in analysis.sites.sites] == [[66, 2]] * 2
+
+
 class ReturnsTokens(Transformer):
     def forward(self, x):
         return self.head(self.blocks(self.tokens(x)))
@@ -232,6 +238,14 @@ def test_a_lower_resolution_is_a_resize_inside_the_model():
     cut_at(model, analysis, {0: analysis.sites.sites[0].sizes.index(12)})
     torch.testing.assert_close(model(TEST), conv_net()(F.interpolate(TEST, 12, mode="bicubic")))
     assert count(model, EXAMPLE).flops == round(analysis.cost("flops"))
+
+
+def test_a_resize_of_an_odd_height_has_a_small_buffer():
+    model, x = conv_net(), torch.randn(1, 3, 299, 8)
+    analysis, _ = sites_of(model, "resolution", x)
+    cut_at(model, analysis, {0: analysis.sites.sites[0].sizes.index(288)})
+    assert model[0](x).shape[2] == 288
+    assert model[0].prunekit_resized.numel() < 1000
 
 
 def test_resolution_is_cut_only_where_it_is_named():

@@ -132,6 +132,15 @@ def test_a_vocabulary_is_refitted_without_being_stored(monkeypatch):
     assert error(pruned(dense, x=x), dense, x[:2]) < 1e-3
 
 
+def test_a_forecast_that_is_wider_than_its_input_is_no_vocabulary():
+    """Four channels carry the level of the whole forecast, to which a softmax over it would be blind."""
+    dense, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 48)), torch.randn(128, 5, 16)
+    with torch.no_grad():
+        dense[0].weight.copy_(torch.eye(16))
+        dense[2].weight[:, :4] = 3
+    assert error(pruned(dense, x=x), dense, x) < 0.1
+
+
 def test_a_temporary_folder_without_room_is_refused_before_the_work(monkeypatch):
     dense, x = nn.Sequential(nn.Linear(6, 256), nn.Tanh(), nn.Linear(256, 256)), torch.randn(64, 200, 6)
     usage = shutil.disk_usage(".")._replace(free=10**6)

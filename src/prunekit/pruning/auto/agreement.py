@@ -36,7 +36,7 @@ def returns_objects(structure: Structure) -> bool:
 
 
 class Predictions:
-    """Those of one pass.
+    """The predictions of one pass.
 
     Attributes:
         classes: By head and call, or by address.

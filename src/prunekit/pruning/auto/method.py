@@ -107,9 +107,10 @@ def measure(
 def _regressions_by_group(
     work: Reconstruction, readers: Mapping[int, list[Reader]], effort: Effort, progress: Progress
 ) -> Iterator[tuple[int, dict[Reader, Regression]]]:
-    """Those of each group's readers. The first pass also keeps the dense outputs."""
+    """The regression of each group's readers. The first pass also keeps the dense outputs."""
     remember = [reader for reader in work.readers if reader.follows_dense and reader.weights]
-    for groups in _in_passes(work.analysis, work.readers, readers) if readers else [[]]:
+    passes = _in_passes(work.analysis, work.readers, readers) if readers else [[]]
+    for groups in passes:
         wanted = _readers_of(groups, readers)
         after_batch = functools.partial(progress.advance, effort.of_pass(wanted) / max(len(work.calibration), 1))
         found, remember = work.gather(wanted, to_order=True, remember=remember, after_batch=after_batch), []

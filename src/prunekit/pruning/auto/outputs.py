@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunekit.graph import Graph
+from prunekit.graph.groups import Layer
 from prunekit.graph.structure import Output
 from prunekit.graph.tape import Node, Source, Value, Visitor, record
 from prunekit.pruning.auto.agreement import Predictions, class_axes, returns_objects
@@ -102,7 +103,7 @@ class OutputError:
 
     Attributes:
         heads: The last layers whose outputs are compared, and how often each runs.
-        vocabularies: Those of them that score more words than they have inputs, at each token.
+        vocabularies: Those of them that score the model's words at each token.
         returned: The kind of each tensor in the model's result that is compared, by its address.
     """
 
@@ -115,7 +116,7 @@ class OutputError:
         self.returned = {out.address: out.kind for out in outputs if out.address is not None}
         at_tokens = (out.layers[0] for out in outputs if out.address is None and out.kind == "tokens")
         layers = {name: graph.layers[name] for name in at_tokens if name in graph.layers}
-        self.vocabularies = {name for name, layer in layers.items() if len(layer.outputs) > len(layer.inputs)}
+        self.vocabularies = {name for name, layer in layers.items() if _scores_words(layer, calibration.dense)}
         self._rows: dict[Name, float] = {}
         self.has_objects = with_predictions and returns_objects(survey.structure)
         has_classes = with_predictions and not self.has_objects
@@ -233,7 +234,7 @@ class OutputError:
 
 
 def comparable_outputs(graph: Graph, survey: Survey) -> list[Output]:
-    """Those that matter, that keep their width, and whose rows are the same in every model."""
+    """The outputs that matter, that keep their width, and whose rows are the same in every model."""
     structure = survey.structure
 
     def is_comparable(output: Output) -> bool:
@@ -246,6 +247,13 @@ def comparable_outputs(graph: Graph, survey: Survey) -> list[Output]:
     if found and not (structure.is_steered and any(structure.edges[name].is_routed for name in structure.last_layers)):
         return found
     return [out for out in structure.returned if out.kind != "cache" and out.layers and out.shape]
+
+
+def _scores_words(head: Layer, model: nn.Module) -> bool:
+    """Whether it has an output for about each row of an embedding. A forecast can be wider than its input too."""
+    tables = (module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding))
+    width = len(head.outputs)
+    return width > len(head.inputs) and any(math.isclose(width, rows, rel_tol=0.1) for rows in tables)
 
 
 def _direction(output: Tensor, generator: torch.Generator, is_vocabulary: bool) -> Tensor:

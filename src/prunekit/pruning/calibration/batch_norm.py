@@ -69,7 +69,7 @@ class _Statistics(NamedTuple):
 def _input_statistics(
     model: nn.Module, paths: Collection[str], batches: Calibration, *, as_in_training: bool = False
 ) -> dict[str, _Statistics]:
-    """Of each channel that these norms read, for those that run. `as_in_training` normalises each batch by its own."""
+    """The statistics of the inputs of those norms that run. `as_in_training` normalises each batch by its own."""
     if not paths:
         return {}
     norms: dict[Any, str] = {model.get_submodule(path): path for path in paths}

@@ -26,7 +26,7 @@ _BLANKS = ("mul", "imul", "rmul", "masked_fill", "where")
 
 @dataclass
 class RealPositions:
-    """Those of some samples.
+    """The positions in some samples that are no padding.
 
     Attributes:
         masks: For each stream that has padding, in the order of their start: (sample, *positions), True where real.

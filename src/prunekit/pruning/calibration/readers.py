@@ -86,7 +86,7 @@ class Reader:
 
     @property
     def keys(self) -> list[str]:
-        """Of the tensors that a refit changes."""
+        """The keys of the tensors that a refit changes."""
         return [*itertools.chain(*self.weights), *self.shifts]
 
 

@@ -287,7 +287,7 @@ def _shift(tensors: dict[str, Tensor], reader: Reader, shifts: Sequence[Tensor])
 
 
 class _Activations:
-    """Those of a reader's layers, side by side, for the channels that are left. A layer may have none."""
+    """The activation functions of a reader's layers, where they have one, for the channels that are left."""
 
     def __init__(self, work: Reconstruction, reader: Reader) -> None:
         like, self._parts = next(work.model.parameters()), []

@@ -156,7 +156,7 @@ class Replay:
 
 
 class _Tensors(dict[Value, Tensor]):
-    """Those of one pass. Stored ones are loaded when an op first reads them."""
+    """The tensors of one pass. Stored ones are loaded when an op first reads them."""
 
     def __init__(
         self,

@@ -175,13 +175,13 @@ class Regression:
         return (self.weight if matrix is None else matrix)[:, None]
 
     def variances(self, matrix: Tensor | None = None) -> Tensor:
-        """Those of the outputs that a layer's matrix gives, as sums. Repeats of a column count as independent."""
+        """The variances of a matrix's outputs, as sums. Repeats of a column count as independent."""
         weight = self.by_column(matrix).to(self.moments.device, self.moments.dtype)
         products = self.gram(self.every, self.every, weight.dtype) @ weight.flatten(1)
         return (products.view_as(weight) * weight).sum((0, 1)).clamp(min=0)
 
     def means(self, matrix: Tensor) -> Tensor:
-        """Those of the outputs that a layer's matrix gives, as far as a bias can absorb them."""
+        """The means of a matrix's outputs, as far as a bias can absorb them."""
         means = self.moments.x / self.moments.rows * self.has_bias
         return means.to(matrix) @ self.by_column(matrix).sum(1)
 

@@ -58,7 +58,7 @@ class Scoreboard:
         return scores
 
     def scores(self, trainer: pl.Trainer, tracker: ModelTracker) -> Scores | None:
-        """Those of today's model. None if it cannot be validated now."""
+        """The scores of today's model. None if it cannot be validated now."""
         cuts = len(self.pruner.history)
         if self._latest and (self._latest[0], self._latest[1].step) == (cuts, trainer.global_step):
             return self._latest[1]

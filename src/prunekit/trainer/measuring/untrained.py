@@ -60,7 +60,7 @@ def _loss(dry: DryRun, seed: int, batch: Any) -> Tensor:
 
 
 def _main_head(dry: DryRun, batch: Any) -> nn.Parameter | None:
-    """Of the network's weights that no other stands between and the loss, the one with the largest gradient."""
+    """The weight with the largest gradient, among the last ones before the loss."""
     tracer = StepTracer(dry.module)
     with tracer.watching("training_step", batch):
         loss = _loss(dry, 0, batch)

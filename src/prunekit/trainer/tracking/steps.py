@@ -237,7 +237,7 @@ class _HiddenUpdates(OpMode):
 
 
 def _copy_prefixes(pairs: Sequence[Pair], network: Collection[str]) -> tuple[str, ...]:
-    """Of the modules that mirror a part of the network and are no part of it. `network` has its weights' keys."""
+    """The prefixes of the modules outside the network that mirror a part of it. `network` has its weights' keys."""
 
     def is_used(path: str | None) -> bool:
         return path is not None and any(key.startswith(f"{path}.") for key in network)
@@ -262,12 +262,15 @@ def _freeze_what_copies_hand_on(tracer: Tracer, pairs: Sequence[Pair], prefixes:
             for labels, reason in tracer.ledger.freezes:
                 is_needed[root[labels]] |= reason.kind == OUTPUT
             for key, axes in tracer.tensors.items():
-                for axis in axes if not key.startswith(tuple(prefixes)) else ():
-                    is_needed[root[axis if axis is not None else []]] = True
+                if not key.startswith(tuple(prefixes)):
+                    for axis in axes:
+                        is_needed[root[axis if axis is not None else []]] = True
             reason = FreezeReason(OP, f"is needed at its full width from the copy '{copy}'")
             for key, axes in list(tracer.tensors.items()):
+                if not key.startswith(f"{copy}."):
+                    continue
                 counterpart = tracer.tensors.get(original + key.removeprefix(str(copy)), [])
-                for theirs, ours in zip(axes, counterpart, strict=False) if key.startswith(f"{copy}.") else ():
+                for theirs, ours in zip(axes, counterpart, strict=False):
                     if (
                         theirs is not None
                         and ours is not None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from prunekit.analysis.rehearsal.sites.trial import SiteTrial, are_close
 from prunekit.analysis.rehearsal.trial import Route
 from prunekit.analysis.sites import DEPTH, Site, furthest_edits, passing
+from prunekit.graph.caches import may_name_cache
 from prunekit.graph.structure import Branch, describe
 from prunekit.surgery.edits import PASSES, REMOVED, ZEROS, Edits, removed_paths, side_work_of
 from prunekit.surgery.parent_attributes import key_of
@@ -91,7 +92,7 @@ def _with_weights(trial: SiteTrial, branch: Branch) -> list[str]:
 
 
 def _closed_branches(trial: SiteTrial) -> list[Branch]:
-    """Those that hold no other, and that on every route are read by their add alone."""
+    """The branches that hold no other, and that on every route are read by their add alone."""
     branches = [branch for branch in trial.structure.branches if branch.is_closed and not branch.shortcut]
     if not branches:
         return []
@@ -110,8 +111,8 @@ def _closed_branches(trial: SiteTrial) -> list[Branch]:
 def _loses_cache(trial: SiteTrial, branch: Branch, module: nn.Module) -> bool:
     """A decoder counts its position by what its attention has put into the cache, so a stand-in must keep count.
 
-    Training often runs without the cache. Then any attention between ids and tokens may have one, if it takes more
-    than its input, and so may any module whose arguments' names say so.
+    Where the pass ran without a cache, any attention between ids and tokens may have one, if it takes more than its
+    input.
     """
     if side_work_of(module):
         return False
@@ -123,7 +124,7 @@ def _loses_cache(trial: SiteTrial, branch: Branch, module: nn.Module) -> bool:
     for inner in module.modules():
         is_stock = isinstance(inner, torch.jit.ScriptModule) or type(inner).__module__.startswith("torch.")
         names = () if is_stock else inspect.signature(inner.forward).parameters
-        may_cache = (decodes and len(names) > 1) or any("cache" in name or "past" in name for name in names)
+        may_cache = (decodes and len(names) > 1) or any(map(may_name_cache, names))
         if (branch.fills_cache and len(names) > 1) or (may_cache and getattr(inner, "is_causal", True)):
             return True
     return False

@@ -29,7 +29,7 @@ def token_sites(trial: SiteTrial, others: list[Site]) -> list[Site] | str:
         return "the model merges tokens already"
     if not any(x.is_floating_point() for x in program.tensors()[:1]) or any(x.is_mask for x in trial.structure.inputs):
         return "the model takes ids or a mask, whose positions would no longer be those of its tokens"
-    blocks = [path for path in dict.fromkeys(_blocks(trial)) if path and path not in trial.excluded]
+    blocks = [path for path in dict.fromkeys(_blocks(trial)) if path]
     inputs = [
         {path: calls[0][0][0] for path, calls in trial.calls(blocks, each).items() if len(calls) == 1 and calls[0][0]}
         for each in (program, trial.varied(trial.routes[0]).program)
@@ -44,7 +44,7 @@ def token_sites(trial: SiteTrial, others: list[Site]) -> list[Site] | str:
         # Class and register tokens come first, and enter the first block the same for every input.
         is_fixed = x.eq(torch.as_tensor(other)).all(2).all(0).tolist()
         count = special.setdefault(x.shape[1], len(list(itertools.takewhile(bool, is_fixed))))
-        found = _token_site(trial, path, x.shape[1], count)
+        found = "its blocks are excluded" if path in trial.excluded else _token_site(trial, path, x.shape[1], count)
         if isinstance(found, str):
             reason = found
         else:
@@ -100,7 +100,7 @@ def resolution_sites(trial: SiteTrial, others: list[Site]) -> list[Site] | str:
     heights, levels = [height], [Edits()]
     scales = [np.ones(len(trial.dense_sizes))]
     for lower in range((height - 1) // step * step, math.ceil(_LOWEST_SCALE * height) - 1, -step):
-        edits = {key_of(path, RESIZED): [side // math.gcd(lower, height) for side in (lower, height)]}
+        edits = {key_of(path, RESIZED): _simplest_scale(height, lower)}
         if trial.keeps_shapes(edits):
             sizes = trial.sizes(trial.edited(edits))
             heights.append(lower)
@@ -109,3 +109,9 @@ def resolution_sites(trial: SiteTrial, others: list[Site]) -> list[Site] | str:
     if len(levels) == 1 or not trial.dense_sizes.keys() <= trial.positions.keys():
         return "the model does not run on a smaller image, or its last layers then give other shapes"
     return [Site(RESOLUTION, path, levels, trial.indices(trial.dense_sizes), heights, np.stack(scales))]
+
+
+def _simplest_scale(height: int, lower: int) -> list[int]:
+    """The smallest numerator and denominator that give the lower height, since the edit's buffer has that shape."""
+    scales = ([math.ceil(lower * below / height), below] for below in itertools.count(1))
+    return next([above, below] for above, below in scales if height * above // below == lower)
