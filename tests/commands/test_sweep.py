@@ -128,6 +128,15 @@ def test_model_is_the_one_that_a_fit_cuts():
     assert not Path("keep-0.5.ckpt").exists()
 
 
+def test_report_scores_the_batches_that_the_recipes_callback_prepares_and_writes_no_other_file():
+    before = files()
+    assert main(["report", "-c", "recipe.yaml", "--ckpt_path", "dense.pt", "-o", "page.html"]) == 0
+    logits = load_pruned(Net(), "dense.pt").net(X[VAL])
+    metrics = json.loads(Path("page.json").read_text())["pruned"]["metrics"]
+    assert metrics["val_loss"] == pytest.approx(nn.functional.cross_entropy(logits, Y[VAL]).item(), rel=1e-4)
+    assert files().keys() - before.keys() == {"page.html", "page.json"}
+
+
 def test_only_the_named_output_is_replaced():
     for name in ("best.pt", "sweep.html", "sweep-v1.json", "keep-0.5.ckpt"):
         Path(name).write_text("mine")

@@ -20,6 +20,7 @@ from prunekit.commands.shared.classes import (
     is_subclass,
     is_users_callback,
     options_parser,
+    prepares_batches,
     ready_classes,
     search_working_folder,
 )
@@ -46,8 +47,8 @@ _UNFIT_IMAGES = re.compile(
 class PrunekitCLI(LightningCLI):
     """Parses the arguments and builds `model`, `datamodule` and `trainer`; `run()` then does the command.
 
-    For any other command than the Trainer's four, the Trainer has one device and none of the recipe's callbacks.
-    "sweep" keeps those that the user wrote, since they may change a batch on its way to the network.
+    For any other command than the Trainer's four, the Trainer has one device. Of the recipe's callbacks it keeps the
+    user's own that may change a batch on its way to the network, and for "sweep" all the user's own.
     """
 
     def __init__(
@@ -173,8 +174,8 @@ class PrunekitCLI(LightningCLI):
         trainer.update(Namespace(devices=devices, num_nodes=1, strategy="auto", sync_batchnorm=False, logger=False))
         if self.command == "predict":
             return
-        callbacks = _listed(trainer.callbacks) if self.command == "sweep" else []
-        own = [callback for callback in callbacks if is_users_callback(find_class(callback.class_path) or object)]
+        is_needed = is_users_callback if self.command == "sweep" else prepares_batches
+        own = [each for each in _listed(trainer.callbacks) if is_needed(find_class(each.class_path) or object)]
         trainer.update(Namespace(callbacks=own or None, enable_progress_bar=False, enable_checkpointing=False))
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Any]) -> pl.Trainer:

@@ -46,6 +46,12 @@ def is_users_callback(cls: type) -> bool:
     return not any(base.__module__.partition(".")[0] in (*PACKAGES, "prunekit") for base in bases)
 
 
+def prepares_batches(cls: type) -> bool:
+    """Whether it is a callback of the user's that sees a validation or test batch ahead of the step."""
+    names = {name for base in cls.__mro__ if base.__name__ != "Callback" for name in vars(base)}
+    return is_users_callback(cls) and bool(names & {"on_validation_batch_start", "on_test_batch_start"})
+
+
 def options_parser(cls: type) -> tuple[Any, list[str]]:
     """A parser for the options of `cls` that does not call the class, and the options' names."""
     parser = ArgumentParser(exit_on_error=False)

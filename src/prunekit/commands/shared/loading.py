@@ -21,6 +21,7 @@ from prunekit.program import Program
 from prunekit.tasks import DetectionTask
 from prunekit.tasks.base import ReadyTask
 from prunekit.trainer.tracking.steps import StepTracer
+from prunekit.utils.effects import Sandbox
 from prunekit.utils.failures import suppress_model_errors
 from prunekit.utils.files import PathLike, file_name, is_file, is_folder
 from prunekit.utils.isolation import isolated
@@ -38,7 +39,7 @@ class Loaded:
     Attributes:
         module: The LightningModule, on the CPU and in eval mode.
         data: The data module, if one was named. It has read nothing yet.
-        trainer: The recipe's Trainer on one device, without callbacks, logger or progress bar.
+        trainer: The recipe's Trainer on one device, without logger, progress bar or most callbacks.
         plan: The checkpoint's plan, if it holds one.
         pruner_options: Those of the recipe's pruning callback, if it has one.
         inputs: The values on the command line and in its recipes that may name a file to read.
@@ -75,9 +76,14 @@ class Loaded:
         return [noise] if isinstance(self.module, DetectionTask) else noise
 
     def evaluate(self, split: str = "val") -> dict[str, float]:
-        """What the module logs on the `val` or the `test` split."""
-        run = self.trainer.validate if split == "val" else self.trainer.test
-        results = run(self.module, datamodule=self.data, verbose=False)
+        """What the module logs on the `val` or the `test` split. Your code writes no file, such as its best weights."""
+        trainer: Any = self.trainer
+        run = trainer.validate if split == "val" else trainer.test
+        with contextlib.ExitStack() as stack:
+            if not isinstance(self.module, ReadyTask):
+                (self.data or self.module).prepare_data()  # whose downloads must last
+                stack.enter_context(Sandbox([self.module, *trainer.callbacks]).entered())
+            results = run(self.module, datamodule=self.data, verbose=False)
         return {name: value for figures in results for name, value in figures.items()}
 
     def _first_sample(self) -> Any:
@@ -195,12 +201,12 @@ def watch_first_step(
     module = scratch_copy(loaded.module).train()
     callback = _TraceFirstStep(StepTracer(module, exclude=exclude, ignore_outputs=ignore_outputs))
     trainer: Any = loaded.trainer
-    trainer.callbacks, trainer.num_sanity_val_steps = [callback], 0
+    others, trainer.callbacks, trainer.num_sanity_val_steps = trainer.callbacks, [callback], 0
     try:
         with contextlib.suppress(_StepTraced):
             trainer.fit(module, datamodule=loaded.data)
     finally:
-        trainer.callbacks = []
+        trainer.callbacks = others
     if not callback.tracer.paths:
         raise ConfigError(
             f"{type(module).__name__} has no forward method, and its first training step ran no layer. Give it one."
