@@ -3,12 +3,13 @@
     python prune_text.py distilbert/distilbert-base-uncased-finetuned-sst-2-english reviews.csv --keep 0.25
     python prune_text.py distilbert/distilgpt2 plays.txt --keep 0.7 --epochs 1
 
-A CSV file has the columns `text` and `label`, which holds a class's number or name. Any other file is running text
-for a language model. A tenth of the data validates.
+A CSV or TSV file has the columns `text` and `label`, which holds a class's number or name. Any other file is running
+text for a language model. A tenth of the data validates.
 """
 
 import argparse
 import csv
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -47,22 +48,44 @@ class TextModule(pl.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+def read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as that.") from error
+
+
+def texts_and_labels(path: Path) -> list[tuple[str, str]]:
+    """The rows below the line that names the two columns, whichever mark separates those."""
+    for mark in ",;\t|":
+        rows = ([cell.strip() for cell in row] for row in csv.reader(io.StringIO(read(path)), delimiter=mark))
+        headers = ([cell.lower() for cell in row] for row in rows)
+        if names := next((row for row in headers if {"text", "label"} <= {*row}), None):
+            break
+    else:
+        raise ConfigError(f"{path} needs a first line that names the columns `text` and `label`.")
+    found = []
+    for row in filter(any, rows):
+        if any(row[len(names) :]):
+            raise ConfigError(f"{path} has more cells than columns in {mark.join(row)!r}. Put that text in quotes.")
+        cells = dict(zip(names, row, strict=False))
+        found.append((cells.get("text", ""), cells.get("label", "")))
+    return found
+
+
 def labelled_texts(path: Path, tokenizer: Any, classes: dict[str, int], length: int) -> list[Sample]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(reader := csv.DictReader(file, restval=""))
-        if not {"text", "label"} <= set(reader.fieldnames or ()):
-            raise ConfigError(f"{path} needs a first line that names the columns `text` and `label`.")
-    known = {str(number): number for number in classes.values()} | classes
-    if unknown := {row["label"] for row in rows} - known.keys():
+    rows = texts_and_labels(path)
+    known = {str(number): number for number in classes.values()} | {name.lower(): classes[name] for name in classes}
+    if unknown := {label for _, label in rows if label.lower() not in known}:
         raise ConfigError(f"{path} has the label {min(unknown)!r}, and the model knows only {', '.join(known)}.")
     samples = [
-        {**tokenizer(row["text"], truncation=True, max_length=length), "labels": known[row["label"]]} for row in rows
+        {**tokenizer(text, truncation=True, max_length=length), "labels": known[label.lower()]} for text, label in rows
     ]
     return [samples[index] for index in torch.randperm(len(samples))]  # the file may be sorted by class
 
 
 def windows(path: Path, tokenizer: Any, length: int) -> list[Sample]:
-    ids = torch.tensor(tokenizer(path.read_text(encoding="utf-8"), verbose=False)["input_ids"])
+    ids = torch.tensor(tokenizer(read(path), verbose=False)["input_ids"])
     return [{"input_ids": part, "labels": part} for part in ids.split(length) if len(part) == length]
 
 
@@ -87,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
 
     pl.seed_everything(0, verbose=False)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    if options.data.suffix.lower() == ".csv":
+    if options.data.suffix.lower() in (".csv", ".tsv"):
         model = AutoModelForSequenceClassification.from_pretrained(options.model, dtype=torch.float32)
         if tokenizer.pad_token is None:  # as with GPT-2
             tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id

@@ -36,8 +36,25 @@ def write_reviews(labels):
     Path("reviews.csv").write_text("text,label\n" + "".join(f"{text},{labels[label]}\n" for text, label in TEXTS))
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"good, very",yes\nbad,0\n',
+        "\ufeffLabel;Text\r\nyes;good, very\r\n;\r\n\r\n0;bad\r\n",
+        "Reviews\n\nid\t text\t label\n1\tgood, very\t yes\n2\tbad\t 0",
+    ],
+)
+def test_a_table_is_read_as_people_save_it(library, content):
+    (path := Path("reviews.csv")).write_text(content, encoding="utf-8", newline="")
+    read = runpy.run_path(str(ROOT / "recipes" / "prune_text.py"))["texts_and_labels"]
+    assert read(path) == [("good, very", "yes"), ("bad", "0")]
+    path.write_text("label,text\nyes,good, very")
+    with pytest.raises(prunekit.PrunekitError, match="in quotes"):
+        read(path)
+
+
 def test_a_classifier_learns_and_its_folder_serves_a_pipeline(library):
-    write_reviews(["0", "yes"])
+    write_reviews(["0", "Yes"])
     run(library, dense := classifier(library), "reviews.csv", "--lr", "3e-3", "--epochs", "15")
     loaded, ids = prunekit.load_pruned(type(dense), "pruned"), torch.ones(1, 6, dtype=torch.long)
     assert prunekit.count(loaded, ids).flops <= 0.51 * prunekit.count(dense, ids).flops
