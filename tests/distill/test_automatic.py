@@ -52,7 +52,8 @@ def resnet():
 def confident(net, margin):
     """Solves for the last layer, so that each label's logit leads by `margin`."""
     features = net[:-1](X).detach()
-    net.fc.weight.data = torch.linalg.lstsq(features, margin * F.one_hot(Y).float()).solution.T.contiguous()
+    solved = torch.linalg.lstsq(features, margin * F.one_hot(Y).float(), driver="gelsd")  # the default does not repeat
+    net.fc.weight.data = solved.solution.T.contiguous()
     net.fc.bias.data.zero_()
     return net
 

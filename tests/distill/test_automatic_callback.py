@@ -179,7 +179,8 @@ def test_tokens_are_compared_at_the_kept_channels(keep, cuts_embedding):
     module, expected, callback = Plain(), [], DistillationCallback()
     module.net, pruner = vit(), LassoPruningCallback(keep=keep, samples=8, round_to=1)
     trainer = fit(module, pruner, callback, LambdaCallback(on_train_batch_start=check), max_epochs=1)
-    assert module.net.blocks[0].attn.num_heads < 4
+    assert not pruner.plan.is_empty
+    assert (len(module.net.norm.weight) < 16) == cuts_embedding
     assert trainer.callback_metrics["distill_net.norm"].item() == pytest.approx(
         callback.terms[1].weight * expected[0].item()
     )

@@ -105,6 +105,7 @@ class _Exportable(FlatModel):
 
 def _from_program(prepared: PreparedModel, free: Free) -> tuple[Any, Boundaries]:
     program = exported_program(prepared, _Exportable(prepared, free), lambda tensors: (tuple(tensors), {}), free)
+    program.example_inputs = None  # or torch 2.9 writes checks of the sizes, which its own conversion cannot run
     names: dict[str, Any] = {"input_names": prepared.input_names, "output_names": prepared.output_names}
     is_deformable = any("deform_conv2d" in str(node.target) for node in program.graph.nodes)
     opset = _DEFORM_CONV_OPSET if is_deformable else OPSET
