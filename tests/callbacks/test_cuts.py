@@ -155,6 +155,15 @@ def test_a_block_that_the_loss_reaches_into_stays():
     assert [isinstance(block, nn.Identity) for block in module.net[1][1:3]] == [False, True]
 
 
+def test_a_block_that_validation_reaches_into_stays():
+    class Watched(Task):
+        def validation_step(self, batch):
+            self.log("norm", self.net[1][1].first.weight.norm() + self.net(batch[0]).mean())
+
+    fit(module := Watched(conv_net()), [AutoPruningCallback(0.6, start_step=0, samples=32)], 1)
+    assert [isinstance(block, nn.Identity) for block in module.net[1][1:3]] == [False, True]
+
+
 def test_a_hook_that_reaches_into_a_removed_block_is_told_what_to_exclude():
     class Logging(Task):
         def on_train_epoch_end(self):

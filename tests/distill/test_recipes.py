@@ -84,7 +84,7 @@ def test_fgd_recipe_differs_from_its_baseline_by_distillation_alone(name):
 
 
 def assert_pruned_and_distilled(cli):
-    plan = next(callback.plan for callback in cli.trainer.callbacks if hasattr(callback, "budget"))
+    plan = next(callback.plan for callback in cli.trainer.callbacks if hasattr(callback, "pruner"))
     assert plan.kept
     width = cli.model.net.backbone.fpn.layer_blocks[0][0].out_channels
     assert distillation_of(cli).terms[0].loss.student_context.pool.in_features == width

@@ -18,7 +18,7 @@ from prunekit.utils.effects import Inert, Sandbox, is_sink
 from prunekit.utils.failures import raise_machine_failure
 from prunekit.utils.hooks import unwrapped
 from prunekit.utils.isolation import eager, forked_rng
-from prunekit.utils.model_copies import SharedByCopies, copy_model, scratch_copy
+from prunekit.utils.model_copies import SharedByCopies, copy_model, scratch_copy, set_mode
 from prunekit.utils.ranks import alone
 
 TRAINING_HOOKS = ("on_train_batch_start",)
@@ -86,6 +86,20 @@ class DryRun:
         """What `training_step` returns for a batch as the loader gives it. Each rank runs its own, alone."""
         with self.running(seed), alone(), torch.enable_grad():
             return compat.run_training_batch(self.trainer, copy_batch(batch))
+
+    def validation_batch(self, batch: Any, seed: int) -> Any:
+        """The same for `validation_step`, outside its loop: no callback sees it, and it logs nothing."""
+        vars(self.module).update(log=Inert(), log_dict=Inert())
+        set_mode(self.module, training=False)
+        step = self.module.validation_step
+        with self.running(seed), alone(), torch.no_grad():
+            return step(self.trainer.strategy.batch_to_device(copy_batch(batch)), *step_indices(step))
+
+
+def step_indices(step: Callable[..., Any]) -> list[int]:
+    """A zero for each index that a step method takes after its batch."""
+    parameters = inspect.signature(step).parameters.values()
+    return [0 for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD][1:]
 
 
 def _acts_in(callback: Any, hooks: tuple[str, ...]) -> bool:

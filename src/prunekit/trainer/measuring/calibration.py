@@ -1,5 +1,6 @@
 """Calibration inputs, recorded from dry training steps: what the network really gets, after every hook."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -163,13 +164,18 @@ class Calibrator:
         return calibration
 
     def runs_with(self, edits: Edits) -> bool:
-        """Whether the step still runs. Its loss may read what no trace shows, such as an attribute of a layer."""
-        if not self._has_run:
-            return True
+        """Whether the steps still run. They may read what no trace shows, such as an attribute of a layer."""
+        if self._has_run and not self._runs(DryRun.training_batch, edits):
+            return False
+        # On a training batch, since the validation data may be a stream that can be read only once.
+        validates = functools.partial(self._runs, DryRun.validation_batch)
+        return not self.trainer.enable_validation or validates(edits) or not validates({})
+
+    def _runs(self, step: Callable[[DryRun, Any, int], Any], edits: Edits) -> bool:
         dry = DryRun(self.trainer, TRAINING_HOOKS)
         set_edits(dry.module, edits_of(dry.module) | edits)
         with suppress_model_errors():
-            dry.training_batch(self._batch, self.data.seed)
+            step(dry, self._batch, self.data.seed)
             return True
         return False
 

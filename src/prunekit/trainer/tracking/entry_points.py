@@ -1,6 +1,5 @@
 """Tracing the ways into a LightningModule that `fit` does not take, so that they work afterwards too."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from prunekit.graph.recorder import Recorder
 from prunekit.graph.tracer import Watch
 from prunekit.program import Program, Step
 from prunekit.trainer.compat import is_users_method
+from prunekit.trainer.dry_run import step_indices
 from prunekit.utils.effects import Inert, Sandbox
 from prunekit.utils.failures import raise_machine_failure, suppress_model_errors
 from prunekit.utils.forwards import has_forward
@@ -71,11 +71,9 @@ def _guesses(copy: nn.Module, method: str, batch: Any, inputs: list[Step]) -> It
         if isinstance(batch, dict | list | tuple):
             yield ((), dict(batch)) if isinstance(batch, dict) else (tuple(batch), {})
         return
-    parameters = inspect.signature(getattr(copy, method)).parameters.values()
-    indices = [0 for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD][1:]
     # A loader for prediction often gives the inputs alone.
     for given in (batch, parts[0], parts[:1]) if parts else (batch,):
-        yield (given, *indices), {}
+        yield (given, *step_indices(getattr(copy, method))), {}
 
 
 def _trace(copy: nn.Module, tracer: Tracer, method: str, args: Any, kwargs: dict[str, Any]) -> list[Route]:
