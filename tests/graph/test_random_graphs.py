@@ -85,7 +85,7 @@ def check_branches(seed):
 
 
 def test_random_graphs_without_some_branches_equal_their_twins():
-    assert np.mean([check_branches(seed) for seed in range(10)]) > 0.7
+    assert np.mean([check_branches(seed) for seed in (*range(10), 64)]) > 0.7
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Cost as a function of the groups' widths, so that a cut can be priced without being made."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from prunekit.cost.counting import Cost
 from prunekit.graph import Graph
 from prunekit.graph.groups import Units
 from prunekit.graph.pass_state import CallCost
+from prunekit.graph.structure import Branch
 
 RESOURCES = ("flops", "params", "activations")
 
@@ -78,6 +79,7 @@ def cost_models(
         flops.append(_Product(2 * call.macs / samples, sides, positions[call.layer], 2 if call.channels else 1))
         activations.append(_Product(call.activations / samples, [layer.outputs], positions[call.layer], 1))
     branches = graph.structure.branches if graph.structure else []
+    flops += _unpriced_in_branches(branches, flops, positions, dense)
     # A parameter goes with the innermost residual branch that it lies in.
     owners = {
         path: positions.get(branch.layers[0], -1)
@@ -98,6 +100,21 @@ def cost_models(
         "params": _expand(graph, params, dense.params),
         "activations": _expand(graph, activations, dense.activations),
     }
+
+
+def _unpriced_in_branches(
+    branches: Sequence[Branch], priced: Sequence[_Product], positions: Mapping[str, int], dense: Cost
+) -> list[_Product]:
+    """FLOPs that no width changes, such as an attention's whose heads must stay. They still go with their branch."""
+    found, sets = [], [set(branch.layers) for branch in branches]
+    for branch in {tuple(branch.layers): branch for branch in branches}.values():
+        owners = [positions[name] for name in branch.layers if name in positions]
+        if owners and not any(other < set(branch.layers) for other in sets):
+            inside = tuple(f"{path}." for path in branch.modules)
+            counted = sum(cost.flops for path, cost in dense.layers.items() if f"{path}.".startswith(inside))
+            if (rest := counted - sum(product.amount for product in priced if product.owner in owners)) >= 1:
+                found.append(_Product(rest, [], owners[0], 0))
+    return found
 
 
 def _expand(graph: Graph, products: Iterable[_Product], total: int) -> CostModel:
