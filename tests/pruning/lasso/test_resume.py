@@ -12,8 +12,8 @@ from tests.oracles import leftovers
 from tests.pruning.lasso.support import assert_same_weights
 
 CALLBACKS = {
-    "lasso": lambda: [LassoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=13)],
-    "auto": lambda: [AutoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=29)],
+    "lasso": lambda samples=13: [LassoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=samples)],
+    "auto": lambda samples=29: [AutoPruningCallback(keep=0.5, start_step=2, round_to=1, samples=samples)],
     "repair": lambda: [GroupFisherPruningCallback(keep=0.5, interval=2, end_step=4, round_to=1, repair=True)],
     "distilled": lambda: [*CALLBACKS["lasso"](), DistillationCallback([Term("net.fc", "net.fc", KLDivergence())])],
 }
@@ -73,7 +73,8 @@ class Sharded(Classifier):
 def test_two_ranks_of_four_equal_one_process_of_eight(name, norm):
     def trained(**options):
         torch.manual_seed(0)
-        module, callbacks = Sharded(Residual(norm)), CALLBACKS[name]()
+        # All the samples: fewer are drawn from across each rank's own share, and so are not those of one process.
+        module, callbacks = Sharded(Residual(norm)), CALLBACKS[name]() if name == "repair" else CALLBACKS[name](32)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         pl.Trainer(callbacks=callbacks, max_steps=6, accelerator="cpu", **quiet, **options).fit(module)
         return module, callbacks[0].plan
