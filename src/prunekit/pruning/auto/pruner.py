@@ -101,7 +101,7 @@ class AutoPruner(OneShotPruner):
         staying = self.run.ranks.from_first(passing, sites.sites, lambda some: runs_with(furthest_edits(some)))
         if len(staying) < len(sites.sites):
             for kind in {site.kind for site in sites.sites} - {site.kind for site in staying}:
-                sites.passed_over[kind] = "training_step fails after such a cut"
+                sites.passed_over[kind] = "training_step or validation_step fails after such a cut"
             sites.sites, analysis.levels = staying, np.zeros(len(staying), int)
             self.prepare()
 

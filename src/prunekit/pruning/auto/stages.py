@@ -128,7 +128,9 @@ class StagedPruner(AutoPruner):
         if self.analysis is not None and self.best.share != self.share():
             analysis, best = self.analysis, self.best
             alive = analysis.graph.all_alive() if best.alive is None else best.alive.numpy().copy()
-            analysis.set_state(alive, np.array(best.levels, int) if best.levels else np.zeros_like(analysis.levels))
+            # For as long as no site is cut, their list can still change.
+            levels = np.array(best.levels, int) if any(best.levels) else np.zeros_like(analysis.levels)
+            analysis.set_state(alive, levels)
             self.history.append((step, self.share()))
             self.driver.is_done = self.is_met()
         self.has_recovered = True
